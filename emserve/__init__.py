@@ -1,0 +1,1 @@
+"""Expectation-Maximization as a REST service."""
