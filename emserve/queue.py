@@ -1,0 +1,77 @@
+"""The Celery broker. The database is the record: a message only tells a worker that there is work."""
+
+import logging
+import sqlite3
+import time
+from contextlib import closing
+
+from celery import Celery
+from kombu.transport import sqlalchemy as sql_transport
+
+from emserve.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+TASK_NAME = "emserve.work"
+QUEUE_NAME = "emserve"
+EMBEDDED_SCHEME = "sqla+sqlite:///"
+TIMEOUT_SECONDS = 1.0
+REST_SECONDS = 2.0
+
+# As a transport option this would be passed on to create_engine, which refuses it.
+sql_transport.Transport.polling_interval = 0.1
+
+
+class Queue:
+    def __init__(self, settings: Settings) -> None:
+        url = settings.broker
+        self._file = url.removeprefix(EMBEDDED_SCHEME) if url.startswith(EMBEDDED_SCHEME) else None
+        self._resting_until = 0.0
+        timeouts = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+        self.celery = Celery("emserve", set_as_current=False)
+        self.celery.conf.update(
+            broker_url=url,
+            broker_transport_options={"max_retries": 0} | ({} if self._file else timeouts),
+            broker_connection_timeout=TIMEOUT_SECONDS,
+            task_default_queue=QUEUE_NAME,
+            task_ignore_result=True,
+            task_publish_retry=False,
+            accept_content=["json"],
+        )
+
+    def nudge(self, fit_id: str, workers: int = 1) -> None:
+        """Wake some workers, after the commit. A failure is only logged: idle workers nudge again."""
+        if time.monotonic() < self._resting_until:
+            return
+        try:
+            for _ in range(workers):
+                self.celery.send_task(TASK_NAME, args=[fit_id])
+        except Exception as error:  # each transport has errors of its own
+            # Resting spares the next requests the wait for a broker that is frozen.
+            self._resting_until = time.monotonic() + REST_SECONDS
+            logger.warning("The broker took no message", extra={"cause": type(error).__name__})
+
+    def is_reachable(self) -> bool:
+        try:
+            self._declare()
+        except Exception:
+            return False
+        return True
+
+    def prepare(self) -> None:
+        """Make the embedded broker's file, before several processes can race to make its tables."""
+        if self._file:
+            with closing(sqlite3.connect(self._file)) as database:
+                database.execute("PRAGMA journal_mode = WAL")
+            self._declare()
+
+    def prune(self) -> None:
+        """The embedded broker keeps delivered messages for ever, unless they are deleted."""
+        if self._file:
+            with closing(sqlite3.connect(self._file)) as database, database:
+                database.execute("DELETE FROM kombu_message WHERE visible = 0")
+
+    def _declare(self) -> None:
+        with self.celery.connection_for_write() as connection:
+            connection.ensure_connection(max_retries=0)
+            self.celery.amqp.queues[QUEUE_NAME].bind(connection.default_channel).declare()

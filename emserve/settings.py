@@ -1,0 +1,131 @@
+"""How a deployment is set up. Each field is an environment variable: `data_dir` is EMSERVE_DATA_DIR."""
+
+import base64
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+
+def _split_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def signing_key(secret: SecretStr) -> bytes:
+    """The bytes of a Standard Webhooks secret."""
+    try:
+        if key := base64.b64decode(secret.get_secret_value().removeprefix("whsec_"), validate=True):
+            return key
+    except ValueError:
+        pass
+    raise ValueError('must be whsec_ and base64. Make one with: echo "whsec_$(openssl rand -base64 32)"')
+
+
+def _check_secret(secret: SecretStr) -> SecretStr:
+    signing_key(secret)
+    return secret
+
+
+CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="EMSERVE_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
+    )
+
+    data_dir: Folder = Path(".emserve")
+    database_url: SecretStr | None = None
+    broker_url: SecretStr | None = None
+    storage_url: str | None = None
+
+    open: bool = False
+    cors_origins: def signing_key(secret: SecretStr) -> bytes:
+    """The bytes of a Standard Webhooks secret."""
+    try:
+        if key := base64.b64decode(secret.get_secret_value().removeprefix("whsec_"), validate=True):
+            return key
+    except ValueError:
+        pass
+    raise ValueError('must be whsec_ and base64. Make one with: echo "whsec_$(openssl rand -base64 32)"')
+
+
+def _check_secret(secret: SecretStr) -> SecretStr:
+    signing_key(secret)
+    return secret
+
+
+CommaList = []
+    allowed_hosts: def signing_key(secret: SecretStr) -> bytes:
+    """The bytes of a Standard Webhooks secret."""
+    try:
+        if key := base64.b64decode(secret.get_secret_value().removeprefix("whsec_"), validate=True):
+            return key
+    except ValueError:
+        pass
+    raise ValueError('must be whsec_ and base64. Make one with: echo "whsec_$(openssl rand -base64 32)"')
+
+
+def _check_secret(secret: SecretStr) -> SecretStr:
+    signing_key(secret)
+    return secret
+
+
+CommaList = []
+
+    threads: PositiveInt | None = None
+    lease_seconds: float = Field(30, ge=1)
+    turn_seconds: PositiveFloat = 5
+    max_attempts: PositiveInt = 5
+
+    webhook_hosts: def signing_key(secret: SecretStr) -> bytes:
+    """The bytes of a Standard Webhooks secret."""
+    try:
+        if key := base64.b64decode(secret.get_secret_value().removeprefix("whsec_"), validate=True):
+            return key
+    except ValueError:
+        pass
+    raise ValueError('must be whsec_ and base64. Make one with: echo "whsec_$(openssl rand -base64 32)"')
+
+
+def _check_secret(secret: SecretStr) -> SecretStr:
+    signing_key(secret)
+    return secret
+
+
+CommaList = []
+    webhook_secret: Annotated[SecretStr, AfterValidator(_check_secret)] | None = None
+    webhook_retry_seconds: PositiveFloat = 5
+
+    retention_days: PositiveFloat | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @property
+    def database(self) -> str:
+        if self.database_url:
+            return self.database_url.get_secret_value()
+        return f"sqlite:///{self.data_dir / 'emserve.db'}"
+
+    @property
+    def broker(self) -> str:
+        if self.broker_url:
+            return self.broker_url.get_secret_value()
+        return f"sqla+sqlite:///{self.data_dir / 'broker.db'}"
+
+    @property
+    def storage(self) -> str:
+        return self.storage_url or str(self.data_dir / "datasets")
+
+    @property
+    def scratch_dir(self) -> Path:
+        """Disposable files of this machine: uploads on their way in, and the workers' copies of columns."""
+        return self.data_dir / "scratch"

@@ -1,0 +1,120 @@
+"""Who waits, who works, and whose turn is next."""
+
+import math
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from sqlalchemy import Connection, Engine, Row, Select, case, delete, exists, func, select, update
+
+from emserve.store.database import now, reading, upsert, writing
+from emserve.store.schema import counters, fits, jobs, parts, projects, workers
+
+# A fit goes ahead of those that have had more of the workers' time, until it has had this much itself.
+HEAD_START_SECONDS = 30.0
+# A project's past use of the workers fades by a factor of e in this time.
+USE_FADES_SECONDS = 10.0
+EPSILON_SECONDS = 1e-3
+
+IS_WAITING = ~exists().where(parts.c.fit_id == jobs.c.fit_id, parts.c.claim.is_not(None))
+
+
+@dataclass(frozen=True)
+class Worker:
+    id: str
+    host: str
+    pid: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class QueueState:
+    waiting: int  # unfinished fits that no worker holds
+    running: int
+    oldest_wait_seconds: float
+
+
+def due_parts(time: datetime) -> Select[Any]:
+    """The parts that may be claimed, fairest first: by project, then by fit, then by the wait."""
+    seconds = case((jobs.c.seconds < HEAD_START_SECONDS, jobs.c.seconds), else_=HEAD_START_SECONDS)
+    return (
+        select(parts.c.id, parts.c.fit_id)
+        .join(jobs, jobs.c.fit_id == parts.c.fit_id)
+        .join(projects, projects.c.name == jobs.c.project)
+        .where(parts.c.due_at <= time)
+        .order_by(projects.c.recent_use, seconds, parts.c.due_at, parts.c.id)
+    )
+
+
+def charge(engine: Engine, project: str, seconds: float) -> None:
+    """Add to a project's use u, which fades as exp(−t/τ).
+
+    The column holds ln u + t/τ: that orders projects as u does, and stays constant while u fades.
+    """
+    with writing(engine) as connection:
+        mine = projects.c.name == project
+        before = connection.execute(select(projects.c.recent_use).where(mine).with_for_update()).scalar_one()
+        used = min(max(seconds, EPSILON_SECONDS), USE_FADES_SECONDS)
+        added = math.log(used) + now(connection).timestamp() / USE_FADES_SECONDS
+        after = max(before, added) + math.log1p(math.exp(-abs(before - added)))
+        connection.execute(update(projects).where(mine).values(recent_use=after))
+
+
+def next_due_fit(engine: Engine, *, waited_seconds: float = 0) -> str | None:
+    with reading(engine) as connection:
+        time = now(connection) - timedelta(seconds=waited_seconds)
+        return connection.scalar(select(parts.c.fit_id).where(parts.c.due_at <= time).limit(1))
+
+
+def spare_workers(engine: Engine) -> int:
+    """Live workers less the parts held or waiting. Below zero, some part waits for a busy worker."""
+    with reading(engine) as connection:
+        time = now(connection)
+        wanted = select(func.count()).where(parts.c.claim.is_not(None) | (parts.c.due_at <= time))
+        live = select(func.count()).where(workers.c.expires_at > time)
+        return connection.execute(select(live.scalar_subquery() - wanted.scalar_subquery())).scalar_one()
+
+
+def count_waiting(connection: Connection, project: str) -> int:
+    query = select(func.count()).select_from(jobs).where(jobs.c.project == project, IS_WAITING)
+    return connection.execute(query).scalar_one()
+
+
+def queue_state(connection: Connection) -> QueueState:
+    """Over all projects. It reads only the unfinished fits."""
+    waiting = connection.execute(select(func.count()).select_from(jobs).where(IS_WAITING)).scalar_one()
+    running = connection.execute(select(func.count()).select_from(jobs).where(~IS_WAITING)).scalar_one()
+    oldest = connection.scalar(select(func.min(parts.c.due_at)))
+    wait = (now(connection) - oldest).total_seconds() if oldest else 0.0
+    return QueueState(waiting, running, max(wait, 0.0))
+
+
+def live_workers(connection: Connection) -> list[Row[Any]]:
+    """Each worker's row, with the `fit_id`, `fit_name` and `project` of what it holds, or nulls."""
+    query = (
+        select(workers, parts.c.fit_id, fits.c.name.label("fit_name"), fits.c.project)
+        .outerjoin(parts, parts.c.worker_id == workers.c.id)
+        .outerjoin(fits, fits.c.id == parts.c.fit_id)
+        .where(workers.c.expires_at > now(connection))
+        .order_by(workers.c.started_at, workers.c.id)
+    )
+    return list({row.id: row for row in connection.execute(query)}.values())
+
+
+def totals(connection: Connection) -> dict[str, int]:
+    stored = {row.name: row.value for row in connection.execute(select(counters))}
+    return dict.fromkeys(("submitted", "succeeded", "failed", "cancelled", "takeovers"), 0) | stored
+
+
+def register_worker(engine: Engine, worker: Worker, lease_seconds: float) -> None:
+    """List a worker as live for the length of a lease."""
+    with writing(engine) as connection:
+        time = now(connection)
+        times = {"seen_at": time, "expires_at": time + timedelta(seconds=lease_seconds)}
+        statement = upsert(connection, workers).values(**vars(worker), **times, started_at=time)
+        connection.execute(statement.on_conflict_do_update(index_elements=["id"], set_=times))
+
+
+def unregister_workers(engine: Engine, *conditions: Any) -> None:
+    with writing(engine) as connection:
+        connection.execute(delete(workers).where(*conditions))

@@ -1,0 +1,406 @@
+"""Every change in the state of a fit. Each is one transaction that first locks the fit's row.
+
+    queued -> running -> succeeded, failed or cancelled
+
+An unfinished fit has a job, which holds its checkpoint, and one or more parts for workers to claim. A claim
+is a random token with a lease. A worker's write counts only while the part still bears its token.
+
+Locks are taken in one order: project or fit, then part or data set, then counter.
+"""
+
+import hashlib
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Engine, Row, delete, insert, select, update
+
+from emserve.errors import Conflict, NotFound, Notice, QueueFull
+from emserve.limits import Limits
+from emserve.store.database import now, reading, upsert, writing
+from emserve.store.datasets import NewDataset, insert_dataset, remove_if_unused, require_dataset
+from emserve.store.records import Records, keep_snapshots_of, write_records
+from emserve.store.scheduling import count_waiting, due_parts
+from emserve.store.schema import (
+    UNFINISHED,
+    aliases,
+    counters,
+    fit_details,
+    fits,
+    jobs,
+    new_id,
+    parts,
+    projects,
+)
+
+# Crashes this much work apart are taken for bad luck, and do not add up to a verdict on the fit.
+CRASHES_FORGIVEN_SECONDS = 60
+STALL_RETRY = timedelta(seconds=2)
+STALL_LIMIT = timedelta(hours=1)
+NO_PROGRESS = {"fraction": 0.0, "stage": "queued"} | dict.fromkeys(
+    ("run", "iteration", "elbo", "log_likelihood")
+)
+
+
+@dataclass(frozen=True)
+class Idempotency:
+    key: str
+    request_hash: str
+
+    @property
+    def digest(self) -> str:
+        """A key of any length fits an index this way."""
+        return hashlib.sha256(self.key.encode(errors="replace")).hexdigest()
+
+
+@dataclass(frozen=True)
+class NewFit:
+    name: str | None
+    metadata: dict[str, Any]
+    plan: dict[str, Any]
+    dataset: str | NewDataset  # the id of a stored data set, or inline data whose files are in storage
+    webhook_url: str | None = None
+    idempotency: Idempotency | None = None
+
+
+@dataclass(frozen=True)
+class Claim:
+    fit_id: str
+    project: str
+    part_id: int
+    token: str
+    work: bytes | None
+
+    @property
+    def holds(self) -> ColumnElement[bool]:
+        return (parts.c.id == self.part_id) & (parts.c.claim == self.token)
+
+
+@dataclass(frozen=True)
+class Advance:
+    """Work done since the last checkpoint: the state reached, and the rows that came with it."""
+
+    checkpoint: bytes
+    records: Records
+    progress: dict[str, Any]
+    seconds: float
+
+
+class ClaimLost(Exception):
+    """The fit was cancelled or deleted, or another worker has taken the part over."""
+
+
+# What the API does
+
+
+def find_repeat(engine: Engine, project: str, idempotency: Idempotency) -> str | None:
+    """The fit that this request has already made. Asking first saves validating it again."""
+    with reading(engine) as connection:
+        return _repeated_fit(connection, project, idempotency)
+
+
+def submit(engine: Engine, project: str, fit: NewFit, limits: Limits) -> tuple[str, bool]:
+    """Queue a fit. Gives its id, and whether it is new: a repeat leaves its inline data unused."""
+    with writing(engine) as connection:
+        # The project's row is locked by this, so its submissions see one another's keys and count.
+        lock = upsert(connection, projects).values(name=project, recent_use=0.0)
+        connection.execute(
+            lock.on_conflict_do_update(index_elements=["name"], set_={"recent_use": projects.c.recent_use})
+        )
+        if fit.idempotency and (earlier := _repeated_fit(connection, project, fit.idempotency)):
+            return earlier, False
+        limits.enforce(
+            "max_queued_fits",
+            count_waiting(connection, project) + 1,
+            "The number of this project's queued fits, with this one,",
+            "Wait for some to end, cancel some",
+            QueueFull,
+        )
+        if isinstance(fit.dataset, str):
+            require_dataset(connection, project, fit.dataset)
+        else:
+            insert_dataset(connection, project, fit.dataset, inline=True)
+
+        fit_id, time = new_id("fit"), now(connection)
+        webhook = {"url": fit.webhook_url, "status": "pending", "attempts": 0, "last_error": None}
+        row = {
+            "id": fit_id,
+            "project": project,
+            "status": "queued",
+            "revision": 0,
+            "attempts": 0,
+            "name": fit.name,
+            "metadata": fit.metadata,
+            "dataset_id": fit.dataset if isinstance(fit.dataset, str) else fit.dataset.id,
+            "idempotency_key": fit.idempotency and fit.idempotency.digest,
+            "request_hash": fit.idempotency and fit.idempotency.request_hash,
+            "created_at": time,
+            "webhook": webhook if fit.webhook_url else None,
+            "progress": NO_PROGRESS,
+            **{name: fit.plan[name] for name in ("family", "model", "options", "warnings")},
+        }
+        job = {"fit_id": fit_id, "project": project, "seconds": 0, "crashes": 0, "seconds_at_crash": 0}
+        connection.execute(insert(fits), row)
+        connection.execute(insert(fit_details), {"fit_id": fit_id, "plan": fit.plan})
+        connection.execute(insert(jobs), job)
+        connection.execute(insert(parts), {"fit_id": fit_id, "due_at": time, "crashes": 0})
+        _count(connection, "submitted")
+        return fit_id, True
+
+
+def cancel(engine: Engine, project: str, fit_id: str) -> None:
+    with writing(engine) as connection:
+        if lock_fit(connection, project, fit_id).status in UNFINISHED:
+            _finish(connection, fit_id, "cancelled")
+
+
+def remove_fit(engine: Engine, project: str, fit_id: str) -> str | None:
+    """Cancel and delete a fit. Gives the id of the inline data set that went with it, if one did."""
+    with writing(engine) as connection:
+        fit = lock_fit(connection, project, fit_id)
+        if alias := connection.scalar(select(aliases.c.name).where(aliases.c.fit_id == fit_id).limit(1)):
+            raise Conflict(
+                "fit_has_alias", f"The alias {alias!r} names this fit. Move or delete the alias first."
+            )
+        connection.execute(delete(fits).where(fits.c.id == fit_id))
+        data_went = remove_if_unused(connection, project, fit.dataset_id, only_inline=True)
+        if fit.status in UNFINISHED:
+            _count(connection, "cancelled")
+        return fit.dataset_id if data_went else None
+
+
+def lock_fit(connection: Connection, project: str, fit_id: str) -> Row[Any]:
+    """The fit's `status` and `dataset_id`, which stay so until the transaction ends."""
+    query = select(fits.c.status, fits.c.dataset_id).where(fits.c.project == project, fits.c.id == fit_id)
+    if fit := connection.execute(query.with_for_update()).first():
+        return fit
+    raise NotFound("fit_not_found", "There is no such fit. GET /v1/fits lists yours.")
+
+
+# What a worker does
+
+
+def claim_next(engine: Engine, worker_id: str, lease_seconds: float, max_attempts: int) -> Claim | None:
+    """Claim the part whose turn it is. Taking over a lapsed lease counts as a crash of its holder."""
+    passed: list[int] = []
+    while True:
+        with writing(engine) as connection:
+            time = now(connection)
+            due = connection.execute(due_parts(time).where(parts.c.id.not_in(passed)).limit(1)).first()
+            if due is None:
+                return None
+            _lock(connection, due.fit_id)
+            query = (
+                select(parts, jobs.c.project).join(jobs).where(parts.c.id == due.id, parts.c.due_at <= time)
+            )
+            part = connection.execute(query.with_for_update(of=parts)).first()
+            if part is None:  # another worker was quicker
+                passed.append(due.id)
+            elif part.claim is None or _survives_crash(connection, part, max_attempts):
+                claim = Claim(part.fit_id, part.project, part.id, secrets.token_hex(8), part.work)
+                lease = {"claim": claim.token, "worker_id": worker_id, "due_at": _after(time, lease_seconds)}
+                connection.execute(update(parts).where(parts.c.id == part.id).values(lease))
+                started = {"status": "running", "attempts": 1, "started_at": time}
+                started["progress"] = NO_PROGRESS | {"stage": "starting"}
+                _change(connection, part.fit_id, started, fits.c.status == "queued")
+                return claim
+
+
+def is_held(engine: Engine, claim: Claim) -> bool:
+    with reading(engine) as connection:
+        return connection.scalar(select(parts.c.id).where(claim.holds)) is not None
+
+
+def renew(engine: Engine, claim: Claim, lease_seconds: float) -> None:
+    with writing(engine) as connection:
+        connection.execute(
+            update(parts).where(claim.holds).values(due_at=_after(now(connection), lease_seconds))
+        )
+
+
+def arrive(engine: Engine, claim: Claim, result: bytes, seconds: float) -> list[bytes] | None:
+    """The barrier of a round. The last to arrive gets all the results, in order, and goes on with the job.
+
+    Its part stays claimed and unfinished until its next write, so a crash before then costs only that part.
+    """
+    with _holding(engine, claim) as connection:
+        _change_job(connection, claim.fit_id, seconds=jobs.c.seconds + seconds)
+        this_round = parts.c.fit_id == claim.fit_id
+        unfinished = select(parts.c.id).where(
+            this_round, parts.c.id != claim.part_id, parts.c.due_at.is_not(None)
+        )
+        if connection.scalar(unfinished.limit(1)) is not None:
+            _release(connection, claim, None, result=result, work=None)
+            return None
+        stored = connection.execute(select(parts.c.id, parts.c.result).where(this_round).order_by(parts.c.id))
+        return [result if part.id == claim.part_id else part.result for part in stored]
+
+
+def save(engine: Engine, claim: Claim, advance: Advance) -> None:
+    """Store a checkpoint, and keep the job."""
+    with _holding(engine, claim) as connection:
+        _advance(connection, claim, advance)
+
+
+def hand_back(engine: Engine, claim: Claim, advance: Advance | None) -> None:
+    """Let any worker go on from here. This is no crash, and `attempts` stays as it is."""
+    with _holding(engine, claim) as connection:
+        if advance:
+            _advance(connection, claim, advance)
+        _release(connection, claim, now(connection))
+
+
+def open_round(engine: Engine, claim: Claim, advance: Advance, works: Sequence[bytes]) -> None:
+    """Store a checkpoint, and give up the job for the parts that follow from it."""
+    with _holding(engine, claim) as connection:
+        _advance(connection, claim, advance)
+        connection.execute(delete(parts).where(claim.holds))
+        crashes = connection.scalar(select(jobs.c.crashes).where(jobs.c.fit_id == claim.fit_id))
+        shared = {"fit_id": claim.fit_id, "due_at": now(connection), "crashes": crashes}
+        connection.execute(insert(parts), [shared | {"work": work} for work in works])
+
+
+def postpone(engine: Engine, claim: Claim, outage: Notice) -> None:
+    """Try again shortly, after storage or the database failed. An outage that lasts fails the fit."""
+    with _holding(engine, claim) as connection:
+        time = now(connection)
+        since = connection.scalar(select(jobs.c.stalled_since).where(jobs.c.fit_id == claim.fit_id)) or time
+        if time - since > STALL_LIMIT:
+            _finish(connection, claim.fit_id, "failed", error=outage)
+        else:
+            _change_job(connection, claim.fit_id, stalled_since=since)
+            _release(connection, claim, time + STALL_RETRY)
+
+
+def succeed(
+    engine: Engine,
+    claim: Claim,
+    records: Records,
+    progress: dict[str, Any],
+    *,
+    result: dict[str, Any],
+    warnings: Sequence[Notice],
+    run: int,
+    candidate: int,
+) -> None:
+    with _holding(engine, claim) as connection:
+        write_records(connection, claim.fit_id, records)
+        keep_snapshots_of(connection, claim.fit_id, run)
+        details = update(fit_details).where(fit_details.c.fit_id == claim.fit_id)
+        connection.execute(details.values(parameters=result["parameters"]))
+        _finish(
+            connection,
+            claim.fit_id,
+            "succeeded",
+            result={name: value for name, value in result.items() if name != "parameters"},
+            warnings=warnings,
+            progress=progress | {"fraction": 1.0},
+            winning_run=run,
+            winning_candidate=candidate,
+        )
+
+
+def fail(engine: Engine, claim: Claim, error: Notice) -> None:
+    with _holding(engine, claim) as connection:
+        _finish(connection, claim.fit_id, "failed", error=error)
+
+
+# Steps of the above
+
+
+def _repeated_fit(connection: Connection, project: str, idempotency: Idempotency) -> str | None:
+    query = select(fits.c.id, fits.c.request_hash).where(
+        fits.c.project == project, fits.c.idempotency_key == idempotency.digest
+    )
+    earlier = connection.execute(query).first()
+    if earlier and earlier.request_hash != idempotency.request_hash:
+        raise Conflict(
+            "idempotency_key_reused",
+            f"This Idempotency-Key made fit {earlier.id} from another body. Send a new key with a new request.",
+        )
+    return earlier.id if earlier else None
+
+
+@contextmanager
+def _holding(engine: Engine, claim: Claim) -> Iterator[Connection]:
+    with writing(engine) as connection:
+        _lock(connection, claim.fit_id)
+        if connection.scalar(select(parts.c.id).where(claim.holds)) is None:
+            raise ClaimLost
+        yield connection
+
+
+def _survives_crash(connection: Connection, part: Row[Any], max_attempts: int) -> bool:
+    """Count a lapsed lease. Each part has its own count: one lost machine may have held many."""
+    query = select(jobs.c.seconds, jobs.c.crashes, jobs.c.seconds_at_crash).where(
+        jobs.c.fit_id == part.fit_id
+    )
+    job = connection.execute(query).one()
+    forgiven = job.seconds - job.seconds_at_crash > CRASHES_FORGIVEN_SECONDS
+    crashes = 1 if forgiven else part.crashes + 1
+    if crashes >= max_attempts:
+        detail = (
+            f"The worker died or froze {crashes} times in a row on this fit, most likely for lack of memory. "
+            "Fit fewer columns or components, or give the workers more memory."
+        )
+        _finish(connection, part.fit_id, "failed", error=Notice("worker_lost", detail))
+        return False
+    if forgiven:
+        connection.execute(update(parts).where(parts.c.fit_id == part.fit_id).values(crashes=0))
+    connection.execute(update(parts).where(parts.c.id == part.id).values(crashes=crashes))
+    most = crashes if forgiven else max(crashes, job.crashes)
+    _change_job(connection, part.fit_id, crashes=most, seconds_at_crash=job.seconds)
+    _change(connection, part.fit_id, {"attempts": fits.c.attempts + 1})
+    _count(connection, "takeovers")
+    return True
+
+
+def _advance(connection: Connection, claim: Claim, advance: Advance) -> None:
+    write_records(connection, claim.fit_id, advance.records)
+    seconds = jobs.c.seconds + advance.seconds
+    _change_job(connection, claim.fit_id, checkpoint=advance.checkpoint, seconds=seconds, stalled_since=None)
+    _change(connection, claim.fit_id, {"progress": advance.progress})
+    if claim.work is not None:  # the checkpoint now includes the round that this part belonged to
+        connection.execute(delete(parts).where(parts.c.fit_id == claim.fit_id, parts.c.id != claim.part_id))
+        connection.execute(update(parts).where(claim.holds).values(work=None))
+
+
+def _release(connection: Connection, claim: Claim, due_at: datetime | None, **values: Any) -> None:
+    connection.execute(
+        update(parts).where(claim.holds).values(claim=None, worker_id=None, due_at=due_at, **values)
+    )
+
+
+def _finish(connection: Connection, fit_id: str, status: str, **values: Any) -> None:
+    time = now(connection)
+    connection.execute(delete(jobs).where(jobs.c.fit_id == fit_id))
+    _change(connection, fit_id, values | {"status": status, "finished_at": time})
+    _change(connection, fit_id, {"webhook_due_at": time}, fits.c.webhook.is_not(None))
+    _count(connection, status)
+
+
+def _lock(connection: Connection, fit_id: str) -> None:
+    connection.execute(select(fits.c.id).where(fits.c.id == fit_id).with_for_update())
+
+
+def _change(connection: Connection, fit_id: str, values: dict[str, Any], *conditions: Any) -> None:
+    statement = update(fits).where(fits.c.id == fit_id, *conditions)
+    connection.execute(statement.values(revision=fits.c.revision + 1, **values))
+
+
+def _change_job(connection: Connection, fit_id: str, **values: Any) -> None:
+    connection.execute(update(jobs).where(jobs.c.fit_id == fit_id).values(values))
+
+
+def _count(connection: Connection, name: str) -> None:
+    statement = upsert(connection, counters).values(name=name, value=1)
+    connection.execute(
+        statement.on_conflict_do_update(index_elements=["name"], set_={"value": counters.c.value + 1})
+    )
+
+
+def _after(time: datetime, seconds: float) -> datetime:
+    return time + timedelta(seconds=seconds)
