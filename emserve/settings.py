@@ -49,60 +49,15 @@ class Settings(BaseSettings):
     storage_url: str | None = None
 
     open: bool = False
-    cors_origins: def signing_key(secret: SecretStr) -> bytes:
-    """The bytes of a Standard Webhooks secret."""
-    try:
-        if key := base64.b64decode(secret.get_secret_value().removeprefix("whsec_"), validate=True):
-            return key
-    except ValueError:
-        pass
-    raise ValueError('must be whsec_ and base64. Make one with: echo "whsec_$(openssl rand -base64 32)"')
-
-
-def _check_secret(secret: SecretStr) -> SecretStr:
-    signing_key(secret)
-    return secret
-
-
-CommaList = []
-    allowed_hosts: def signing_key(secret: SecretStr) -> bytes:
-    """The bytes of a Standard Webhooks secret."""
-    try:
-        if key := base64.b64decode(secret.get_secret_value().removeprefix("whsec_"), validate=True):
-            return key
-    except ValueError:
-        pass
-    raise ValueError('must be whsec_ and base64. Make one with: echo "whsec_$(openssl rand -base64 32)"')
-
-
-def _check_secret(secret: SecretStr) -> SecretStr:
-    signing_key(secret)
-    return secret
-
-
-CommaList = []
+    cors_origins: CommaList = []
+    allowed_hosts: CommaList = []
 
     threads: PositiveInt | None = None
     lease_seconds: float = Field(30, ge=1)
     turn_seconds: PositiveFloat = 5
     max_attempts: PositiveInt = 5
 
-    webhook_hosts: def signing_key(secret: SecretStr) -> bytes:
-    """The bytes of a Standard Webhooks secret."""
-    try:
-        if key := base64.b64decode(secret.get_secret_value().removeprefix("whsec_"), validate=True):
-            return key
-    except ValueError:
-        pass
-    raise ValueError('must be whsec_ and base64. Make one with: echo "whsec_$(openssl rand -base64 32)"')
-
-
-def _check_secret(secret: SecretStr) -> SecretStr:
-    signing_key(secret)
-    return secret
-
-
-CommaList = []
+    webhook_hosts: CommaList = []
     webhook_secret: Annotated[SecretStr, AfterValidator(_check_secret)] | None = None
     webhook_retry_seconds: PositiveFloat = 5
 

@@ -319,7 +319,7 @@ def _repeated_fit(connection: Connection, project: str, idempotency: Idempotency
     if earlier and earlier.request_hash != idempotency.request_hash:
         raise Conflict(
             "idempotency_key_reused",
-            f"This Idempotency-Key made fit {earlier.id} from another body. Send a new key with a new request.",
+            f"This Idempotency-Key made fit {earlier.id} from another body. Give a new request a new key.",
         )
     return earlier.id if earlier else None
 
