@@ -4,6 +4,7 @@ import logging
 import sqlite3
 import time
 from contextlib import closing
+from pathlib import Path
 
 from celery import Celery
 from kombu.transport import sqlalchemy as sql_transport
@@ -61,6 +62,7 @@ class Queue:
     def prepare(self) -> None:
         """Make the embedded broker's file, before several processes can race to make its tables."""
         if self._file:
+            Path(self._file).parent.mkdir(parents=True, exist_ok=True)
             with closing(sqlite3.connect(self._file)) as database:
                 database.execute("PRAGMA journal_mode = WAL")
             self._declare()

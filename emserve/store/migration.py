@@ -34,13 +34,20 @@ def migrate(engine: Engine) -> None:
 
 def check_schema(engine: Engine) -> None:
     """Raise unless the database has exactly this version's schema."""
-    if engine.dialect.name != "sqlite" or Path(engine.url.database or "").exists():
+    if not is_empty(engine):
         with reading(engine) as connection:
             if _is_current(connection):
                 return
     raise Unavailable(
         "schema_too_old", "The database is empty, or older than this version. Run: emserve migrate"
     )
+
+
+def is_empty(engine: Engine) -> bool:
+    if engine.dialect.name == "sqlite" and not Path(engine.url.database or "").exists():
+        return True
+    with reading(engine) as connection:
+        return MigrationContext.configure(connection).get_current_revision() is None
 
 
 def _is_current(connection: Connection) -> bool:

@@ -115,6 +115,11 @@ def register_worker(engine: Engine, worker: Worker, lease_seconds: float) -> Non
         connection.execute(statement.on_conflict_do_update(index_elements=["id"], set_=times))
 
 
-def unregister_workers(engine: Engine, *conditions: Any) -> None:
+def unregister_worker(engine: Engine, worker_id: str) -> None:
     with writing(engine) as connection:
-        connection.execute(delete(workers).where(*conditions))
+        connection.execute(delete(workers).where(workers.c.id == worker_id))
+
+
+def forget_dead_workers(engine: Engine) -> None:
+    with writing(engine) as connection:
+        connection.execute(delete(workers).where(workers.c.expires_at < now(connection)))

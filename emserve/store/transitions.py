@@ -214,6 +214,15 @@ def is_held(engine: Engine, claim: Claim) -> bool:
         return connection.scalar(select(parts.c.id).where(claim.holds)) is not None
 
 
+def read_checkpoint(engine: Engine, claim: Claim) -> bytes | None:
+    """The state that the claim goes on from, or None before the first checkpoint."""
+    with reading(engine) as connection:
+        job = connection.execute(select(jobs.c.checkpoint).join(parts).where(claim.holds)).first()
+    if job is None:
+        raise ClaimLost
+    return job.checkpoint
+
+
 def renew(engine: Engine, claim: Claim, lease_seconds: float) -> None:
     with writing(engine) as connection:
         connection.execute(

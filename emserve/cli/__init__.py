@@ -1,0 +1,16 @@
+"""The `emserve` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import typer
+
+from emserve.cli import keys, server
+
+# A pretty traceback can show local variables, and with them keys and passwords.
+app = typer.Typer(
+    help="Expectation-Maximization as a REST service.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (server.up, server.api, server.worker, server.migrate):
+    app.command(rich_help_panel="Run the service")(command)
+app.add_typer(keys.app, name="keys", rich_help_panel="Run the service")

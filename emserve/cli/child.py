@@ -1,0 +1,51 @@
+"""The two kinds of process, started by import string. As a program, this is one child of the supervisor."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from pkgutil import resolve_name
+
+from emserve.cli.failures import plain_errors
+
+STOP_SECONDS = 10
+
+
+def serve_api(listener: socket.socket) -> None:
+    import uvicorn
+
+    config = uvicorn.Config(
+        resolve_name("service.app:create_app")(),
+        log_config=None,
+        access_log=False,  # the app logs requests itself
+        timeout_graceful_shutdown=2,  # event streams do not end by themselves
+    )
+    gc.freeze()  # a full collection over all that was imported would stall every request
+    uvicorn.Server(config).run(sockets=[listener])
+
+
+def serve_worker() -> None:
+    main = resolve_name("worker.app:main")
+    gc.freeze()
+    main()
+
+
+def _end_with_supervisor() -> None:
+    """The supervisor holds the other end of standard input, which closes however it dies."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(STOP_SECONDS)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback from Ctrl-C
+    threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    with plain_errors():
+        if sys.argv[1] == "api":
+            serve_api(socket.socket(fileno=int(sys.argv[2])))
+        else:
+            serve_worker()

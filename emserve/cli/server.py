@@ -1,0 +1,63 @@
+"""Commands that run the service or its parts."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from emserve.cli.failures import plain_errors
+
+Host = Annotated[str, typer.Option(help="The address to listen on. Beyond loopback, make a key first.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")]
+DataDir = Annotated[
+    Path | None,
+    typer.Option(
+        help="Where the database and data sets are kept.", show_default="EMSERVE_DATA_DIR, or .emserve"
+    ),
+]
+
+
+def up(
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    data_dir: DataDir = None,
+    workers: Annotated[int, typer.Option(min=0, help="The number of worker processes.")] = 2,
+    demo: Annotated[
+        bool, typer.Option("--demo", help="Fit Old Faithful, once, and show the result.")
+    ] = False,
+) -> None:
+    """Migrate, then run the API and workers until Ctrl-C."""
+    from emserve.cli import launch
+
+    if data_dir:
+        os.environ["EMSERVE_DATA_DIR"] = str(data_dir.absolute())
+    with plain_errors():
+        launch.run_everything(host, port, workers, demo=demo)
+
+
+def api(host: Host = "127.0.0.1", port: Port = 8000) -> None:
+    """Run the API alone."""
+    from emserve.cli import launch
+
+    with plain_errors():
+        launch.run_api(host, port)
+
+
+def worker(
+    concurrency: Annotated[int, typer.Option(min=1, help="The number of worker processes.")] = 1,
+) -> None:
+    """Run workers alone."""
+    from emserve.cli import launch
+
+    with plain_errors():
+        launch.run_workers(concurrency)
+
+
+def migrate() -> None:
+    """Create the database's tables, or bring them up to this version."""
+    from emserve.cli import startup
+
+    with plain_errors():
+        startup.migrate_all(startup.read_settings())
+    typer.echo("The database is up to date.")

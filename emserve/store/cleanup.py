@@ -1,0 +1,65 @@
+"""Deleting what is past its retention, and files that no data set owns. Any worker may, at any time."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy import Engine, Row, Select, exists, select
+
+from emserve.errors import Conflict, NotFound
+from emserve.store.database import now, reading, writing
+from emserve.store.datasets import remove_if_unused
+from emserve.store.schema import aliases, datasets, fits
+from emserve.store.transitions import remove_fit
+from emserve.tables.datasets import delete_dataset, stored_keys
+from emserve.tables.storage import Storage
+
+# An upload's files are stored before its row. No upload takes this long to convert.
+ORPHAN_AGE = timedelta(days=1)
+BATCH_ROWS = 200
+
+
+def apply_retention(engine: Engine, storage: Storage, age: timedelta) -> None:
+    """Delete fits that ended longer ago, then old data sets that no fit refers to."""
+    with reading(engine) as connection:
+        cutoff = now(connection) - age
+    old_fits = select(fits.c.id, fits.c.project).where(
+        fits.c.finished_at < cutoff,
+        fits.c.webhook_due_at.is_(None),
+        ~exists().where(aliases.c.fit_id == fits.c.id),
+    )
+    for fit in _until_none(engine, old_fits):
+        with suppress(NotFound, Conflict):  # deleted, or given an alias, since it was selected
+            if dataset_id := remove_fit(engine, fit.project, fit.id):
+                delete_dataset(storage, dataset_id)
+
+    old_datasets = select(datasets.c.id, datasets.c.project).where(
+        datasets.c.created_at < cutoff,
+        ~exists().where(fits.c.project == datasets.c.project, fits.c.dataset_id == datasets.c.id),
+    )
+    for dataset in _until_none(engine, old_datasets):
+        with writing(engine) as connection:
+            removed = remove_if_unused(connection, dataset.project, dataset.id, only_inline=False)
+        if removed:
+            delete_dataset(storage, dataset.id)
+
+
+def sweep_orphans(engine: Engine, storage: Storage) -> None:
+    """Delete the files of uploads and deletions that were cut short."""
+    with reading(engine) as connection:
+        cutoff = now(connection) - ORPHAN_AGE
+        owned = set(connection.scalars(select(datasets.c.id)))
+    for key, written_at in list(stored_keys(storage)):
+        if key.startswith("ds_") and written_at < cutoff and key not in owned:
+            delete_dataset(storage, key)
+
+
+def _until_none(engine: Engine, query: Select[Any]) -> Iterator[Row[Any]]:
+    """The rows of a query, for a caller who removes each from its result."""
+    while True:
+        with reading(engine) as connection:
+            rows = connection.execute(query.limit(BATCH_ROWS)).all()
+        if not rows:
+            return
+        yield from rows
