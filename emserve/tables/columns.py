@@ -1,0 +1,62 @@
+"""What is known about a column once all its rows have been seen."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from emserve.errors import InvalidRequest
+
+ColumnType = Literal["number", "integer", "boolean", "text", "datetime"]
+
+
+class Stray(BaseModel):
+    """The first cell that does not belong in a column of numbers or dates. It is stored as null."""
+
+    row: int = Field(description="From 1, over the data rows.")
+    value: str
+    is_only_word: bool = Field(True, description="Whether all the column's stray cells hold this value.")
+
+
+class Column(BaseModel):
+    name: str
+    type: ColumnType
+    n_missing: int = 0
+    n_distinct: int | None = Field(None, description="Null above the limit on levels.")
+    levels: list[str] | None = Field(None, description="The distinct values, sorted; null if too many.")
+    minimum: float | None = None
+    maximum: float | None = None
+    mean: float | None = None
+    std: float | None = Field(None, description="With divisor n.")
+    stray: Stray | None = None
+    is_row_number: bool = False
+    missing_codes: list[str] = []
+
+
+def quoted(text: str, width: int = 60) -> str:
+    """Users' text as it appears in a message."""
+    return repr(text if len(text) <= width else text[:width] + "…")
+
+
+def describe_stray(name: str, stray: Stray, kind: ColumnType) -> str:
+    expected = "a date" if kind == "datetime" else "a finite number"
+    detail = (
+        f"Column {quoted(name)} has {quoted(stray.value)} in row {stray.row}, which is not {expected}. "
+        f"Correct the cell, or upload the file with missing={stray.value[:60]} if it means missing."
+    )
+    if stray.row <= 3:
+        detail += " If the row is part of the heading, remove it or set header_row."
+    return detail
+
+
+def refuse_repeated_names(names: Sequence[str]) -> None:
+    if len(set(names)) == len(names):
+        return
+    places = defaultdict(list)
+    for place, name in enumerate(names, 1):
+        places[name].append(place)
+    name, (first, second, *_) = next(item for item in places.items() if len(item[1]) > 1)
+    raise InvalidRequest(
+        "repeated_column", f"Columns {first} and {second} are both named {quoted(name)}. Rename one of them."
+    )

@@ -1,0 +1,158 @@
+"""Raw cells to a typed table, in two passes: one to choose the types, one to convert and describe."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from emserve.errors import InvalidRequest, Notice
+from emserve.limits import MIB, Limits
+from emserve.tables.cells import is_numeric, is_time, one_array
+from emserve.tables.columns import Column, quoted, refuse_repeated_names
+from emserve.tables.converter import Converter
+from emserve.tables.options import ReadOptions
+from emserve.tables.profile import Profile
+from emserve.tables.source import MIXED, Source, enforce_columns, no_rows
+from emserve.tables.survey import Survey
+
+HELD_BYTES = 64 * MIB  # a source up to this size is read only once
+
+# What pandas and R call an index or row names once they have been written as a column.
+_INDEX_NAME = re.compile(r"__index_level_\d+__|Unnamed: 0|row\.?names")
+
+
+class Conversion:
+    """Building one surveys the source. `columns` and `warnings` are complete once `batches` is exhausted."""
+
+    def __init__(
+        self, source: Source, options: ReadOptions, limits: Limits, *, is_upload: bool = True
+    ) -> None:
+        self._source, self._options = source, options
+        self._surveys: list[Survey] = []
+        self._held: deque[tuple[pa.Table, list[pa.Array | None]]] | None = deque()
+        self._warnings: list[Notice] = []
+        self._is_upload = is_upload
+        self.n_rows = 0
+        self._survey(limits)
+        self._converters = {place: self._converter(place, name) for place, name in self._names().items()}
+        self._profiles = {place: Profile(c.type, limits.max_levels) for place, c in self._converters.items()}
+        self.schema = pa.schema([(converter.name, converter.type) for converter in self._converters.values()])
+
+    def _survey(self, limits: Limits) -> None:
+        source, n_bytes = self._source, 0
+        for batch in source.batches():
+            enforce_columns(len(source.names), limits)
+            self._surveys += [
+                Survey(source.is_typed, self._codes(name), self._options.default_missing)
+                for name in source.names[len(self._surveys) :]
+            ]
+            parsed = [
+                survey.add(one_array(cells), self.n_rows, is_mixed=field.metadata == MIXED)
+                for survey, cells, field in zip(self._surveys, batch.columns, batch.schema, strict=False)
+            ]
+            self.n_rows += batch.num_rows
+            n_bytes += batch.nbytes
+            if self._held is not None and n_bytes <= HELD_BYTES:
+                self._held.append((batch, parsed))
+            else:
+                self._held = None
+        if not self.n_rows:
+            raise no_rows()
+        self._refuse_unknown_columns()
+        numeric = [survey for survey in self._surveys if is_numeric(survey.arrow_type())]
+        self._decimals = {survey.own_decimal() for survey in numeric} - {None}
+
+    def _codes(self, name: str) -> list[str]:
+        given = self._options.missing
+        own = [code.removeprefix(f"{name}:") for code in given if code.startswith(f"{name}:")]
+        return list(dict.fromkeys(code.strip() for code in [*(c for c in given if ":" not in c), *own]))
+
+    def _refuse_unknown_columns(self) -> None:
+        prefixes = tuple(f"{name}:" for name in self._source.names)
+        for code in self._options.missing:
+            if ":" in code and not code.startswith(prefixes):
+                raise InvalidRequest(
+                    "unknown_column",
+                    f"missing={code[:80]} names the column {quoted(code.rpartition(':')[0])}, which the file "
+                    "does not have. Write a code alone, or as column:code.",
+                    field="missing",
+                )
+
+    def _names(self) -> dict[int, str]:
+        """By position, for the columns that have a name or a value."""
+        given = self._source.names
+        kept = [place for place, name in enumerate(given) if name or self._surveys[place].has_values]
+        if not kept:
+            raise no_rows()
+        self._index = kept[0] if not given[kept[0]] and any(given) else None
+        names, taken = {}, set(given)
+        for number, place in enumerate(kept):
+            name = given[place] or ("index" if place == self._index else f"x{number}")
+            while not given[place] and name in taken:
+                name += "_"
+            names[place] = name
+        refuse_repeated_names([names.get(place, str([place])) for place in range(len(given))])
+        return names
+
+    def _converter(self, place: int, name: str) -> Converter:
+        survey = self._surveys[place]
+        converter = Converter(name, survey, survey.arrow_type())
+        if is_numeric(converter.type) and not survey.is_typed:
+            converter.decimal = self._options.decimal or self._decimal(name, survey)
+        elif is_time(converter.type):
+            day_first = survey.own_day_first() if self._options.day_first is None else self._options.day_first
+            if day_first is not None:
+                converter.day_first = day_first
+            elif self._is_upload:
+                raise survey.ambiguous_date(name)
+            else:  # inline data has no option to settle it, and the column may never be used
+                converter.type = pa.string()
+        return converter
+
+    def _decimal(self, name: str, survey: Survey) -> str:
+        own = survey.own_decimal()
+        if own == "," and len(self._decimals) > 1:
+            row, cell = survey.examples[","]
+            detail = (
+                f"Column {quoted(name)} is read with a decimal comma ({quoted(cell)} in row {row}), though other "
+                "columns have a decimal point. If that is wrong, upload with decimal=."
+            )
+            self._warnings.append(Notice("mixed_decimals", detail))
+        shared = next(iter(self._decimals)) if len(self._decimals) == 1 else None
+        usual = None if self._decimals else self._source.usual_decimal
+        return own or shared or survey.unsettled_decimal(name, usual)
+
+    def _raw_batches(self) -> Iterator[tuple[pa.Table, list[pa.Array | None]]]:
+        if self._held is None:
+            yield from ((batch, [None] * batch.num_columns) for batch in self._source.batches())
+        while self._held:
+            yield self._held.popleft()
+
+    def batches(self) -> Iterator[pa.Table]:
+        first_row = 0
+        for batch, parsed in self._raw_batches():
+            arrays = []
+            for place, converter in self._converters.items():
+                if place < batch.num_columns:
+                    arrays.append(converter.convert(one_array(batch.column(place)), first_row, parsed[place]))
+                else:
+                    arrays.append(pa.nulls(batch.num_rows, converter.type))
+                self._profiles[place].add(arrays[-1])
+            first_row += batch.num_rows
+            yield pa.Table.from_arrays(arrays, schema=self.schema)
+
+    def columns(self) -> list[Column]:
+        columns = []
+        for place, converter in self._converters.items():
+            column = self._profiles[place].column(converter.name)
+            column.stray, column.missing_codes = converter.stray, converter.survey.codes
+            column.n_missing -= converter.n_strays
+            if column.type != "datetime" and (place == self._index or _INDEX_NAME.fullmatch(column.name)):
+                column.is_row_number = True
+            columns.append(column)
+        return columns
+
+    def warnings(self) -> list[Notice]:
+        of_columns = [warning for converter in self._converters.values() for warning in converter.warnings()]
+        return [*dict.fromkeys(self._source.warnings), *self._warnings, *of_columns]

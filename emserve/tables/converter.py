@@ -1,0 +1,114 @@
+"""The second pass over a column: raw cells to the chosen type, noting each cell that is read as missing."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from emserve.errors import Notice
+from emserve.tables.cells import first_true, is_code, is_numeric, is_time, spell
+from emserve.tables.columns import Stray, describe_stray, quoted
+from emserve.tables.dates import parse_dates
+from emserve.tables.numbers import keep_where, parse_numbers
+from emserve.tables.survey import Survey, is_missing_word, trimmed
+
+
+@dataclass
+class Converter:
+    name: str
+    survey: Survey
+    type: pa.DataType
+    decimal: str = "."
+    day_first: bool = False
+    read_as_missing: Counter[str] = field(default_factory=Counter)
+    stray: Stray | None = None
+    n_strays: int = 0
+
+    def convert(self, cells: pa.Array, first_row: int, parsed: pa.Array | None = None) -> pa.Array:
+        """`parsed` is what the survey made of these same cells, if anything."""
+        if parsed is not None and is_numeric(self.type) and self.decimal == ".":
+            cells = parsed
+        if cells.null_count == len(cells):
+            return pa.nulls(len(cells), self.type)
+        if cells.type != self.type and not (is_numeric(cells.type) and is_numeric(self.type)):
+            cells = spell(cells)
+        if cells.type == pa.string():
+            cells = self._without_codes(self._without_words(cells))
+            if self.type == pa.string():
+                return cells
+        values = self._parse(cells) if cells.type == pa.string() else cells
+        n_unread = values.null_count - cells.null_count
+        unread = pc.and_(cells.is_valid(), values.is_null()) if n_unread else None
+        values = self._without_codes(values)
+        if pa.types.is_floating(values.type) and (is_finite := pc.is_finite(values)).false_count:
+            is_infinite = pc.is_inf(values).fill_null(False)
+            unread = is_infinite if unread is None else pc.or_(unread, is_infinite)
+            values = keep_where(is_finite, values)
+        if unread is not None and unread.true_count:
+            self._note_strays(cells, unread, first_row)
+        return values.cast(self.type, safe=False)
+
+    def _parse(self, text: pa.Array) -> pa.Array:
+        if is_time(self.type):
+            return parse_dates(text, self.day_first)
+        if self.type == pa.bool_():
+            return pc.equal(pc.ascii_lower(text), "true")
+        return parse_numbers(text, self.decimal)
+
+    def _without_words(self, text: pa.Array) -> pa.Array:
+        if self.survey.is_typed:
+            return text
+        text = trimmed(text)
+        if not self.survey.default_missing:
+            return text
+        return self._without(
+            pc.equal(text, "NA") if self.type == pa.string() else is_missing_word(text), text
+        )
+
+    def _without_codes(self, cells: pa.Array) -> pa.Array:
+        return self._without(is_code(cells, self.survey.codes), cells) if self.survey.codes else cells
+
+    def _without(self, mask: pa.Array, cells: pa.Array) -> pa.Array:
+        if not mask.true_count:
+            return cells
+        words, counts = pc.value_counts(cells.filter(mask)).flatten()
+        self.read_as_missing.update(dict(zip(spell(words).to_pylist(), counts.to_pylist(), strict=True)))
+        return keep_where(pc.invert(mask), cells)
+
+    def _note_strays(self, cells: pa.Array, mask: pa.Array, first_row: int) -> None:
+        words = spell(cells.filter(mask))
+        self.n_strays += len(words)
+        if self.stray is None:
+            self.stray = Stray(row=first_row + first_true(mask) + 1, value=words[0].as_py()[:200])
+        self.stray.is_only_word &= pc.all(pc.equal(words, self.stray.value)).as_py()
+
+    def warnings(self) -> Iterator[Notice]:
+        column = f"Column {quoted(self.name)}"
+        if self.read_as_missing:
+            listed = ", ".join(
+                f"{quoted(word)} in {count} {'row' if count == 1 else 'rows'}"
+                for word, count in self.read_as_missing.most_common()
+            )
+            way_out = "" if self.survey.codes else " If these are values, upload with default_missing=false."
+            yield Notice("missing_values", f"{column}: read as missing: {listed}.{way_out}")
+        if self.stray:
+            detail = describe_stray(self.name, self.stray, "datetime" if is_time(self.type) else "number")
+            more = f" The column has {self.n_strays} such cells." if self.n_strays > 1 else ""
+            yield Notice("stray_value", f"{detail}{more} Until then, no fit can use the column.")
+        elif self.type == pa.string() and (example := self._why_not_numbers()):
+            yield Notice(
+                "numbers_as_text",
+                f"{column} is read as text because of cells such as {quoted(example[1])} in row {example[0]}. "
+                "To use it as numbers, leave only the number in each cell, or name codes with `missing`.",
+            )
+
+    def _why_not_numbers(self) -> tuple[int, str] | None:
+        survey, counts = self.survey, self.survey.counts
+        if 2 * counts["with unit"] > counts["filled"]:
+            return survey.examples["with unit"]
+        if 4 * survey.n_numbers() < counts["filled"] or (survey.is_typed and not survey.has_real_values):
+            return None
+        rarer_mark = min(".,", key=counts.__getitem__)
+        return survey.examples.get("word") or survey.examples.get(rarer_mark) or survey.examples.get(",")

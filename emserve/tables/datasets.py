@@ -1,0 +1,66 @@
+"""Storing, opening and deleting data sets."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import pyarrow as pa
+
+from emserve.errors import Notice
+from emserve.limits import Limits
+from emserve.tables.columns import Column
+from emserve.tables.conversion import Conversion
+from emserve.tables.formats import open_source
+from emserve.tables.options import ReadOptions
+from emserve.tables.storage import Storage, storage_errors
+from emserve.tables.stored import DATA, SAMPLE, StoredTable, store
+from emserve.tables.table import MemoryTable, Table
+
+
+@dataclass
+class Ingested:
+    n_rows: int
+    columns: list[Column]
+    warnings: list[Notice]
+
+
+def ingest_file(path: Path, options: ReadOptions, storage: Storage, key: str, limits: Limits) -> Ingested:
+    """Streams the file into objects under the prefix `key`: all of them, durably, or none."""
+    with storage_errors(), open_source(path, options, limits) as source:
+        return _ingest(Conversion(source, options, limits), storage, key)
+
+
+def ingest_table(table: MemoryTable, storage: Storage, key: str, limits: Limits) -> Ingested:
+    return _ingest(table.conversion(limits), storage, key)
+
+
+def _ingest(conversion: Conversion, storage: Storage, key: str) -> Ingested:
+    store(conversion, storage, key)
+    return Ingested(conversion.n_rows, conversion.columns(), conversion.warnings())
+
+
+def read_file(path: Path, options: ReadOptions, limits: Limits) -> MemoryTable:
+    """The table that uploading the file would store."""
+    with open_source(path, options, limits) as source:
+        conversion = Conversion(source, options, limits)
+        return MemoryTable(pa.concat_tables(conversion.batches()), conversion.columns())
+
+
+def open_dataset(storage: Storage, key: str, n_rows: int, columns: list[Column]) -> Table:
+    """Touches storage only when rows are read."""
+    return StoredTable(storage, key, n_rows, columns)
+
+
+def delete_dataset(storage: Storage, key: str) -> None:
+    storage.delete(key)
+
+
+def stored_keys(storage: Storage) -> Iterator[tuple[str, datetime]]:
+    """Each key that has objects of a data set, whole or not, and when it was last written to."""
+    latest: dict[str, datetime] = {}
+    for name, written in storage.list():
+        key, _, part = name.rpartition("/")
+        if key and part.startswith((DATA, SAMPLE)):  # the folder or bucket may hold other things too
+            latest[key] = max(written, latest.get(key, written))
+    yield from latest.items()

@@ -1,0 +1,95 @@
+"""A column's figures and levels, gathered batch by batch."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from emserve.limits import MIB
+from emserve.tables.cells import as_levels, is_numeric, is_time
+from emserve.tables.columns import Column, ColumnType
+from emserve.tables.numbers import EXACT_INTEGERS, PLAIN_NUMBER
+
+MAX_NUMBER_LEVELS = 50
+MAX_LEVEL_BYTES = 4 * MIB  # free text is no set of levels, however few its rows
+MIN_COUNTED_ROWS = 4  # 1, 2, 3 may as well be data
+
+_IS_NUMBER = re.compile(PLAIN_NUMBER).match
+
+
+class Profile:
+    def __init__(self, kind: pa.DataType, max_levels: int) -> None:
+        self.kind = kind
+        self.max_levels = max_levels
+        self.distinct: pa.Array | None = pa.array([], kind)
+        self.n_missing = self.n_values = 0
+        self.minimum, self.maximum = math.inf, -math.inf
+        self.mean = self.squares = 0.0  # squares: Σ (x − mean)²
+        self.is_whole = True
+        self.counts_rows = is_numeric(kind)
+
+    def add(self, cells: pa.Array) -> None:
+        self.n_missing += cells.null_count
+        cells = cells.drop_null()
+        if not len(cells):
+            return
+        self._add_distinct(cells)
+        if is_numeric(self.kind) or self.kind == pa.bool_():
+            self._add_numbers(cells.cast(pa.float64(), safe=False).to_numpy())
+        self.n_values += len(cells)
+
+    def _add_distinct(self, cells: pa.Array) -> None:
+        # Measurements pass the limit within the first part, which spares hashing the rest.
+        for part in (cells[: self.max_levels + 100], cells[self.max_levels + 100 :]):
+            if self.distinct is not None and len(part):
+                found = pc.unique(pa.concat_arrays([self.distinct, part]))
+                too_many = len(found) > self.max_levels or found.nbytes > MAX_LEVEL_BYTES
+                self.distinct = None if too_many else found
+
+    def _add_numbers(self, values: np.ndarray) -> None:
+        before, added = self.n_values, len(values)
+        self.minimum, self.maximum = min(self.minimum, values.min()), max(self.maximum, values.max())
+        self.is_whole = self.is_whole and bool((values == np.floor(values)).all())
+        self.counts_rows = (
+            self.counts_rows
+            and self.minimum in (0, 1)
+            and np.array_equal(values, self.minimum + np.arange(before, before + added))
+        )
+        with np.errstate(over="ignore", invalid="ignore"):  # Chan's update for merging two samples
+            mean = values.mean()
+            shift, share = mean - self.mean, added / (before + added)
+            self.squares += np.square(values - mean).sum() + before * share * shift * shift
+            self.mean += shift * share
+
+    def _type(self) -> ColumnType:
+        if pa.types.is_floating(self.kind):
+            # pandas, numpy and spreadsheets keep counts as floats: the values decide, not the file's format.
+            is_exact = self.n_values > 0 and max(-self.minimum, self.maximum) < EXACT_INTEGERS
+            return "integer" if self.is_whole and is_exact else "number"
+        if is_time(self.kind):
+            return "datetime"
+        return "integer" if is_numeric(self.kind) else "boolean" if self.kind == pa.bool_() else "text"
+
+    def column(self, name: str) -> Column:
+        kind = self._type()
+        figures: dict[str, Any] = {}
+        if self.minimum <= self.maximum:
+            std = math.sqrt(self.squares / self.n_values) if self.minimum < self.maximum else 0.0
+            found = {"minimum": self.minimum, "maximum": self.maximum, "mean": self.mean, "std": std}
+            figures = {key: float(value) for key, value in found.items() if math.isfinite(value)}
+        if self.distinct is not None:
+            figures["n_distinct"] = len(self.distinct)
+            if kind != "number" or len(self.distinct) <= MAX_NUMBER_LEVELS:
+                levels = pc.unique(as_levels(self.distinct.sort())).to_pylist()
+                if kind == "text":
+                    levels.sort(key=_numbers_first)
+                figures.update(levels=levels, n_distinct=len(levels))
+        counts_rows = self.counts_rows and self.n_values >= MIN_COUNTED_ROWS
+        return Column(name=name, type=kind, n_missing=self.n_missing, is_row_number=counts_rows, **figures)
+
+
+def _numbers_first(level: str) -> tuple[bool, float, str]:
+    return (False, float(level), level) if _IS_NUMBER(level) else (True, 0.0, level)

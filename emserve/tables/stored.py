@@ -1,0 +1,98 @@
+"""The stored form of a data set: KEY/data.parquet, and KEY/sample.parquet if it has more rows than a sample.
+
+Columns are stored as x0, x1, … because Parquet reads a dot in a name as a path. Their names are in `Column`.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from emserve.errors import Unavailable
+from emserve.tables.columns import Column
+from emserve.tables.conversion import Conversion
+from emserve.tables.source import position_names, rebatch
+from emserve.tables.storage import Storage
+from emserve.tables.table import SAMPLE_ROWS, Sampler, Table
+
+DATA, SAMPLE = "data.parquet", "sample.parquet"
+
+
+def store(conversion: Conversion, storage: Storage, key: str) -> None:
+    """All or nothing."""
+    sampler = Sampler() if conversion.n_rows > SAMPLE_ROWS else None
+    try:
+        _write(storage, f"{key}/{DATA}", conversion.schema, conversion.batches(), sampler)
+        if sampler:
+            _write(storage, f"{key}/{SAMPLE}", conversion.schema, [sampler.rows()])
+    except BaseException:
+        with suppress(Unavailable):  # what cannot be deleted now is left to the sweep of orphans
+            storage.delete(key)
+        raise
+
+
+def _write(
+    storage: Storage, name: str, schema: pa.Schema, tables: Iterable[pa.Table], sampler: Sampler | None = None
+) -> None:
+    names = position_names(len(schema))
+    schema = pa.schema(zip(names, schema.types, strict=True))
+    # Measurements hardly compress, and trying takes longer than writing them.
+    packed = [field.name for field in schema if field.type != pa.float64()]
+    compression = dict.fromkeys(names, "none") | dict.fromkeys(packed, "snappy")
+    with (
+        storage.writing(name) as path,
+        pq.ParquetWriter(
+            path, schema, compression=compression, use_dictionary=packed, write_statistics=False
+        ) as writer,
+    ):
+        for table in rebatch(tables):
+            writer.write_table(table.rename_columns(names))
+            if sampler:
+                sampler.add(table)
+
+
+class StoredTable(Table):
+    def __init__(self, storage: Storage, key: str, n_rows: int, columns: list[Column]) -> None:
+        self._storage, self._key, self._columns = storage, key, columns
+        self.names, self.n_rows = [column.name for column in columns], n_rows
+
+    @property
+    def columns(self) -> list[Column]:
+        return self._columns
+
+    @cached_property
+    def _footer(self) -> tuple[pq.FileMetaData, np.ndarray]:
+        """With the first row of each row group, and then the number of rows."""
+        with self._storage.reading(f"{self._key}/{DATA}") as file:
+            metadata = pq.read_metadata(file)
+        sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
+        return metadata, np.array([0, *accumulate(sizes)])
+
+    def read(self, names: Sequence[str], start: int = 0, stop: int | None = None) -> pa.Table:
+        start, stop, _ = slice(start, stop).indices(self.n_rows)
+        metadata, edges = self._footer
+        first, last = np.searchsorted(edges, start, "right") - 1, np.searchsorted(edges, stop)
+        table = self._read(DATA, names, range(first, last) if stop > start else [], metadata)
+        return table.slice(min(start - edges[first], table.num_rows), max(stop - start, 0))
+
+    def sample(self, names: Sequence[str]) -> pa.Table:
+        return self.read(names) if self.n_rows <= SAMPLE_ROWS else self._read(SAMPLE, names)
+
+    def _read(
+        self,
+        part: str,
+        names: Sequence[str],
+        groups: Sequence[int] | None = None,
+        footer: pq.FileMetaData = None,
+    ) -> pa.Table:
+        stored_names = [f"x{place}" for place in self.places(names)]
+        with self._storage.reading(f"{self._key}/{part}") as file:
+            # Buffering joins neighbouring columns into one request.
+            parquet = pq.ParquetFile(file, metadata=footer, pre_buffer=self._storage.is_remote)
+            groups = range(parquet.num_row_groups) if groups is None else groups
+            table = parquet.read_row_groups(groups, sorted(set(stored_names)), use_threads=False)
+        return table.select(stored_names).rename_columns(list(names)) if names else table

@@ -1,0 +1,187 @@
+"""The first pass over a column: counting what its cells could be, to choose its type from all of them."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from emserve.errors import InvalidRequest
+from emserve.tables import numbers
+from emserve.tables.cells import is_numeric, is_time, without_codes
+from emserve.tables.columns import quoted
+from emserve.tables.dates import DATE_LIKE, TIMESTAMP, has_clock, parse_dates
+from emserve.tables.numbers import keep_where, matches
+
+MISSING_WORDS = frozenset({"na", "n/a", "nan", "null", "none", ".", "-", "?", "#n/a", "<na>", "nat"})
+MISSING_WORDS_ARRAY = pa.array(sorted(MISSING_WORDS))
+STRAY_SHARE = 0.1  # with more words than this among its numbers, a column is text
+PADDING = " \t\r\n\0\u00a0\u2009\u202f\u3000\u200b\ufeff"
+
+
+def trimmed(text: pa.Array) -> pa.Array:
+    """Without padding; null where nothing else is left."""
+    text = pc.utf8_trim(text, PADDING)
+    is_filled = pc.not_equal(text, "")
+    return text if is_filled.false_count == 0 else keep_where(is_filled, text)
+
+
+def is_missing_word(text: pa.Array) -> pa.Array:
+    return pc.is_in(pc.ascii_lower(text), MISSING_WORDS_ARRAY)
+
+
+@dataclass
+class Survey:
+    """Counts of cells, by what they can be read as.
+
+    whole: the same number with either decimal mark; "." and ",": a number only with that mark;
+    "1.234" and "1,234": a different number with each; padded: 007; long: too many digits for float64.
+    """
+
+    is_typed: bool
+    codes: list[str]
+    default_missing: bool
+    counts: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, tuple[int, str]] = field(default_factory=dict)  # (row, cell)
+    time_type: pa.DataType | None = None
+    has_values: bool = False
+    has_real_values: bool = False  # numbers or booleans that the format itself marked as such
+
+    def add(self, cells: pa.Array, first_row: int, is_mixed: bool) -> pa.Array | None:
+        """Returns the cells as numbers where they were plainly that, to save parsing them again."""
+        if cells.null_count == len(cells):
+            return None
+        if cells.type != pa.string():
+            self.has_values = self.has_real_values = True
+            kind = "boolean" if cells.type == pa.bool_() else "whole"
+            if is_time(cells.type):
+                kind, self.time_type = "time", cells.type
+            elif is_numeric(cells.type) and not pa.types.is_integer(cells.type):
+                kind = "."
+            self._count_all(kind, cells)
+            return None
+        self.has_real_values |= is_mixed
+        if not self.is_typed and (clean := self._add_clean(cells)) is not None:
+            return clean
+        text = cells if self.is_typed else trimmed(cells)
+        self.has_values |= text.null_count < len(text)
+        text = without_codes(text, self.codes)
+        if self.default_missing and not self.is_typed:
+            is_word = is_missing_word(text)
+            self.counts["missing words"] += pc.and_(is_word, pc.not_equal(text, "NA")).true_count
+            text = keep_where(pc.invert(is_word), text)
+        if self._add_clean(text) is None:
+            self._add_text(text, first_row)
+        return None
+
+    def _count_all(self, kind: str, cells: pa.Array) -> None:
+        self.counts.update(dict.fromkeys(("filled", kind), len(cells) - cells.null_count))
+
+    def _add_clean(self, text: pa.Array) -> pa.Array | None:
+        clean = numbers.clean_numbers(text)
+        if clean is None:
+            return None
+        if pa.types.is_floating(clean.type):
+            probe = text[: numbers.PROBE_CELLS].to_pylist()
+            if not any(cell and "." in cell and (cell[-4:-3] != "." or cell[0] == "0") for cell in probe):
+                return None  # so far they all read as 1.234 does
+        self.has_values |= clean.null_count < len(clean)
+        self._count_all("." if pa.types.is_floating(clean.type) else "whole", clean)
+        return clean
+
+    def _add_text(self, text: pa.Array, first_row: int) -> None:
+        distinct, repeats = pc.value_counts(text.drop_null()).flatten()
+
+        def count(kind: str, mask: pa.Array) -> None:
+            if mask.true_count:
+                self.counts[kind] += pc.sum(repeats.filter(mask)).as_py()
+                if kind not in self.examples:
+                    cell = distinct.filter(mask)[0]
+                    self.examples[kind] = (first_row + pc.index(text, cell).as_py() + 1, cell.as_py())
+
+        count("filled", distinct.is_valid())
+        count("boolean", pc.is_in(pc.ascii_lower(distinct), pa.array(["true", "false"])))
+        count("infinite", matches(distinct, numbers.INFINITY))
+        if not matches(distinct, r"\d").true_count:
+            count("word", distinct.is_valid())
+            return
+
+        point, comma = (matches(distinct, numbers.NUMBER[mark]) for mark in ".,")
+        is_padded = matches(distinct, numbers.LEADING_ZERO)
+        count("padded", is_padded)
+        count("word", pc.invert(pc.or_(point, comma)))
+        if point.true_count or comma.true_count:
+            two_readings = matches(distinct, numbers.TWO_READINGS)
+            count("whole", pc.and_not(pc.and_not(pc.and_(point, comma), two_readings), is_padded))
+            count(".", pc.and_not(point, comma))
+            count(",", pc.and_not(comma, point))
+            count("1.234", pc.and_(two_readings, pc.match_substring(distinct, ".")))
+            count("1,234", pc.and_(two_readings, pc.match_substring(distinct, ",")))
+            count("exponent", pc.and_(pc.and_(point, comma), matches(distinct, "[eE]")))
+            digits = keep_where(matches(distinct, r"^[-+]?\d{16,}$"), distinct).cast(pa.float64())
+            count("long", pc.greater_equal(pc.abs(digits), float(numbers.EXACT_INTEGERS)))
+        count("with unit", matches(distinct, r"^[-(]?(?:[$€£¥] ?[\d., ]+|[\d., ]+(?:[%$€£¥]| \pL{1,4}))\)?$"))
+
+        if matches(distinct, DATE_LIKE).true_count:
+            by_day, by_month = parse_dates(distinct, day_first=True), parse_dates(distinct, day_first=False)
+            count("day first", by_day.is_valid())
+            count("month first", by_month.is_valid())
+            count("two dates", pc.not_equal(by_day, by_month))
+            self.counts["clock"] += has_clock(pc.coalesce(by_day, by_month))
+
+    def n_numbers(self, decimal: str | None = None) -> int:
+        marked = self.counts[decimal] if decimal else max(self.counts["."], self.counts[","])
+        return marked + sum(self.counts[kind] for kind in ("whole", "1.234", "1,234", "infinite"))
+
+    def _nearly_all(self, count: int) -> bool:
+        others = self.counts["filled"] - count
+        return count > 0 and others <= min(count, max(2, STRAY_SHARE * self.counts["filled"]))
+
+    def arrow_type(self) -> pa.DataType:
+        counts = self.counts
+        if self.time_type is not None:
+            return self.time_type
+        if not counts["filled"]:
+            return pa.string() if counts["missing words"] else pa.float64()
+        if not self.is_typed or self.has_real_values:
+            if counts["boolean"] == counts["filled"]:
+                return pa.bool_()
+            has_decimals = any(counts[kind] for kind in (".", ",", "1.234", "1,234"))
+            is_identifier = (counts["padded"] or counts["long"]) and not has_decimals
+            if self._nearly_all(self.n_numbers()) and not is_identifier:
+                return pa.float64() if has_decimals or counts["exponent"] else pa.int64()
+        if self._nearly_all(max(counts["day first"], counts["month first"])):
+            return TIMESTAMP if counts["clock"] else pa.date32()
+        return pa.string()
+
+    def own_decimal(self) -> str | None:
+        """The decimal mark that this column's cells show, if they show one."""
+        return max(".,", key=self.counts.__getitem__) if self.counts["."] or self.counts[","] else None
+
+    def unsettled_decimal(self, name: str, usual: str | None) -> str:
+        """The mark to use where no cell of the file shows one."""
+        for kind in ("1,234",) if usual else ("1,234", "1.234"):
+            if kind in self.examples:
+                row, cell = self.examples[kind]
+                mark, other = kind[1], "," if kind[1] == "." else "."
+                raise InvalidRequest(
+                    "ambiguous_number",
+                    f"Column {quoted(name)} has {quoted(cell)} in row {row}, and nothing in the file shows what "
+                    f"'{mark}' means. Upload with decimal={mark} if it is the decimal mark, "
+                    f"or with decimal={other} if it separates thousands.",
+                    field="decimal",
+                )
+        return "."
+
+    def own_day_first(self) -> bool | None:
+        by_day, by_month = self.counts["day first"], self.counts["month first"]
+        return None if by_day == by_month and "two dates" in self.examples else by_day >= by_month
+
+    def ambiguous_date(self, name: str) -> InvalidRequest:
+        row, cell = self.examples["two dates"]
+        return InvalidRequest(
+            "ambiguous_date",
+            f"Column {quoted(name)} has {quoted(cell)} in row {row}, and its dates do not show whether the day "
+            "or the month comes first. Upload with day_first=true or day_first=false.",
+            field="day_first",
+        )

@@ -1,0 +1,128 @@
+"""A table as the models see it, whether it is in memory or in storage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from emserve.errors import InvalidRequest
+from emserve.limits import Limits
+from emserve.tables.arrow_source import table_source
+from emserve.tables.columns import Column, describe_stray, quoted
+from emserve.tables.conversion import Conversion
+from emserve.tables.options import ReadOptions
+from emserve.tables.source import ROW_GROUP_ROWS, row_group_rows
+
+__all__ = ["ROW_GROUP_ROWS", "SAMPLE_ROWS", "MemoryTable", "Sampler", "Table"]
+
+SAMPLE_ROWS = 20_000
+
+
+class Table(ABC):
+    names: list[str]
+    n_rows: int
+
+    @property
+    @abstractmethod
+    def columns(self) -> list[Column]: ...
+
+    @abstractmethod
+    def read(self, names: Sequence[str], start: int = 0, stop: int | None = None) -> pa.Table:
+        """Rows start to stop of the named columns, in that order. Safe to call from several threads."""
+
+    @abstractmethod
+    def sample(self, names: Sequence[str]) -> pa.Table:
+        """Up to SAMPLE_ROWS rows, drawn uniformly with a fixed seed, in the table's order."""
+
+    def batches(self, names: Sequence[str]) -> Iterator[pa.Table]:
+        size = row_group_rows(len(self.names))
+        return (self.read(names, start, start + size) for start in range(0, self.n_rows, size))
+
+    def refuse_strays(self, names: Sequence[str], codes: Mapping[str, Sequence[str]] | None = None) -> None:
+        """A file's stray words are stored as null, and must not pass as missing unless `codes` say they are."""
+        wanted = set(names)
+        for column in self.columns:
+            stray = column.stray
+            if stray is None or column.name not in wanted:
+                continue
+            if not (stray.is_only_word and stray.value in (codes or {}).get(column.name, ())):
+                raise InvalidRequest("stray_value", describe_stray(column.name, stray, column.type))
+
+    @cached_property
+    def _place_of(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.names)}
+
+    def places(self, names: Sequence[str]) -> list[int]:
+        try:
+            return [self._place_of[name] for name in names]
+        except KeyError as error:
+            known = ", ".join(map(quoted, self.names[:20])) + (", …" if len(self.names) > 20 else "")
+            raise InvalidRequest(
+                "unknown_column", f"The data has no column {quoted(error.args[0])}. Its columns are {known}."
+            ) from None
+
+
+class MemoryTable(Table):
+    """Holds cells as they were given; `columns` describes them as storing them would type them."""
+
+    def __init__(
+        self, cells: pa.Table, columns: list[Column] | None = None, limits: Limits | None = None
+    ) -> None:
+        self.cells = cells
+        self.names, self.n_rows = cells.schema.names, cells.num_rows
+        self._columns, self._limits = columns, limits
+        self._is_converted = columns is not None
+
+    @property
+    def columns(self) -> list[Column]:
+        if self._columns is None:
+            conversion = self.conversion(self._limits or Limits())
+            for _ in conversion.batches():
+                pass
+            self._columns = conversion.columns()
+        return self._columns
+
+    def conversion(self, limits: Limits) -> Conversion:
+        return Conversion(table_source(self.cells), ReadOptions(), limits, is_upload=False)
+
+    def read(self, names: Sequence[str], start: int = 0, stop: int | None = None) -> pa.Table:
+        start, stop, _ = slice(start, stop).indices(self.n_rows)
+        return self.cells.slice(start, max(stop - start, 0)).select(self.places(names))
+
+    def sample(self, names: Sequence[str]) -> pa.Table:
+        if self.n_rows <= SAMPLE_ROWS or not names:
+            return self.read(names, 0, SAMPLE_ROWS)
+        sampler = Sampler()
+        sampler.add(self.read(names))
+        return sampler.rows()
+
+    def refuse_strays(self, names: Sequence[str], codes: Mapping[str, Sequence[str]] | None = None) -> None:
+        if self._is_converted:  # otherwise the words are still in their cells, and reading those refuses them
+            super().refuse_strays(names, codes)
+
+
+class Sampler:
+    """Keeps the rows with the lowest random keys, so the sample does not depend on how rows are batched."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._keys = np.empty(0)
+        self._tables: list[pa.Table] = []
+        self._threshold = 1.0
+
+    def add(self, table: pa.Table) -> None:
+        keys = self._random.random(table.num_rows)
+        chosen = np.flatnonzero(keys <= self._threshold)
+        self._keys = np.concatenate([self._keys, keys[chosen]])
+        self._tables.append(table if len(chosen) == len(keys) else table.take(chosen))
+        if len(self._keys) > 1.25 * SAMPLE_ROWS or len(self._tables) > 64:
+            self.rows()
+
+    def rows(self) -> pa.Table:
+        if len(self._keys) > SAMPLE_ROWS:
+            self._threshold = np.partition(self._keys, SAMPLE_ROWS - 1)[SAMPLE_ROWS - 1]
+        chosen = np.flatnonzero(self._keys <= self._threshold)
+        self._keys, self._tables = self._keys[chosen], [pa.concat_tables(self._tables).take(chosen)]
+        return self._tables[0]

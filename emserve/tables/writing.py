@@ -1,0 +1,140 @@
+"""Tables on their way out, as CSV, Parquet or JSON."""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pyarrow import csv
+
+from emserve.tables.cells import is_time, one_array
+from emserve.tables.dates import spell_times
+from emserve.tables.numbers import PLAIN_NUMBER, keep_where, matches
+
+KEPT = "kept"
+
+# Spreadsheets also find a formula after spaces, and take the full-width signs.
+_FORMULA = r"^(?:[\t\r\n]|[\s\p{Z}]*[-=+@－＝＋＠])"
+
+
+def csv_chunks(batches: Iterable[pa.Table]) -> Iterator[bytes]:
+    for number, batch in enumerate(batches):
+        table = _flat(batch)
+        names = _inert(pa.array(table.column_names, pa.string())).to_pylist()
+        table = pa.table([_for_csv(one_array(cells)) for cells in table.columns], names=names)
+        # Quotes on every name would hide them from `cut`, `awk` and the like.
+        is_plain = not any(mark in name for name in names for mark in ',;\t"\r\n')
+        options = csv.WriteOptions(
+            include_header=number == 0, quoting_header="none" if is_plain else "needed"
+        )
+        sink = pa.BufferOutputStream()
+        csv.write_csv(table, sink, options)
+        yield sink.getvalue().to_pybytes()
+
+
+def _for_csv(cells: pa.Array) -> pa.Array:
+    if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+        return _inert(cells)
+    return _finite_or_spelled(cells)
+
+
+def _inert(text: pa.Array) -> pa.Array:
+    """With an apostrophe before whatever a spreadsheet would run as a formula."""
+    is_formula = matches(text, _FORMULA)
+    if not is_formula.true_count:
+        return text
+    is_formula = pc.and_not(is_formula, matches(text, PLAIN_NUMBER))
+    return pc.if_else(is_formula, pc.utf8_replace_slice(text, 0, 0, "'"), text)
+
+
+def _finite_or_spelled(cells: pa.Array) -> pa.Array:
+    if pa.types.is_floating(cells.type):
+        is_finite = pc.is_finite(cells)
+        return keep_where(is_finite, cells) if is_finite.false_count else cells
+    return spell_times(cells) if is_time(cells.type) else cells
+
+
+class _Drain(io.RawIOBase):
+    """A file whose content is taken away as it is written."""
+
+    def __init__(self) -> None:
+        self._parts: list[bytes] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, content: Any) -> int:
+        self._parts.append(bytes(content))
+        return len(content)
+
+    def take(self) -> bytes:
+        parts, self._parts = self._parts, []
+        return b"".join(parts)
+
+
+def parquet_chunks(batches: Iterable[pa.Table]) -> Iterator[bytes]:
+    drain, writer = _Drain(), None
+    for table in map(_flat, batches):
+        if writer is None:
+            repeating = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
+            writer = pq.ParquetWriter(drain, table.schema, use_dictionary=repeating)
+        writer.write_table(table.cast(writer.schema))
+        yield drain.take()
+    if writer is not None:
+        writer.close()
+        yield drain.take()
+
+
+def _flat(batch: pa.Table) -> pa.Table:
+    """Kept columns first, then the others with a column for each place in a list."""
+    kept: dict[str, pa.Array] = {}
+    own: dict[str, pa.Array] = {}
+    for name, cells in zip(batch.column_names, map(one_array, batch.columns), strict=True):
+        if pa.types.is_struct(cells.type):
+            kept = dict(zip(cells.type.names, cells.flatten(), strict=True))
+        elif pa.types.is_fixed_size_list(cells.type):
+            stem = name.removesuffix("ies") + "y" if name.endswith("ies") else name.removesuffix("s")
+            own |= {f"{stem}_{k}": pc.list_element(cells, k) for k in range(cells.type.list_size)}
+        else:
+            own[name] = cells
+    renamed = {}
+    for name, cells in kept.items():
+        while name in own or name in renamed:  # users keep a column called `label` to compare it with ours
+            name = f"{KEPT}_{name}"
+        renamed[name] = cells
+    return pa.table(renamed | own)
+
+
+def json_columns(batches: Iterable[pa.Table]) -> dict[str, Any]:
+    """Field → list, and `kept` → {name: list}."""
+    fields: dict[str, Any] = {}
+    for batch in batches:
+        for name, cells in zip(batch.column_names, map(one_array, batch.columns), strict=True):
+            if pa.types.is_struct(cells.type):
+                for inner, values in zip(cells.type.names, cells.flatten(), strict=True):
+                    fields.setdefault(name, {}).setdefault(inner, []).extend(_json_values(values))
+            else:
+                fields.setdefault(name, []).extend(_json_values(cells))
+    return fields
+
+
+def json_rows(table: pa.Table) -> dict[str, Any]:
+    by_column = [_json_values(one_array(cells)) for cells in table.columns]
+    return {"columns": table.column_names, "rows": [list(row) for row in zip(*by_column, strict=True)]}
+
+
+def _json_values(cells: pa.Array) -> list[Any]:
+    is_list = pa.types.is_fixed_size_list(cells.type)
+    flat = cells.flatten() if is_list else cells
+    if pa.types.is_floating(flat.type) and not cells.null_count:  # numpy makes lists many times faster
+        values = flat.to_numpy(zero_copy_only=False)
+        if np.isfinite(values).all():
+            return list((values.reshape(len(cells), cells.type.list_size) if is_list else values).tolist())
+    if is_list:
+        places = [_json_values(pc.list_element(cells, k)) for k in range(cells.type.list_size)]
+        rows = zip(cells.is_valid().to_pylist(), *places, strict=True)
+        return [row if is_valid else None for is_valid, *row in rows]
+    return list(_finite_or_spelled(one_array(cells)).to_pylist())
