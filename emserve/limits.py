@@ -24,6 +24,7 @@ class Limits(BaseSettings):
     max_replicates: PositiveInt = 10_000
     max_sequence_rows: PositiveInt = 10_000_000
     max_reply_rows: PositiveInt = 100_000
+    max_reply_cells: PositiveInt = 10_000_000
     max_queued_fits: PositiveInt = 1_000
     max_fit_bytes: PositiveInt = 8 * GIB
     max_fit_seconds: PositiveInt = 7 * 86_400
