@@ -34,6 +34,25 @@ def _check_secret(secret: SecretStr) -> SecretStr:
     return secret
 
 
+def _check_scheme(*schemes: str) -> AfterValidator:
+    def check(url: SecretStr) -> SecretStr:
+        if not url.get_secret_value().startswith(schemes):
+            raise ValueError(f"must start with one of {', '.join(schemes)}")
+        return url
+
+    return AfterValidator(check)
+
+
+def _check_storage(location: str) -> str:
+    if "://" in location and not location.startswith(("s3://", "file://")):
+        raise ValueError("must be a folder, or start with s3://")
+    return location
+
+
+DatabaseUrl = Annotated[
+    SecretStr, _check_scheme("postgresql://", "postgresql+psycopg://", "postgres://", "sqlite:///")
+]
+BrokerUrl = Annotated[SecretStr, _check_scheme("redis://", "rediss://", "redis+socket://", "sqla+sqlite:///")]
 CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
@@ -44,9 +63,9 @@ class Settings(BaseSettings):
     )
 
     data_dir: Folder = Path(".emserve")
-    database_url: SecretStr | None = None
-    broker_url: SecretStr | None = None
-    storage_url: str | None = None
+    database_url: DatabaseUrl | None = None
+    broker_url: BrokerUrl | None = None
+    storage_url: Annotated[str, AfterValidator(_check_storage)] | None = None
 
     open: bool = False
     cors_origins: CommaList = []

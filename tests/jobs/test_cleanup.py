@@ -1,0 +1,70 @@
+"""Retention, and the sweeps of what killed processes leave behind."""
+
+import os
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from sqlalchemy import update
+
+from emserve.demo import demo_request
+from emserve.limits import Limits
+from emserve.store import schema
+from emserve.store.cleanup import sweep_orphans
+from emserve.store.database import now, writing
+from emserve.store.datasets import NewDataset, add_dataset
+from emserve.tables.datasets import ingest_table, stored_keys
+from emserve.tables.inline import inline_table
+from emserve.tables.storage import Storage
+from tests.jobs import fits
+from tests.servers import wait_until
+from worker.scratch import reserve_folder, sweep_scratch
+
+
+def keys_in(storage):
+    return {key for key, _ in stored_keys(storage)}
+
+
+def backdate(*paths):
+    then = time.time() - timedelta(days=2).total_seconds()
+    for path in paths:
+        os.utime(path, (then, then))
+
+
+def test_retention_spares_the_recent_and_the_aliased_with_their_data(make_stack, backend):
+    stack = make_stack(backend, retention_days=30, lease_seconds=1).start()
+    stack.upload(fits.clusters_csv(10))
+    _, aliased, recent = (stack.fit(demo_request()) for _ in range(3))
+    stack.http.put("/v1/aliases/geyser", json={"fit_id": aliased["id"]}).raise_for_status()
+    with writing(stack.engine) as connection:
+        long_ago = now(connection) - timedelta(days=31)
+        connection.execute(
+            update(schema.fits).where(schema.fits.c.id != recent["id"]).values(finished_at=long_ago)
+        )
+        connection.execute(update(schema.datasets).values(created_at=long_ago))
+
+    spared_data = {aliased["dataset_id"], recent["dataset_id"]}
+    wait_until(lambda: keys_in(Storage(stack.settings.storage)) == spared_data)
+    assert {fit["id"] for fit in stack.items("/v1/fits")} == {aliased["id"], recent["id"]}
+
+
+def test_only_old_files_without_a_data_set_are_orphans(make_stack):
+    stack = make_stack()
+    storage = Storage(stack.settings.storage)
+    for key in ("ds_owned", "ds_orphan", "ds_uploading", "someone_elses"):
+        ingest_table(inline_table(["x"], [[1.5], [2.5]]), storage, key, Limits())
+        if key != "ds_uploading":
+            backdate(*Path(stack.settings.storage, key).iterdir())
+    add_dataset(stack.engine, "default", NewDataset("ds_owned", None, 2, [], []))
+    sweep_orphans(stack.engine, storage)
+    assert keys_in(storage) == {"ds_owned", "ds_uploading", "someone_elses"}
+
+
+def test_scratch_files_go_when_their_process_is_gone(tmp_path):
+    live = reserve_folder(tmp_path, "worker_live")
+    (dead := tmp_path / "worker_dead").mkdir()
+    (abandoned := tmp_path / "upload_abandoned").touch()
+    (arriving := tmp_path / "upload_arriving").touch()
+    backdate(live, dead, abandoned)
+    sweep_scratch(tmp_path)
+    assert set(tmp_path.iterdir()) == {live, arriving}
