@@ -68,7 +68,7 @@ class Project:
         return self._one_fit(_WHOLE_FIT, id_or_alias)
 
     def fit_state(self, id_or_alias: str) -> Row[Any]:
-        """Only `id`, `status`, `dataset_id` and `winning_candidate`: the cheap read behind each prediction."""
+        """Only `id`, `status`, `dataset_id` and `winning_candidate`: all that a prediction reads."""
         return self._one_fit(_FIT_STATE, id_or_alias)
 
     def fits(self, filters: Mapping[str, str | None], before: int | None, limit: int) -> Rows:

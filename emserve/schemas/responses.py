@@ -1,0 +1,194 @@
+"""Replies about data sets, fits and the service. What a fitted model says is in results.py."""
+
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from emserve.errors import Notice
+from emserve.schemas.results import FitResult, StopReason
+from emserve.tables.columns import Column
+
+Item = TypeVar("Item")
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+class _Reply(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Problem(_Reply):
+    """An error, as RFC 9457 lays it out."""
+
+    type: str
+    title: str
+    status: int
+    code: str
+    """Stable: programs may branch on it."""
+    detail: str
+    """The cause and the way out."""
+    field: str | None
+    """The dotted path of the request field at fault, where one is."""
+
+
+class Page(_Reply, Generic[Item]):
+    items: list[Item]
+    next_cursor: str | None
+    """Pass it as `cursor` for the next page. Null on the last one."""
+
+
+class Dataset(_Reply):
+    id: str
+    name: str | None
+    n_rows: int
+    columns: list[Column]
+    warnings: list[Notice]
+    created_at: datetime
+
+
+class Progress(_Reply):
+    """The last four are of the leading run, and null until there is one."""
+
+    fraction: float
+    """From 0 to 1. It never falls."""
+    stage: str
+    run: int | None
+    iteration: int | None
+    elbo: float | None
+    log_likelihood: float | None
+
+
+class Webhook(_Reply):
+    url: str
+    status: Literal["pending", "delivered", "failed"]
+    attempts: int
+    last_error: str | None
+
+
+class Fit(_Reply):
+    id: str
+    name: str | None
+    metadata: dict[str, str]
+    status: Status
+    dataset_id: str
+    model: dict[str, Any]
+    """What was asked for, with the defaults filled in. `result.model` is the winner."""
+    options: dict[str, Any]
+    progress: Progress
+    result: FitResult | None
+    warnings: list[Notice]
+    error: Notice | None
+    attempts: int
+    """1 from the first claim, and one more each time a worker takes over from one that was lost."""
+    webhook: Webhook | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+class Iteration(_Reply):
+    """One step from the posterior q to new parameters θ."""
+
+    run: int
+    iteration: int
+    step: Literal["em", "accelerated"]
+    elapsed_seconds: float
+    expected_log_joint: float
+    """Q = Σ E_q[log p(x, z; θ)]"""
+    entropy: float
+    """H = −Σ E_q[log q(z)]"""
+    elbo: float
+    """Q + H"""
+    log_likelihood: float
+    """ℓ(θ)"""
+    kl: float
+    """ℓ(θ) − ELBO"""
+
+
+class Trace(Page[Iteration]):
+    run: int | None
+    """Null until the fit has a run."""
+    initial_log_likelihood: float | None
+
+
+class Run(_Reply):
+    run: int
+    candidate: int
+    initial_log_likelihood: float | None
+    log_likelihood: float | None
+    n_iterations: int
+    stop_reason: StopReason | None
+    """Null for a run that has not come to its end."""
+
+
+class Candidate(_Reply):
+    """One model that was tried. If it collapsed, `run` and the figures are null."""
+
+    candidate: int
+    run: int | None
+    model: dict[str, Any]
+    log_likelihood: float | None
+    n_parameters: int | None
+    aic: float | None
+    bic: float | None
+    icl: float | None
+    selected: bool
+    warnings: list[Notice]
+
+
+class Parameters(_Reply):
+    family: str
+    columns: list[str]
+    iteration: int
+    parameters: dict[str, Any]
+
+
+class Rows(_Reply):
+    fit_id: str
+    columns: list[str]
+    rows: list[list[Any]]
+
+
+class Alias(_Reply):
+    name: str
+    fit_id: str
+    updated_at: datetime
+
+
+class Family(_Reply):
+    family: str
+    description: str
+    json_schema: dict[str, Any] = Field(alias="schema")
+    """Of a fit request's `model`."""
+    example: dict[str, Any]
+    """A fit request that works as it stands."""
+
+
+class Worker(_Reply):
+    id: str
+    host: str
+    pid: int
+    threads: int
+    busy: bool
+    fit_id: str | None
+    """Null when the worker is idle, or busy for another project."""
+    fit_name: str | None
+    started_at: datetime
+    seen_at: datetime
+
+
+class Workers(Page[Worker]):
+    queue_length: int
+    """Unfinished fits, of all projects, that no worker holds."""
+    oldest_wait_seconds: float
+
+
+class Health(_Reply):
+    status: Literal["ok"]
+
+
+class Readiness(_Reply):
+    status: Literal["ok", "degraded"]
+    database: Literal["ok"]
+    broker: Literal["ok", "down"]
+    """While it is down, fits are accepted and predictions served."""

@@ -1,0 +1,52 @@
+"""What one API process holds, and the caller on whose behalf a request uses it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from anyio import CapacityLimiter, to_thread
+from fastapi import Depends, Request
+
+from emserve.limits import Limits
+from emserve.queue import Queue
+from emserve.settings import Settings
+from emserve.store.database import connect
+from emserve.store.queries import Project
+from emserve.tables.storage import Storage
+from service.model_cache import ModelCache
+from service.watcher import Watcher
+
+Value = TypeVar("Value")
+
+BULKY_BYTES = 256 * 1024
+BULKY_AT_ONCE = 8
+
+
+class Backend:
+    def __init__(self, settings: Settings, limits: Limits) -> None:
+        self.settings = settings
+        self.limits = limits
+        self.engine = connect(settings)
+        self.storage = Storage(settings.storage)
+        self.queue = Queue(settings)
+        self.models = ModelCache()
+        self.watcher = Watcher(self.engine)
+        self._bulky_turns = CapacityLimiter(BULKY_AT_ONCE)
+
+    async def run(self, work: Callable[..., Value], *arguments: Any, bulky: bool = False) -> Value:
+        """Do blocking work on a thread. Bulky work takes turns, to bound memory and spare small requests."""
+        return await to_thread.run_sync(work, *arguments, limiter=self._bulky_turns if bulky else None)
+
+
+@dataclass(frozen=True)
+class Caller:
+    backend: Backend
+    project: Project
+    key: str  # as presented, so that a long stream can notice its revocation
+
+
+async def _current_caller(request: Request) -> Caller:
+    return request.scope["caller"]  # put there by access.Guard
+
+
+CurrentCaller = Annotated[Caller, Depends(_current_caller)]

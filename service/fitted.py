@@ -1,0 +1,80 @@
+"""What a fit has found: its models, and its parameters at any stored iteration."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Row
+
+from emserve.errors import Conflict
+from emserve.fitting.model import Model
+from emserve.fitting.plan import Plan
+from emserve.fitting.snapshots import snapshot_parameters
+from emserve.store.queries import leading_run
+from emserve.store.schema import UNFINISHED
+from service.backend import Caller
+
+
+@dataclass(frozen=True)
+class Fitted:
+    fit_id: str
+    dataset_id: str
+    model: Model
+
+
+def find_fitted(caller: Caller, id_or_alias: str, candidate: int | None = None) -> Fitted:
+    """The model of a succeeded fit: the winner's, or another candidate's. The alias is read afresh."""
+    fit = caller.project.fit_state(id_or_alias)
+    if fit.status != "succeeded":
+        way_out = "Wait for it with ?wait=60" if fit.status in UNFINISHED else "Submit it again"
+        raise Conflict(
+            "fit_not_succeeded", f"Fit {fit.id} has no model: its status is {fit.status}. {way_out}."
+        )
+    number = fit.winning_candidate if candidate is None else candidate
+    model = caller.backend.models.get((fit.id, number), lambda: _document(caller, fit.id, number))
+    return Fitted(fit.id, fit.dataset_id, model)
+
+
+def find_parameters(
+    caller: Caller, id_or_alias: str, iteration: int | None = None, candidate: int | None = None
+) -> dict[str, Any]:
+    fit = caller.project.fit(id_or_alias)
+    run = leading_run(fit) if candidate is None else _sound_candidate(caller, fit.id, candidate).run
+    model = find_fitted(caller, fit.id, candidate).model if fit.status == "succeeded" else None
+    if model and run is not None:
+        last = caller.project.run(fit.id, run).n_iterations
+        if iteration is None or iteration >= last:
+            return _parameters(fit, model.columns, last, model.parameters)
+    snapshot = None if run is None else caller.project.snapshot(fit.id, run, iteration)
+    if snapshot is None:
+        raise _no_snapshot(fit)
+    plan = Plan.model_validate(caller.project.plan(fit.id))
+    columns = model.columns if model else plan.columns
+    return _parameters(
+        fit, columns, snapshot.iteration, snapshot_parameters(plan, snapshot.parameters, model)
+    )
+
+
+def _parameters(fit: Row[Any], columns: list[str], iteration: int, parameters: Any) -> dict[str, Any]:
+    return {"family": fit.family, "columns": columns, "iteration": iteration, "parameters": parameters}
+
+
+def _no_snapshot(fit: Row[Any]) -> Conflict:
+    if fit.status == "succeeded":
+        detail = "Only the winner keeps its earlier iterations. Leave out `iteration` or `candidate`."
+    elif fit.status in UNFINISHED:
+        detail = f"Fit {fit.id} has stored no parameters yet. Try again once its `progress` names a run."
+    else:
+        detail = f"Fit {fit.id} ended before it had stored any parameters."
+    return Conflict("no_snapshot", detail)
+
+
+def _document(caller: Caller, fit_id: str, candidate: int) -> dict[str, Any]:
+    return _sound_candidate(caller, fit_id, candidate).document
+
+
+def _sound_candidate(caller: Caller, fit_id: str, number: int) -> Row[Any]:
+    candidate = caller.project.candidate(fit_id, number)
+    if candidate.run is None:
+        detail = f"Candidate {number} ended without a model, as its `warnings` explain. Choose another."
+        raise Conflict("candidate_has_no_model", detail, field="candidate")
+    return candidate

@@ -1,0 +1,161 @@
+"""Using a fitted model: predict, impute, sample, forecast, summarise and export."""
+
+from typing import Annotated, Any
+
+from fastapi import Query, Request, Response
+
+from emserve.errors import Conflict, NotFound
+from emserve.schemas.requests import ForecastRequest, PredictRequest, SampleRequest
+from emserve.schemas.responses import Rows
+from emserve.schemas.results import Forecast, Prediction, Summary
+from emserve.tables.writing import json_rows
+from service.backend import CurrentCaller
+from service.bodies import reply
+from service.data import request_table, stored_table
+from service.fitted import find_fitted
+from service.openapi import json_body, problems
+from service.predictions import MEDIA_TYPES, Format, choose_format, limit_reply, predictions_reply
+from service.routes import examples
+from service.routing import CandidateNumber, FitId, api_router, with_json
+
+router = api_router("Models")
+
+Keep = Annotated[list[str], Query(default_factory=list, description="Input columns to carry through.")]
+AskedFormat = Annotated[Format | None, Query(description="Default: what `Accept` asks for, else JSON.")]
+TABLES: dict[int | str, dict[str, Any]] = {
+    200: {"content": {MEDIA_TYPES["csv"]: {}, MEDIA_TYPES["parquet"]: {}}}
+}
+
+
+@router.post(
+    "/v1/fits/{fit_id}/predict",
+    response_model=Prediction,
+    responses=TABLES | problems(409, 413),
+    openapi_extra=json_body(PredictRequest, {"geyser": examples.PREDICT}),
+)
+async def predict(
+    caller: CurrentCaller,
+    request: Request,
+    fit_id: FitId,
+    keep: Keep,
+    format: AskedFormat = None,
+    candidate: CandidateNumber = None,
+) -> Response:
+    """Score rows. Columns are matched by name, and those that the model does not use are ignored."""
+
+    def score(body: PredictRequest) -> Response:
+        fitted = find_fitted(caller, fit_id, candidate)
+        table = request_table(caller, body.data, fitted.model.input_columns)
+        predictions = fitted.model.predict(table, keep=keep, resume=body.resume)
+        chosen = choose_format(format, request.headers.get("accept", ""))
+        return predictions_reply(caller.backend, fitted.fit_id, table, predictions, chosen)
+
+    return await with_json(caller, request, PredictRequest, score)
+
+
+@router.get("/v1/fits/{fit_id}/predictions", response_model=Prediction, responses=TABLES | problems(409, 413))
+async def get_predictions(
+    caller: CurrentCaller,
+    request: Request,
+    fit_id: FitId,
+    keep: Keep,
+    dataset_id: Annotated[str | None, Query(description="Default: the training rows.")] = None,
+    resume: Annotated[bool | None, Query(alias="continue", description="As in the body of predict.")] = None,
+    format: AskedFormat = None,
+    candidate: CandidateNumber = None,
+) -> Response:
+    """Score a stored data set. CSV and Parquet stream at any size."""
+
+    def score() -> Response:
+        fitted, training = find_fitted(caller, fit_id, candidate), dataset_id is None
+        try:
+            table = stored_table(caller, fitted.dataset_id if dataset_id is None else dataset_id)
+        except NotFound:
+            if training:
+                detail = "This fit's data set has been deleted. Upload it again, and pass ?dataset_id=."
+                raise Conflict("dataset_deleted", detail) from None
+            raise
+        predictions = fitted.model.predict(table, training=training, keep=keep, resume=resume)
+        chosen = choose_format(format, request.headers.get("accept", ""))
+        return predictions_reply(caller.backend, fitted.fit_id, table, predictions, chosen)
+
+    return await caller.backend.run(score, bulky=True)
+
+
+@router.post(
+    "/v1/fits/{fit_id}/impute",
+    response_model=Rows,
+    responses=problems(409, 413),
+    openapi_extra=json_body(PredictRequest, {"geyser": examples.IMPUTE}),
+)
+async def impute(
+    caller: CurrentCaller, request: Request, fit_id: FitId, candidate: CandidateNumber = None
+) -> Response:
+    """The same rows, with their missing cells filled by the model."""
+
+    def fill(body: PredictRequest) -> Response:
+        fitted = find_fitted(caller, fit_id, candidate)
+        table = request_table(caller, body.data, fitted.model.input_columns)
+        limit_reply(
+            caller.backend.limits, table.n_rows, len(table.names), "Send the rows in several requests"
+        )
+        return reply({"fit_id": fitted.fit_id, **json_rows(fitted.model.impute(table, body.resume))})
+
+    return await with_json(caller, request, PredictRequest, fill)
+
+
+@router.post(
+    "/v1/fits/{fit_id}/sample",
+    response_model=Rows,
+    responses=problems(409, 413),
+    openapi_extra=json_body(SampleRequest, {"five rows": {"n": 5, "seed": 0}}),
+)
+async def sample(
+    caller: CurrentCaller, request: Request, fit_id: FitId, candidate: CandidateNumber = None
+) -> Response:
+    """Draw exactly `n` new rows from the model."""
+
+    def draw(body: SampleRequest) -> Response:
+        fitted = find_fitted(caller, fit_id, candidate)
+        way_out = "Draw several samples with different seeds"
+        limit_reply(caller.backend.limits, body.n, len(fitted.model.columns), way_out)
+        return reply({"fit_id": fitted.fit_id, **json_rows(fitted.model.sample(body.n, body.seed))})
+
+    return await with_json(caller, request, SampleRequest, draw)
+
+
+@router.post(
+    "/v1/fits/{fit_id}/forecast",
+    response_model=Forecast,
+    responses=problems(409, 413),
+    openapi_extra=json_body(ForecastRequest, {"three steps": {"steps": 3}}),
+)
+async def forecast(
+    caller: CurrentCaller, request: Request, fit_id: FitId, candidate: CandidateNumber = None
+) -> Response:
+    """Sequence families: means and intervals for the steps after the training data, or after `data`."""
+
+    def look_ahead(body: ForecastRequest) -> Response:
+        fitted = find_fitted(caller, fit_id, candidate)
+        model = fitted.model
+        limit_reply(caller.backend.limits, body.steps, len(model.columns), "Forecast fewer steps")
+        table = request_table(caller, body.data, model.input_columns) if body.data else None
+        return reply(
+            {"fit_id": fitted.fit_id, **model.forecast(body.steps, table, body.resume, body.coverage)}
+        )
+
+    return await with_json(caller, request, ForecastRequest, look_ahead)
+
+
+@router.get("/v1/fits/{fit_id}/summary", response_model=Summary, responses=problems(409))
+def get_summary(caller: CurrentCaller, fit_id: FitId, candidate: CandidateNumber = None) -> Response:
+    """Each component's size, certainty and typical values, beside the overall ones."""
+    return reply(find_fitted(caller, fit_id, candidate).model.summary())
+
+
+@router.get("/v1/fits/{fit_id}/export", response_model=dict[str, Any], responses=problems(409))
+def export_model(caller: CurrentCaller, fit_id: FitId, candidate: CandidateNumber = None) -> Response:
+    """One JSON file that `emserve.load` opens, to predict without the service."""
+    fitted = find_fitted(caller, fit_id, candidate)
+    headers = {"Content-Disposition": f'attachment; filename="{fitted.fit_id}.json"'}
+    return reply(fitted.model.document, headers=headers)

@@ -1,0 +1,40 @@
+"""Stored rows as the API shows them. emserve/schemas/responses.py describes the same shapes."""
+
+from typing import Any
+
+from sqlalchemy import Row
+
+from emserve.schemas.responses import Alias, Dataset, Fit
+
+LEVELS_SHOWN = 100
+_BULKY = ("standard_errors", "intervals")
+
+# Looking these up on a pydantic class for every row of a list is slow.
+_DATASET_FIELDS, _FIT_FIELDS, _ALIAS_FIELDS = (tuple(schema.model_fields) for schema in (Dataset, Fit, Alias))
+
+
+def dataset_view(dataset: Row[Any]) -> dict[str, Any]:
+    columns = [
+        column | {"levels": None} if len(column["levels"] or ()) > LEVELS_SHOWN else column
+        for column in dataset.columns
+    ]
+    return _pick(dataset, _DATASET_FIELDS) | {"columns": columns}
+
+
+def fit_view(fit: Row[Any]) -> dict[str, Any]:
+    """Without the parts of `result` that grow with the model."""
+    result = fit.result and {name: value for name, value in fit.result.items() if name not in _BULKY}
+    return _pick(fit, _FIT_FIELDS) | {"result": result}
+
+
+def whole_fit_view(fit: Row[Any]) -> dict[str, Any]:
+    return _pick(fit, _FIT_FIELDS) | {"result": fit.result and fit.result | {"parameters": fit.parameters}}
+
+
+def alias_view(alias: Row[Any]) -> dict[str, Any]:
+    return _pick(alias, _ALIAS_FIELDS)
+
+
+def _pick(row: Row[Any], names: tuple[str, ...]) -> dict[str, Any]:
+    values = row._mapping
+    return {name: values[name] for name in names}

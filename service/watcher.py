@@ -1,0 +1,97 @@
+"""One poller for all who wait on fits: a waiting request holds no thread and no connection."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from sqlalchemy import Engine
+
+from emserve.errors import Unavailable
+from emserve.store.queries import revisions
+from emserve.store.schema import UNFINISHED
+
+logger = logging.getLogger(__name__)
+
+Value = TypeVar("Value")
+
+POLL_SECONDS = 0.03
+OUTAGE_SECONDS = 0.5
+
+
+class Watch:
+    """One fit, as all its watchers see it."""
+
+    def __init__(self) -> None:
+        self.watchers = 0
+        self.ended = asyncio.Event()  # finished or deleted
+        self.next_change = asyncio.Event()  # take it before reading, so that no change slips in between
+        self._revision: int | None = -1
+        self._reads: dict[Hashable, asyncio.Future[Any]] = {}
+
+    def note(self, revision: int | None, status: str | None) -> None:
+        if revision == self._revision:
+            return
+        self._revision, self._reads = revision, {}
+        self.next_change.set()
+        self.next_change = asyncio.Event()
+        if status not in UNFINISHED:
+            self.ended.set()
+
+    async def read_together(self, what: Hashable, read: Callable[[], Awaitable[Value]]) -> Value:
+        """Watchers that one change has woken, and that want the same, share a single read."""
+        reads = self._reads
+        if what not in reads:
+            reads[what] = asyncio.ensure_future(read())
+            reads[what].add_done_callback(lambda _: reads.pop(what))
+        return await asyncio.shield(reads[what])
+
+
+class Watcher:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._watches: dict[str, Watch] = {}
+        self._poller: asyncio.Task[None] | None = None
+
+    @contextmanager
+    def watching(self, fit_id: str) -> Iterator[Watch]:
+        """The caller must have checked that the fit is its own."""
+        watch = self._watches.setdefault(fit_id, Watch())
+        watch.watchers += 1
+        if self._poller is None or self._poller.done():
+            # An empty context keeps this request's id out of the poller's log lines.
+            self._poller = asyncio.create_task(self._poll(), context=contextvars.Context())
+        try:
+            yield watch
+        finally:
+            watch.watchers -= 1
+            if not watch.watchers:
+                del self._watches[fit_id]
+
+    async def wait_for_end(self, fit_id: str, seconds: float) -> None:
+        with self.watching(fit_id) as watch:
+            await happens(watch.ended, seconds)
+
+    async def _poll(self) -> None:
+        while watches := dict(self._watches):
+            try:
+                found = await asyncio.to_thread(revisions, self._engine, watches)
+            except Exception as error:  # the waiters depend on this loop, so it outlives any failure
+                if not isinstance(error, Unavailable):
+                    logger.exception("Polling failed")
+                await asyncio.sleep(OUTAGE_SECONDS)
+                continue
+            for fit_id, status, revision in found:
+                watches.pop(fit_id).note(revision, status)
+            for deleted in watches.values():
+                deleted.note(None, None)
+            await asyncio.sleep(POLL_SECONDS)
+
+
+async def happens(event: asyncio.Event, within_seconds: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(within_seconds):
+            await event.wait()
+    return event.is_set()
