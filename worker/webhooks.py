@@ -6,7 +6,6 @@ import logging
 import threading
 import time
 from contextlib import suppress
-from typing import Any
 
 import httpx
 import pydantic_core
@@ -38,13 +37,13 @@ class WebhookSender:
             self._calls.append(threading.Thread(target=self._deliver, args=[fit], daemon=True))
             self._calls[-1].start()
 
-    def _deliver(self, fit: Row[Any]) -> None:
+    def _deliver(self, fit: Row) -> None:
         with log_context(fit_id=fit.id), suppress(Unavailable):
             error = self._call(fit)
             logger.info("Called the webhook", extra={"error": error})
             record_delivery(self._engine, fit.id, error, self._settings.webhook_retry_seconds)
 
-    def _call(self, fit: Row[Any]) -> str | None:
+    def _call(self, fit: Row) -> str | None:
         """What went wrong, if anything did."""
         url = fit.webhook["url"]
         try:

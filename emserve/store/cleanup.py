@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
 
 from sqlalchemy import Engine, Row, Select, exists, select
 
@@ -55,7 +54,7 @@ def sweep_orphans(engine: Engine, storage: Storage) -> None:
             delete_dataset(storage, key)
 
 
-def _until_none(engine: Engine, query: Select[Any]) -> Iterator[Row[Any]]:
+def _until_none(engine: Engine, query: Select) -> Iterator[Row]:
     """The rows of a query, for a caller who removes each from its result."""
     while True:
         with reading(engine) as connection:

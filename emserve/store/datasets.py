@@ -58,7 +58,7 @@ def require_dataset(connection: Connection, project: str, dataset_id: str) -> No
         raise NotFound("dataset_not_found", "There is no such data set. GET /v1/datasets lists yours.")
 
 
-def _lock(connection: Connection, project: str, dataset_id: str) -> Row[Any] | None:
+def _lock(connection: Connection, project: str, dataset_id: str) -> Row | None:
     query = select(datasets.c.inline).where(datasets.c.project == project, datasets.c.id == dataset_id)
     return connection.execute(query.with_for_update()).first()
 

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
 
 from sqlalchemy import Connection, Engine, Row, Select, case, delete, exists, func, select, update
 
@@ -34,7 +33,7 @@ class QueueState:
     oldest_wait_seconds: float
 
 
-def due_parts(time: datetime) -> Select[Any]:
+def due_parts(time: datetime) -> Select:
     """The parts that may be claimed, fairest first: by project, then by fit, then by the wait."""
     seconds = case((jobs.c.seconds < HEAD_START_SECONDS, jobs.c.seconds), else_=HEAD_START_SECONDS)
     return (
@@ -89,7 +88,7 @@ def queue_state(connection: Connection) -> QueueState:
     return QueueState(waiting, running, max(wait, 0.0))
 
 
-def live_workers(connection: Connection) -> list[Row[Any]]:
+def live_workers(connection: Connection) -> list[Row]:
     """Each worker's row, with the `fit_id`, `fit_name` and `project` of what it holds, or nulls."""
     query = (
         select(workers, parts.c.fit_id, fits.c.name.label("fit_name"), fits.c.project)

@@ -172,7 +172,7 @@ def remove_fit(engine: Engine, project: str, fit_id: str) -> str | None:
         return fit.dataset_id if data_went else None
 
 
-def lock_fit(connection: Connection, project: str, fit_id: str) -> Row[Any]:
+def lock_fit(connection: Connection, project: str, fit_id: str) -> Row:
     """The fit's `status` and `dataset_id`, which stay so until the transaction ends."""
     query = select(fits.c.status, fits.c.dataset_id).where(fits.c.project == project, fits.c.id == fit_id)
     if fit := connection.execute(query.with_for_update()).first():
@@ -342,7 +342,7 @@ def _holding(engine: Engine, claim: Claim) -> Iterator[Connection]:
         yield connection
 
 
-def _survives_crash(connection: Connection, part: Row[Any], max_attempts: int) -> bool:
+def _survives_crash(connection: Connection, part: Row, max_attempts: int) -> bool:
     """Count a lapsed lease. Each part has its own count: one lost machine may have held many."""
     query = select(jobs.c.seconds, jobs.c.crashes, jobs.c.seconds_at_crash).where(
         jobs.c.fit_id == part.fit_id

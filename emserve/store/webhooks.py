@@ -1,7 +1,6 @@
 """Webhooks: which addresses may be called, and the state of each delivery, which is kept on the fit."""
 
 from datetime import timedelta
-from typing import Any
 
 import httpx
 from sqlalchemy import Engine, Row, select, update
@@ -34,7 +33,7 @@ def check_webhook_url(url: str, settings: Settings) -> None:
         raise _refusal("This service has no secret to sign webhooks with. Set EMSERVE_WEBHOOK_SECRET.")
 
 
-def claim_delivery(engine: Engine, lease_seconds: float) -> Row[Any] | None:
+def claim_delivery(engine: Engine, lease_seconds: float) -> Row | None:
     """The fit whose webhook is due next. If its sender dies, it falls due again when the lease ends."""
     with reading(engine) as connection:  # most of the time there is none, and this takes no lock
         due = select(fits).where(fits.c.webhook_due_at <= now(connection)).order_by(fits.c.webhook_due_at)
