@@ -81,11 +81,11 @@ def as_times(cells: Cells, name: str, *, first_row: int = 0) -> np.ndarray:
 
 
 def _times_from_text(text: pa.Array, name: str, first_row: int) -> pa.Array:
-    for kind in (pa.int64(), pa.float64()):
-        if (numbers := cast_or_none(text, kind)) is not None:
-            return keep_where(pc.invert(pc.is_nan(numbers)), numbers).fill_null(
-                0 if kind == pa.int64() else np.inf
-            )
+    if not matches(text, PLAIN_NUMBER).false_count:
+        integers = cast_or_none(text, pa.int64())
+        return text.cast(pa.float64()) if integers is None else integers
+    if not matches(text, r"^\d\d?:\d\d").false_count:  # times of one day
+        text = pc.utf8_replace_slice(text, 0, 0, "1970-01-01 ")
     by_day, by_month = parse_dates(text, day_first=True), parse_dates(text, day_first=False)
     if (
         by_day.null_count == by_month.null_count == 0
@@ -97,7 +97,9 @@ def _times_from_text(text: pa.Array, name: str, first_row: int) -> pa.Array:
             "or the month may come first. Write dates as 2025-04-03, or upload a file with day_first.",
         )
     times = min(by_day, by_month, key=lambda dates: dates.null_count)
-    _refuse_lost(text, times, name, first_row, "a date or a number. Write dates as 2025-04-03")
+    numbers = keep_where(matches(text, PLAIN_NUMBER), text)
+    likelier = min(times, numbers, key=lambda read: read.null_count)
+    _refuse_lost(text, likelier, name, first_row, "a date or a number. Write dates as 2025-04-03")
     return times
 
 
@@ -126,7 +128,7 @@ def is_code(cells: pa.Array, codes: Sequence[str]) -> pa.Array:
     # A code such as -99.9 is another number once it has been through float32.
     narrowed = values.cast(pa.float32()).cast(pa.float64())
     narrowed = narrowed.filter(pc.and_(pc.is_finite(narrowed), pc.not_equal(values, pc.floor(values))))
-    return pc.is_in(cells.cast(pa.float64()), pa.concat_arrays([values, narrowed]))
+    return pc.is_in(pc.add(cells.cast(pa.float64()), 0.0), pa.concat_arrays([values, narrowed]))  # −0 + 0 = 0
 
 
 def _is_float(text: str) -> bool:
@@ -162,7 +164,8 @@ def _respell(text: pa.Array) -> pa.Array:
     text = pc.utf8_normalize(pc.utf8_trim_whitespace(text), "NFC")
     # On the text, not through float64, so that long identifiers keep their digits.
     text = pc.replace_substring_regex(text, r"^(-?(?:0|[1-9]\d*))(?:\.0+|(\.\d*[1-9])0+)$", r"\1\2")
-    text = pc.if_else(pc.equal(text, "-0"), "0", text)
+    near_zero = keep_where(matches(text, r"^-0$|^-?0\.0{6}\d+$"), text)  # as a float is spelled: 0, 1e-7
+    text = pc.coalesce(spell(near_zero.cast(pa.float64())), text)
     text = pc.if_else(matches(text, "^(?i:true|false)$"), pc.ascii_lower(text), text)
     times = parse_dates(keep_where(matches(text, ISO_DATE), text), day_first=False)
     if times.null_count == len(times):

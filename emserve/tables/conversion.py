@@ -1,8 +1,10 @@
 """Raw cells to a typed table, in two passes: one to choose the types, one to convert and describe."""
 
 import re
+import unicodedata
 from collections import deque
 from collections.abc import Iterator
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -16,6 +18,7 @@ from emserve.tables.profile import Profile
 from emserve.tables.source import MIXED, Source, enforce_columns, no_rows
 from emserve.tables.survey import Survey
 
+FEW_LEVELS = 100  # in free text, near-repeats are no news
 HELD_BYTES = 64 * MIB  # a source up to this size is read only once
 
 # What pandas and R call an index or row names once they have been written as a column.
@@ -142,6 +145,7 @@ class Conversion:
             first_row += batch.num_rows
             yield pa.Table.from_arrays(arrays, schema=self.schema)
 
+    @cached_property
     def columns(self) -> list[Column]:
         columns = []
         for place, converter in self._converters.items():
@@ -153,6 +157,23 @@ class Conversion:
             columns.append(column)
         return columns
 
+    @property
     def warnings(self) -> list[Notice]:
         of_columns = [warning for converter in self._converters.values() for warning in converter.warnings()]
-        return [*dict.fromkeys(self._source.warnings), *self._warnings, *of_columns]
+        of_levels = filter(None, map(_similar_levels, self.columns))
+        return [*dict.fromkeys(self._source.warnings), *self._warnings, *of_columns, *of_levels]
+
+
+def _similar_levels(column: Column) -> Notice | None:
+    if column.type != "text" or not column.levels or len(column.levels) > FEW_LEVELS:
+        return None
+    spellings: dict[str, str] = {}
+    for level in column.levels:
+        key = unicodedata.normalize("NFKC", level).casefold().rstrip(".")
+        if len(key) > 1 and (other := spellings.setdefault(key, level)) != level:
+            return Notice(
+                "similar_levels",
+                f"Column {quoted(column.name)} has both {quoted(other)} and {quoted(level)}, which count as two "
+                "levels. If they are one, spell them alike.",
+            )
+    return None

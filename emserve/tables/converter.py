@@ -97,12 +97,23 @@ class Converter:
             detail = describe_stray(self.name, self.stray, "datetime" if is_time(self.type) else "number")
             more = f" The column has {self.n_strays} such cells." if self.n_strays > 1 else ""
             yield Notice("stray_value", f"{detail}{more} Until then, no fit can use the column.")
+        elif self.type == pa.string() and self._holds_quoted_numbers():
+            yield Notice(
+                "numbers_as_text",
+                f"{column} is read as text because its numbers are stored as strings. "
+                "To use it as numbers, store them as numbers.",
+            )
         elif self.type == pa.string() and (example := self._why_not_numbers()):
             yield Notice(
                 "numbers_as_text",
                 f"{column} is read as text because of cells such as {quoted(example[1])} in row {example[0]}. "
                 "To use it as numbers, leave only the number in each cell, or name codes with `missing`.",
             )
+
+    def _holds_quoted_numbers(self) -> bool:
+        survey = self.survey
+        is_all_numbers = 0 < survey.counts["filled"] == survey.n_numbers()
+        return survey.is_typed and is_all_numbers and not survey.has_real_values and not survey.counts["long"]
 
     def _why_not_numbers(self) -> tuple[int, str] | None:
         survey, counts = self.survey, self.survey.counts

@@ -37,14 +37,14 @@ def ingest_table(table: MemoryTable, storage: Storage, key: str, limits: Limits)
 
 def _ingest(conversion: Conversion, storage: Storage, key: str) -> Ingested:
     store(conversion, storage, key)
-    return Ingested(conversion.n_rows, conversion.columns(), conversion.warnings())
+    return Ingested(conversion.n_rows, conversion.columns, conversion.warnings)
 
 
 def read_file(path: Path, options: ReadOptions, limits: Limits) -> MemoryTable:
     """The table that uploading the file would store."""
     with open_source(path, options, limits) as source:
         conversion = Conversion(source, options, limits)
-        return MemoryTable(pa.concat_tables(conversion.batches()), conversion.columns())
+        return MemoryTable(pa.concat_tables(conversion.batches()), conversion.columns)
 
 
 def open_dataset(storage: Storage, key: str, n_rows: int, columns: list[Column]) -> Table:

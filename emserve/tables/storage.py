@@ -64,7 +64,10 @@ class Storage:
     def reading(self, name: str) -> Iterator[pa.NativeFile]:
         """A seekable file that fetches only the ranges that are read."""
         with storage_errors(), self._backend.open(name) as file:
-            yield file
+            try:
+                yield file
+            except pa.ArrowInvalid as error:
+                raise OSError(f"{name} is damaged: {error}") from error
 
     def put(self, name: str, content: bytes) -> None:
         with self.writing(name) as path:
@@ -173,6 +176,9 @@ class _RangedFile(io.RawIOBase):
     def __init__(self, store: S3Store, name: str) -> None:
         self.store, self.name = store, name
         self.size, self.position = obstore.head(store, name)["size"], 0
+
+    def readable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self.position = offset + (0, self.position, self.size)[whence]

@@ -1,5 +1,6 @@
 """The first pass over a column: counting what its cells could be, to choose its type from all of them."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -8,13 +9,16 @@ import pyarrow.compute as pc
 
 from emserve.errors import InvalidRequest
 from emserve.tables import numbers
-from emserve.tables.cells import is_numeric, is_time, without_codes
+from emserve.tables.cells import first_true, is_numeric, is_time, without_codes
 from emserve.tables.columns import quoted
 from emserve.tables.dates import DATE_LIKE, TIMESTAMP, has_clock, parse_dates
 from emserve.tables.numbers import keep_where, matches
 
-MISSING_WORDS = frozenset({"na", "n/a", "nan", "null", "none", ".", "-", "?", "#n/a", "<na>", "nat"})
-MISSING_WORDS_ARRAY = pa.array(sorted(MISSING_WORDS))
+MISSING_WORDS = frozenset(
+    spelling
+    for word in ("NA", "N/A", "NaN", "NaT", "Null", "None", ".", "-", "?", "#N/A", "<NA>")
+    for spelling in (word, word.lower(), word.upper())
+)
 STRAY_SHARE = 0.1  # with more words than this among its numbers, a column is text
 PADDING = " \t\r\n\0\u00a0\u2009\u202f\u3000\u200b\ufeff"
 
@@ -27,7 +31,11 @@ def trimmed(text: pa.Array) -> pa.Array:
 
 
 def is_missing_word(text: pa.Array) -> pa.Array:
-    return pc.is_in(pc.ascii_lower(text), MISSING_WORDS_ARRAY)
+    return pc.is_in(text, pa.array(MISSING_WORDS))
+
+
+def _shows_point(cell: str | None) -> bool:
+    return cell is not None and "." in cell and not re.match(numbers.TWO_READINGS, cell)
 
 
 @dataclass
@@ -61,7 +69,7 @@ class Survey:
             self._count_all(kind, cells)
             return None
         self.has_real_values |= is_mixed
-        if not self.is_typed and (clean := self._add_clean(cells)) is not None:
+        if not self.is_typed and (clean := self._add_clean(cells, first_row)) is not None:
             return clean
         text = cells if self.is_typed else trimmed(cells)
         self.has_values |= text.null_count < len(text)
@@ -70,23 +78,26 @@ class Survey:
             is_word = is_missing_word(text)
             self.counts["missing words"] += pc.and_(is_word, pc.not_equal(text, "NA")).true_count
             text = keep_where(pc.invert(is_word), text)
-        if self._add_clean(text) is None:
+        if self._add_clean(text, first_row) is None:
             self._add_text(text, first_row)
         return None
 
     def _count_all(self, kind: str, cells: pa.Array) -> None:
         self.counts.update(dict.fromkeys(("filled", kind), len(cells) - cells.null_count))
 
-    def _add_clean(self, text: pa.Array) -> pa.Array | None:
+    def _add_clean(self, text: pa.Array, first_row: int) -> pa.Array | None:
         clean = numbers.clean_numbers(text)
         if clean is None:
             return None
-        if pa.types.is_floating(clean.type):
-            probe = text[: numbers.PROBE_CELLS].to_pylist()
-            if not any(cell and "." in cell and (cell[-4:-3] != "." or cell[0] == "0") for cell in probe):
-                return None  # so far they all read as 1.234 does
+        kind = "." if pa.types.is_floating(clean.type) else "whole"
+        if kind == "." and not any(map(_shows_point, text[: numbers.PROBE_CELLS].to_pylist())):
+            two_readings = matches(text, numbers.TWO_READINGS)
+            if two_readings.false_count:
+                return None
+            kind, row = "1.234", first_true(two_readings)
+            self.examples.setdefault(kind, (first_row + row + 1, text[row].as_py()))
         self.has_values |= clean.null_count < len(clean)
-        self._count_all("." if pa.types.is_floating(clean.type) else "whole", clean)
+        self._count_all(kind, clean)
         return clean
 
     def _add_text(self, text: pa.Array, first_row: int) -> None:

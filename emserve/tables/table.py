@@ -81,7 +81,7 @@ class MemoryTable(Table):
             conversion = self.conversion(self._limits or Limits())
             for _ in conversion.batches():
                 pass
-            self._columns = conversion.columns()
+            self._columns = conversion.columns
         return self._columns
 
     def conversion(self, limits: Limits) -> Conversion:

@@ -1,0 +1,150 @@
+import gzip
+
+import pytest
+
+TABLE = {"town": ["Köln", "La Paz", "a, b"], "price": [1234.5, -0.25, 3.0], "n": [1, 20, 3]}
+PLAIN = 'town,price,n\nKöln,1234.5,1\nLa Paz,-0.25,20\n"a, b",3,3\n'
+SEMICOLONS = "town;price;n\nKöln;1.234,5;1\nLa Paz;-0,25;20\na, b;3;3\n"
+
+SAVED = {
+    "plain": PLAIN,
+    "decimal commas": SEMICOLONS,
+    "spaced thousands": SEMICOLONS.replace("1.234", "1\u202f234").replace("-", "−"),
+    "thousands commas": PLAIN.replace("1234.5", '"1,234.5"'),
+    "tabs": SEMICOLONS.replace(";", "\t"),
+    "pipes": SEMICOLONS.replace(";", " | "),
+    "aligned": ' town      price   n\n Köln     1234.5   1\n "La Paz"  -0.25  20 \n "a, b"        3   3\n',
+    "padded": 'town , price, n\n Köln , 1234.5 , 1\nLa Paz, -0.25, 20\n "a, b", 3, 3\n',
+    "bom": PLAIN.encode("utf-8-sig"),
+    "utf-16": PLAIN.encode("utf-16"),
+    "utf-16 big-endian": ("\ufeff" + PLAIN).encode("utf-16-be"),
+    "cp1252": SEMICOLONS.encode("cp1252"),
+    "crlf": PLAIN.replace("\n", "\r\n"),
+    "cr": PLAIN.replace("\n", "\r"),
+    "no last line end": PLAIN.rstrip(),
+    "blank lines": "\n\n" + PLAIN.replace("\nLa", "\n\n  \nLa") + "\n\n",
+    "empty rows and columns": ";;;;\n"
+    + "".join(f";{line};\n" for line in SEMICOLONS.splitlines())
+    + ";;;;\n",
+    "trailing delimiter on data": PLAIN.replace("\n", ",\n").replace("n,\n", "n\n"),
+    "title": "Prices, 2024\n" + PLAIN,
+    "padded title": "Prices;;\n;;\n" + SEMICOLONS,
+    "export details": "Rows,3\nExported,2024-01-02\n\n" + PLAIN,
+    "excel's hint": "sep=;\n" + SEMICOLONS,
+    "group names": ",money,count\n" + PLAIN,
+    "units": PLAIN.replace("n\nK", "n\n,EUR,[1]\nK"),
+    "total": PLAIN + ",,\nTotal,1237.25,24\n",
+    "gzip": gzip.compress(PLAIN.encode("utf-16")),
+}
+
+
+@pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
+def test_one_table_however_it_was_saved(upload, content):
+    assert upload(content, name="misleading.xlsx").cells == TABLE
+
+
+@pytest.mark.parametrize(
+    ("content", "cells"),
+    [
+        ("x\n1,5\n2,25\n", {"x": [1.5, 2.25]}),
+        ("body mass\n1\n2\n", {"body mass": [1, 2]}),
+        ("name\nAnn Lee\nBo Li\nCy Ng\n", {"name": ["Ann Lee", "Bo Li", "Cy Ng"]}),
+        ("x\n1\n\n3\n\n", {"x": [1, None, 3]}),
+        ("a,b\n1,5\n", {"a": [1], "b": [5]}),
+        ("Title\na,b\n1,5\n2,6\n", {"a": [1, 2], "b": [5, 6]}),
+        ("1,5;2,5\n3,5;4,5\n", {"x0": [1.5, 3.5], "x1": [2.5, 4.5]}),
+        ("NA,NA\n1,2\n3,4\n", {"x0": [None, 1, 3], "x1": [None, 2, 4]}),
+        ("ann,1\nbo,2\n", {"x0": ["ann", "bo"], "x1": [1, 2]}),
+        ("# a b\n1.5e+00 2.0e+00\n3.0e+00 4.5e+00\n", {"a": [1.5, 3], "b": [2, 4.5]}),
+        ("0,1\n0.5,1.5\n2.5,3.5\n", {"0": [0.5, 2.5], "1": [1.5, 3.5]}),
+        ("0,1\n1,1\n0,0\n", {"x0": [0, 1, 0], "x1": [1, 1, 0]}),
+        ("land,2023,2024\nPeru,1,2\nChad,3,4\n", {"land": ["Peru", "Chad"], "2023": [1, 3], "2024": [2, 4]}),
+        ("a,2024\n1,2\n3,4\n", {"a": [1, 3], "2024": [2, 4]}),
+        ("a,b\nx,y\nz,w\n", {"a": ["x", "z"], "b": ["y", "w"]}),
+        ("a,b\nx y;z,1\nu v;w,2\n", {"a": ["x y;z", "u v;w"], "b": [1, 2]}),
+        ("x,none\n1,2\n3,4\n", {"x": [1, 3], "none": [2, 4]}),
+        ("Na,K\n1,2\n3,4\n", {"Na": [1, 3], "K": [2, 4]}),
+        ("Na\n1\n3\n", {"Na": [1, 3]}),
+        ("mar_01,may 2\n1,2\n3,4\n", {"mar_01": [1, 3], "may 2": [2, 4]}),
+        ("PAR1,b\n1,2\n", {"PAR1": [1], "b": [2]}),
+        ("[kg],[m]\n1,2\n", {"[kg]": [1], "[m]": [2]}),
+        ('"a\nb",c\n"x\ny",2\n', {"a\nb": ["x\ny"], "c": [2]}),
+        ("a,b\n1,2\n,\n3,4\n", {"a": [1, None, 3], "b": [2, None, 4]}),
+        ("a,b,c\n1,2,\n3,4,\n", {"a": [1, 3], "b": [2, 4], "c": [None, None]}),
+        ('size,n\n5" disk,1\n3" disk,2\n', {"size": ['5" disk', '3" disk'], "n": [1, 2]}),
+    ],
+)
+def test_small_files_that_could_be_read_two_ways(upload, content, cells):
+    assert upload(content).cells == cells
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '"","x","y"\n"Fiat",1.5,2\n"Audi",2.5,7\n',
+        '"x" "y"\n"7" 1.5 2\n"9" 2.5 7\n',
+        ",x,y\n10,1.5,2\n4,2.5,7\n",
+    ],
+)
+def test_row_names_and_indexes_are_marked(upload, content):
+    uploaded = upload(content)
+    assert [name for name, column in uploaded.columns.items() if column.is_row_number] == ["index"]
+    assert uploaded.cells | {"index": None} == {"index": None, "x": [1.5, 2.5], "y": [2, 7]}
+
+
+def test_what_is_left_out_or_named_for_the_user_gets_a_warning(upload):
+    assert upload(PLAIN).codes == []
+    assert upload(SAVED["title"]).codes == ["title_skipped"]
+    assert upload(SAVED["units"]).codes == ["units_skipped"]
+    assert upload(SAVED["total"]).codes == ["total_row"]
+    assert upload("1,2\n,\n3,4\n").codes == ["no_header", "empty_rows"]
+
+
+def test_options_overrule_what_the_file_suggests(upload):
+    assert upload("400,410\n1,2\n", header_row=1).cells == {"400": [1], "410": [2]}
+    assert upload("a,b\nc,d\n", header_row=0).cells == {"x0": ["a", "c"], "x1": ["b", "d"]}
+    assert upload("a;b;c\n\nd,e\n1,2\n", header_row=3).cells == {"d": [1], "e": [2]}
+    assert upload("a:b\n1,5:2\n", delimiter=":").cells == {"a": [1.5], "b": [2]}
+    assert upload("a,b\n1,2\n", delimiter="tab").cells == {"a,b": [1.2]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_only_accent_may_be_far_down(upload, encoding):
+    content = "name,n\n" + "plain,1\n" * 20_000 + "Zoë €,2\n"
+    assert upload(content.encode(encoding)).columns["name"].levels == ["Zoë €", "plain"]
+
+
+def test_a_late_irregular_line_neither_drops_nor_repeats_rows(upload):
+    lines = [f"{n},{n}.5\n" for n in range(100_000)]
+    uploaded = upload("".join(["a,b\n", *lines[:5], "\n", *lines[5:90_000], "   \n", *lines[90_000:]]))
+    assert uploaded.cells["a"] == list(range(100_000))
+
+
+@pytest.mark.parametrize(
+    ("content", "code", "words"),
+    [
+        ("", "empty_file", "empty"),
+        ("\n \n", "no_rows", "no rows"),
+        ("a,b\n", "no_rows", "no rows"),
+        ("a,b\n,\n", "no_rows", "no rows"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", "ragged_row", "Line 3"),
+        ("a,b\n1,2\n3,4,5\n", "ragged_row", "Line 3"),
+        ("a,b\n1,2\n3\n", "ragged_row", "Line 3"),
+        ("a,b\n1\n3\n4,5\n", "ragged_row", "Line 2"),
+        ("a,b,c\n1,2\n3,4\n5,6\n", "ragged_row", "Line 2"),
+        ('a,b\n"x\ny",2\n\n3\n4,5\n6,7\n', "ragged_row", "Line 5"),
+        ('a,b\n1,2\n"x,3\n4,5\n', "ragged_row", "Close the quote"),
+        ('a,b\n1,w\n2,"x\n3,y\n', "unreadable_file", "never closed"),
+        ("a,b,a\n1,2,3\n", "repeated_column", "Columns 1 and 3"),
+        (gzip.compress(PLAIN.encode())[:-12], "unreadable_file", "gzip"),
+        (bytes(range(256)) * 4, "unreadable_file", "not in a format"),
+        (bytes(500), "unreadable_file", "not in a format"),
+        ("<!DOCTYPE html>\n<p>Sign in</p>\n", "unreadable_file", "HTML"),
+        ("a\né\n".encode() + b"x\n" * 70_000 + b"\xe9\n", "unreadable_file", "UTF-8"),
+    ],
+    ids=lambda value: repr(value[:24]),
+)
+def test_bad_files_are_refused_with_the_cause(refusal, content, code, words):
+    error = refusal(content)
+    assert (error.status, error.code) == (422, code)
+    assert words in error.detail

@@ -1,0 +1,141 @@
+import io
+import os
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import obstore
+import pyarrow as pa
+import pytest
+
+from emserve.errors import InvalidRequest, Unavailable
+from emserve.limits import Limits
+from emserve.tables.datasets import delete_dataset, ingest_table, open_dataset, stored_keys
+from emserve.tables.storage import Storage
+from emserve.tables.table import ROW_GROUP_ROWS, SAMPLE_ROWS, MemoryTable
+from tests.s3 import free_ports, s3_bucket, s3_server, use_endpoint  # noqa: F401
+
+N_ROWS = 2 * ROW_GROUP_ROWS + 1000
+NAMES = ["row", "a.b", "a", 'x1, "<b>"', "名前", "x0"]
+RANDOM = np.random.default_rng(0)
+TABLE = MemoryTable(pa.table([np.arange(N_ROWS), *RANDOM.random((5, N_ROWS))], names=NAMES))
+
+
+@pytest.fixture(params=["folder", "s3"])
+def anywhere(request, storage):
+    return storage if request.param == "folder" else Storage(request.getfixturevalue("s3_bucket").url)
+
+
+def stored(storage, table=TABLE, key="ds_1"):
+    ingested = ingest_table(table, storage, key, Limits())
+    return open_dataset(storage, key, ingested.n_rows, ingested.columns)
+
+
+def test_a_stored_table_reads_as_the_one_in_memory(anywhere):
+    table = stored(anywhere)
+    edge = ROW_GROUP_ROWS
+    ranges = [
+        (0, None),
+        (5, 5),
+        (edge - 1, edge + 1),
+        (edge, 2 * edge),
+        (N_ROWS - 1, N_ROWS + 9),
+        (N_ROWS, None),
+    ]
+    names = NAMES[:0:-1]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda ends: table.read(names, *ends), ranges))
+    assert found == [TABLE.read(names, *ends) for ends in ranges]
+    assert pa.concat_tables(table.batches(["a.b"])) == TABLE.read(["a.b"])
+    assert table.sample(["a", "row"]) == TABLE.sample(["a", "row"])
+    with pytest.raises(InvalidRequest, match="no column 'b'"):
+        table.read(["b"])
+
+
+def test_the_sample_is_uniform_and_in_order():
+    rows = TABLE.sample(["row"])[0].to_numpy()
+    assert len(rows) == SAMPLE_ROWS and (np.diff(rows) > 0).all()
+    np.testing.assert_allclose(np.histogram(rows, 10, (0, N_ROWS))[0], SAMPLE_ROWS / 10, rtol=0.1)
+
+
+def test_keys_are_listed_and_deleted_one_by_one(anywhere):
+    small = MemoryTable(pa.table({"a": [1]}))
+    first, second = stored(anywhere, small, "ds_1"), stored(anywhere, small, "ds_10")
+    anywhere.put("other/notes.txt", b"not a data set")
+    keys = dict(stored_keys(anywhere))
+    assert sorted(keys) == ["ds_1", "ds_10"]
+    assert abs(keys["ds_1"] - datetime.now(UTC)) < timedelta(minutes=10)
+    delete_dataset(anywhere, "ds_1")
+    delete_dataset(anywhere, "ds_1")
+    assert [key for key, _ in stored_keys(anywhere)] == ["ds_10"]
+    assert second.sample(["a"]).num_rows == 1
+    with pytest.raises(Unavailable):
+        first.read(["a"])
+
+
+def test_s3_reads_fetch_only_the_groups_and_columns_needed(s3_bucket, monkeypatch):  # noqa: F811
+    table = stored(Storage(s3_bucket.url))
+    table.read(["a"], 0, 1)
+    sizes, get_range = [], obstore.get_range
+
+    def counting(*arguments, start, end):
+        sizes.append(end - start)
+        return get_range(*arguments, start=start, end=end)
+
+    monkeypatch.setattr(obstore, "get_range", counting)
+    table.read(["a"], ROW_GROUP_ROWS + 5, ROW_GROUP_ROWS + 10)
+    assert sum(sizes) == pytest.approx(8 * ROW_GROUP_ROWS, rel=0.05)
+
+
+def test_s3_that_is_down_is_unavailable(monkeypatch):
+    use_endpoint(monkeypatch, f"http://127.0.0.1:{free_ports(1)[0]}")
+    with pytest.raises(Unavailable) as caught:
+        stored(Storage("s3://bucket/prefix"), MemoryTable(pa.table({"a": [1]})))
+    assert "127.0.0.1" not in caught.value.detail
+
+
+def test_a_full_disk_stores_nothing(storage):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, before[1]))
+    try:
+        with pytest.raises(Unavailable, match="disk is full"):
+            stored(storage)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert list(storage.list()) == []
+
+
+def test_a_failure_after_the_first_object_removes_it(storage, tmp_path):
+    (tmp_path / "storage/ds_1/sample.parquet/in the way").mkdir(parents=True)
+    with pytest.raises(Unavailable):
+        stored(storage)
+    assert list(storage.list()) == []
+
+
+def test_objects_and_their_folders_are_synced(storage, tmp_path, monkeypatch):
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    stored(storage)
+    assert synced == {path.stat().st_ino for path in [tmp_path, *tmp_path.rglob("*")]}
+
+
+def test_a_damaged_object_is_unavailable(storage):
+    table = stored(storage, MemoryTable(pa.table({"a": [1]})))
+    storage.put("ds_1/data.parquet", b"not Parquet any more")
+    with pytest.raises(Unavailable):
+        table.read(["a"])
+
+
+@pytest.mark.parametrize("key", ["", "..", "a/../..", "/"])
+def test_a_key_cannot_reach_outside_its_own_objects(storage, key):
+    with pytest.raises(ValueError, match="prefix"):
+        delete_dataset(storage, key)
+
+
+def test_a_wide_table_is_read_across_its_smaller_groups(upload):
+    array = np.random.default_rng(1).random((5000, 600))
+    np.save(file := io.BytesIO(), array)
+    table = upload(file.getvalue()).table
+    assert [batch.num_rows for batch in table.batches(["x599"])] == [2048, 2048, 904]
+    np.testing.assert_array_equal(table.read(["x599"], 2000, 4100)[0], array[2000:4100, 599])

@@ -1,0 +1,151 @@
+import numpy as np
+import pytest
+
+from emserve.errors import InvalidRequest
+from emserve.limits import Limits
+from emserve.tables import conversion
+
+
+def column(*cells):
+    return "k,x\n" + "".join(f'r,"{cell}"\n' for cell in cells)
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "levels"),
+    [
+        (["1", "+2", "-3"], "integer", ["1", "2", "-3"]),
+        (["1.0", "2.0", ""], "integer", ["1", "2", None]),
+        (["1", "2.5", "1e-3"], "number", ["1", "2.5", "0.001"]),
+        (["1", "1e-3"], "number", ["1", "0.001"]),
+        (["1,234,567", "1,234"], "integer", ["1234567", "1234"]),
+        (["1,234", "0,125"], "number", ["1.234", "0.125"]),
+        (["12,34,567.5", "1'000"], "number", ["1234567.5", "1000"]),
+        (["true", "FALSE", "True", "NA"], "boolean", ["true", "false", "true", None]),
+        (["90210", "10001", "02134"], "text", ["90210", "10001", "02134"]),
+        (["1", "12345678901234567890123"], "text", ["1", "12345678901234567890123"]),
+        (["9007199254740993", "2"], "text", ["9007199254740993", "2"]),
+        (["0x1F", "0x20"], "text", ["0x1F", "0x20"]),
+        (["None", "NA", "-", "some", "n/a"], "text", ["None", None, "-", "some", "n/a"]),
+        (["1", "n/a", "NaN", "null", "None", ".", "-", "?", "#N/A"], "integer", ["1"] + [None] * 8),
+        (["", "NA"], "number", [None, None]),
+        (["2024-01-31", "NA"], "datetime", ["2024-01-31", None]),
+        (["31/01/2024", "1/2/2024"], "datetime", ["2024-01-31", "2024-02-01"]),
+        (
+            ["1/31/24 12:05 AM", "1/2/99 1:00 pm"],
+            "datetime",
+            ["2024-01-31T00:05:00Z", "1999-01-02T13:00:00Z"],
+        ),
+        (["March 3, 2024", "4-Sept-24", "Jan 2024"], "datetime", ["2024-03-03", "2024-09-04", "2024-01-01"]),
+        (["2024-03-31T03:00:00+02:00", "2024-02"], "datetime", ["2024-03-31T01:00:00Z", "2024-02-01"]),
+        (["1.2.3", "1.10.0"], "text", ["1.2.3", "1.10.0"]),
+    ],
+    ids=str,
+)
+def test_cells_get_their_type(upload, cells, kind, levels):
+    uploaded = upload(column(*cells))
+    assert (uploaded.types["x"], uploaded.levels("x")) == (kind, levels)
+    assert uploaded.columns["x"].stray is None
+
+
+@pytest.mark.parametrize("held_bytes", [0, conversion.HELD_BYTES], ids=["read twice", "held"])
+def test_types_come_from_all_rows(upload, monkeypatch, held_bytes):
+    monkeypatch.setattr(conversion, "HELD_BYTES", held_bytes)
+    uploaded = upload("a,b,c,d\n" + "1,2,3,\n" * 400_000 + "0.5,007,oops,late\n")
+    assert uploaded.types == {"a": "number", "b": "text", "c": "integer", "d": "text"}
+    assert uploaded.table.read(["a", "b"], 399_999).to_pydict() == {"a": [1, 0.5], "b": ["2", "007"]}
+    assert uploaded.columns["c"].stray.row == 400_001
+
+
+@pytest.mark.parametrize("word", ["about 3", "inf", "-Infinity", "1e999", "#DIV/0!", "2,5"])
+def test_a_stray_word_is_reported_with_its_row(upload, word):
+    uploaded = upload(column(1.5, word, 2.5, 3.5))
+    found = uploaded.columns["x"]
+    assert (found.type, found.stray.row, found.stray.value) == ("number", 2, word)
+    assert (found.n_missing, found.mean) == (0, 2.5)
+    assert uploaded.codes == ["stray_value"] and "row 2" in uploaded.warnings[0].detail
+    with pytest.raises(InvalidRequest, match="row 2"):
+        uploaded.table.refuse_strays(["x"])
+    uploaded.table.refuse_strays(["k"])
+    uploaded.table.refuse_strays(["x"], {"x": [word]})
+
+
+def test_a_stray_word_in_the_first_row_is_not_taken_for_the_header(upload):
+    assert upload("name,score\nAnn,absent\nBo,3\nCy,4\nDi,5\n").columns["score"].stray.row == 1
+    assert upload("a,b\nabsent,1\n2,3\n4,5\n6,7\n").columns["a"].stray.row == 1
+
+
+def test_an_impossible_date_is_a_stray(upload):
+    assert upload(column("2024-02-28", "2024-02-30", "2024-03-01")).columns["x"].stray.row == 2
+
+
+@pytest.mark.parametrize(
+    "cells", [["1", "2", "3", "a", "b", "c"], ["5 kg", "6 kg"], ["12%", "7.5%"]], ids=str
+)
+def test_numbers_never_become_text_silently(upload, cells):
+    uploaded = upload(column(*cells))
+    assert (uploaded.types["x"], uploaded.codes) == ("text", ["numbers_as_text"])
+
+
+def test_warnings_count_each_missing_word_and_code(upload):
+    uploaded = upload("a,b\nNA,-99\n?,1\nNA,2\n-99.0,unknown\n5,3\n", missing=["-99", "b:unknown"])
+    assert uploaded.cells == {"a": [None, None, None, None, 5], "b": [None, 1, 2, None, 3]}
+    first, second = (warning.detail for warning in uploaded.warnings)
+    assert "'NA' in 2 rows, '?' in 1 row, '-99.0' in 1 row" in first
+    assert "'-99' in 1 row, 'unknown' in 1 row" in second
+    assert [found.missing_codes for found in uploaded.columns.values()] == [["-99"], ["-99", "unknown"]]
+
+
+def test_a_code_for_an_unknown_column_is_refused(upload, refusal):
+    assert refusal("a,b\n1,2\n", missing=["c:-99"]).code == "unknown_column"
+    assert upload("t:0,b\n1,1\n", missing=["t:0:1"]).cells == {"t:0": [None], "b": [1]}
+
+
+def test_missing_words_can_be_turned_off(upload):
+    uploaded = upload("land,n\nNA,1\nZA,2\n,NA\nZW,4\n", default_missing=False)
+    assert uploaded.cells["land"] == ["NA", "ZA", None, "ZW"]
+    assert uploaded.columns["n"].stray.value == "NA"
+
+
+@pytest.mark.parametrize(
+    ("content", "option", "readings"),
+    [
+        (column("1,234", "5"), "decimal", {".": "1234", ",": "1.234"}),
+        ("k;x\nr;1.234\nr;5\n", "decimal", {".": "1.234", ",": "1234"}),
+        (column("03/04/2025"), "day_first", {True: "2025-04-03", False: "2025-03-04"}),
+    ],
+)
+def test_what_is_ambiguous_names_the_option_that_settles_it(upload, refusal, content, option, readings):
+    error = refusal(content)
+    assert error.field == option and f"{option}=" in error.detail and "row 1" in error.detail
+    for setting, level in readings.items():
+        assert upload(content, **{option: setting}).levels("x")[0] == level
+
+
+def test_other_columns_settle_the_decimal_mark(upload):
+    assert upload("a;b\n1.234;0,5\n").cells == {"a": [1234], "b": [0.5]}
+    assert upload('a,b\n"1,234",0.5\n').cells == {"a": [1234], "b": [0.5]}
+    assert upload('a,b\n"1,2",0.5\n').codes == ["mixed_decimals"]
+
+
+def test_figures_match_numpy_across_row_groups(upload):
+    values = np.random.default_rng(0).normal(2e9, 3, 70_000)
+    uploaded = upload("i,x\n" + "".join(f"{i},{x!r}\n" for i, x in enumerate(values.tolist(), 1)))
+    found = uploaded.columns["x"]
+    assert (found.minimum, found.maximum, found.levels) == (values.min(), values.max(), None)
+    assert (found.mean, found.std) == (pytest.approx(values.mean(), abs=1e-5), pytest.approx(values.std()))
+    assert uploaded.columns["i"].is_row_number and not found.is_row_number
+
+
+def test_figures_that_overflow_are_null(upload):
+    found = upload(column("1.5e308", "-1.5e308", "0.5")).columns["x"]
+    assert (found.maximum, found.std) == (1.5e308, None)
+
+
+def test_levels_are_sorted_by_value_up_to_the_limit(upload):
+    content = "a,b\n10,b\n9,10\n-1,9\n9,a\n9,c\n9,d\n"
+    assert [c.levels for c in upload(content).columns.values()] == [["-1", "9", "10"], ["9", "10", *"abcd"]]
+    assert [c.n_distinct for c in upload(content, Limits(max_levels=3)).columns.values()] == [3, None]
+
+
+def test_levels_that_differ_only_in_case_get_a_warning(upload):
+    assert upload(column("Biscoe", "BISCOE", "Dream")).codes == ["similar_levels"]
