@@ -1,0 +1,71 @@
+"""Data as the mathematics sees it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from emserve.em.arrays import Array
+
+Transform = Literal["log", "log1p"]
+Domain = Literal["real", "positive", "nonnegative", "count", "binary"]
+
+
+@dataclass(frozen=True)
+class Variable:
+    """One modelled column. Its cells reach a family transformed and less `centre`, or as level numbers."""
+
+    name: str
+    levels: tuple[str, ...] | None = None
+    domain: Domain = "real"
+    transform: Transform | None = None
+    centre: float = 0.0
+    mean: float = 0.0  # of the cells as the family sees them
+    scale: float = 1.0  # their standard deviation
+    step: float = 0.0  # in which they were recorded
+
+    @property
+    def floor(self) -> float:
+        """The variance of rounding to the step: no component can be known to be tighter."""
+        return max(self.step, 1e-14 * self.scale) ** 2 / 12
+
+    def restore(self, values: Array) -> Array:
+        """Back to the data's own units."""
+        values = values + self.centre
+        if self.transform is None:
+            return values
+        return np.exp(values) if self.transform == "log" else np.expm1(values)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Whole independent units: single rows, or runs of rows (sequences, items) where `lengths` is set."""
+
+    values: Array  # [d, n], NaN where missing
+    weights: Array  # [n], the same throughout a unit
+    labels: Array | None = None  # [n] known components, −1 where unknown
+    log_jacobian: Array | None = None  # [n] of the transforms
+    lengths: Array | None = None  # [units]
+    # The states that sequences carry on from, as `Family.infer` gave them: [units, …], NaN to start afresh.
+    carried: dict[str, Array] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    @property
+    def first_rows(self) -> Array:
+        return np.arange(len(self)) if self.lengths is None else np.cumsum(self.lengths) - self.lengths
+
+    def select(self, rows: Array | slice, lengths: Array | None = None) -> "Rows":
+        return Rows(
+            self.values[:, rows],
+            self.weights[rows],
+            None if self.labels is None else self.labels[rows],
+            None if self.log_jacobian is None else self.log_jacobian[rows],
+            lengths,
+        )
+
+    def resampled(self, rng: np.random.Generator) -> "Rows":
+        """A bootstrap replicate. Poisson counts need no knowledge of the other blocks."""
+        counts = rng.poisson(self.weights[self.first_rows]).astype(float)
+        return replace(self, weights=counts if self.lengths is None else np.repeat(counts, self.lengths))

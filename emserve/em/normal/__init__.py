@@ -1,0 +1,1 @@
+"""The multivariate normal distribution: its kernels, covariance structures and emission."""

@@ -1,0 +1,172 @@
+"""The E-step of K normal components on one block: the right form for each start, and any missing cells."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from emserve.em import linalg
+from emserve.em.arrays import Array, Statistics, Sums
+from emserve.em.normal import forms
+from emserve.em.normal.forms import Normals
+from emserve.em.normal.holes import Completion, Holes, find_holes
+
+# A feature form's relative error is about eps × κ, with κ = |μ|ᵀ|Σ⁻¹||μ| for centred columns.
+MAX_CANCELLATION = 2e4
+
+Prepared = list[tuple[Array | slice, Normals]]  # which starts, and their components
+
+
+@dataclass(frozen=True)
+class NormalBlock:
+    filled: Array  # [d, n] with 0 for missing cells; in the order of `holes` where there are any
+    observed: Array | None  # [d, n], None if all are
+    holes: Holes | None
+
+
+def pack(values: Array, diagonal: bool) -> NormalBlock:
+    missing = np.isnan(values)
+    if not missing.any():
+        return NormalBlock(values, None, None)
+    filled = np.where(missing, 0.0, values)
+    if diagonal:
+        return NormalBlock(filled, ~missing, None)
+    holes = find_holes(missing)
+    return NormalBlock(filled.take(holes.order, axis=1), ~missing.take(holes.order, axis=1), holes)
+
+
+def has_too_many_features(k: int, d: int) -> bool:
+    return d > max(4 * k, 12) or d > 96
+
+
+def prepare(means: Array, spreads: Array, log_weights: Array) -> Prepared:
+    """`spreads` are covariances [S, K, d, d], or variances [S, K, d]."""
+    if spreads.ndim == 3:
+        centred = ~((means**2 / spreads).sum(axis=-1).max(axis=-1) <= MAX_CANCELLATION)
+        return [
+            (starts, forms.diagonal_normals(means[starts], spreads[starts], log_weights[starts], form))
+            for starts, form in _by_form(centred)
+        ]
+    whitening, log_dets = linalg.whitening(spreads)
+    cancellation = (np.matvec(abs(whitening), abs(means)) ** 2).sum(axis=-1).max(axis=-1)
+    centred = ~(cancellation <= MAX_CANCELLATION) | has_too_many_features(*means.shape[1:])
+    return [
+        (
+            starts,
+            forms.full_normals(means[starts], whitening[starts], log_dets[starts], log_weights[starts], form),
+        )
+        for starts, form in _by_form(centred)
+    ]
+
+
+def _by_form(centred: Array) -> list[tuple[Array | slice, bool]]:
+    if centred.all() or not centred.any():
+        return [(slice(None), bool(centred[0]))]
+    return [(np.flatnonzero(centred), True), (np.flatnonzero(~centred), False)]
+
+
+class Evaluation:
+    """The components of every start on one block. Arrays [S, K, n] are in the block's own row order."""
+
+    def __init__(self, prepared: Prepared, block: NormalBlock) -> None:
+        self._prepared, self._block = prepared, block
+        self._forms: list[Any] = [_form(normals, block) for _, normals in prepared]
+        self._completions = [
+            None if block.holes is None else Completion(block.holes, normals.precisions, form)
+            for (_, normals), form in zip(prepared, self._forms, strict=True)
+        ]
+
+    def _gather(self, pieces: list[Array]) -> Array:
+        if len(pieces) == 1:
+            return pieces[0]
+        return np.concatenate(pieces)[np.argsort(np.concatenate([starts for starts, _ in self._prepared]))]
+
+    def _unsorted(self, pieces: list[Array]) -> Array:
+        holes = self._block.holes
+        return self._gather(pieces) if holes is None else self._gather(pieces).take(holes.place, axis=-1)
+
+    def log_densities(self) -> Array:
+        """Of the observed cells, plus the log-weights."""
+        pieces = [form.log_densities() for form in self._forms]
+        for piece, completion in zip(pieces, self._completions, strict=True):
+            if completion:
+                completion.correct_log_densities(piece)
+        return self._unsorted(pieces)
+
+    def log_normalizers(self) -> Array:
+        """What `log_densities` would be at a Mahalanobis distance of 0. It broadcasts to [S, K, n]."""
+        pieces, observed = [], self._block.observed
+        for (_, normals), completion in zip(self._prepared, self._completions, strict=True):
+            piece = normals.log_normalizers
+            if normals.whitening is None:
+                piece = piece.sum(axis=-1, keepdims=True) if observed is None else piece @ observed
+            elif completion:
+                piece = piece[..., None].repeat(self._block.filled.shape[1], axis=-1)
+                completion.correct_normalizers(piece)
+            else:
+                piece = piece[..., None]
+            pieces.append(piece + normals.log_weights[..., None])
+        return self._unsorted(pieces)
+
+    def moments(self, weights: Array, responsibilities: Array | None = None) -> Sums:
+        """Moments under `weights`. Missing cells' own variance goes by `responsibilities`, if they differ."""
+        if holes := self._block.holes:
+            weights = weights.take(holes.order, axis=-1)
+            responsibilities = (
+                weights if responsibilities is None else responsibilities.take(holes.order, axis=-1)
+            )
+        pieces = []
+        for (starts, normals), form, completion in zip(
+            self._prepared, self._forms, self._completions, strict=True
+        ):
+            counts, first, second = form.moments(weights[starts])
+            if completion and responsibilities is not None:
+                completion.correct_moments(first, second, weights[starts], responsibilities[starts])
+            pieces.append((counts, first, second, np.full(len(counts), float(normals.centred))))
+        counts, first, second, centred = (self._gather(list(piece)) for piece in zip(*pieces, strict=True))
+        return {"counts": counts, "first": first, "second": second, "centred": centred}
+
+    def conditional_means(self, probabilities: Array) -> Array:
+        """[d, n] each missing cell's mean under one start, given its row's posterior [K, n]."""
+        normals, completion, holes = self._prepared[0][1], self._completions[0], self._block.holes
+        if not (completion and holes):
+            return normals.means[0].T @ probabilities
+        means = np.zeros(self._block.filled.shape)
+        for column, offsets in enumerate(completion.means_by_column()):
+            rows = holes.order[holes.rows_of_column[column]]
+            origins = normals.means[0, :, column, None] * normals.centred
+            means[column, rows] = ((offsets[0] + origins) * probabilities[:, rows]).sum(axis=0)
+        return means
+
+
+def _form(normals: Normals, block: NormalBlock) -> Any:
+    if normals.whitening is None:
+        diagonal_form = forms.DiagonalCentred if normals.centred else forms.DiagonalFeatures
+        return diagonal_form(normals, block.filled, block.observed)
+    if normals.centred:
+        return forms.FullCentred(normals, block.filled, block.observed)
+    return forms.FullFeatures(normals, block.filled)
+
+
+def collect(means: Array, sums: Sums) -> Statistics:
+    """From summed moments to "counts" [S, K] (diagonal: [S, K, d]), "centres", and "scatters" about them."""
+    counts, first, second = sums["counts"], sums["first"], sums["second"]
+    origins = means * (sums["centred"] > 0)[:, None, None]
+    if second.ndim == 3:
+        # A column that a component never observes keeps its mean.
+        shifts = np.where(counts > 0, first / counts, means - origins)
+        return {
+            "counts": counts,
+            "centres": origins + shifts,
+            "scatters": np.maximum(second - first * shifts, 0),
+        }
+    shifts = first / counts[..., None]
+    scatters = linalg.symmetric(second - linalg.outer(first, shifts))
+    return {"counts": counts, "centres": origins + shifts, "scatters": scatters}
+
+
+def scatters_about(statistics: Statistics, means: Array) -> Array:
+    gaps = statistics["centres"] - means
+    if statistics["scatters"].ndim == 3:
+        return statistics["scatters"] + statistics["counts"] * gaps**2
+    return statistics["scatters"] + statistics["counts"][..., None, None] * linalg.outer(gaps, gaps)

@@ -1,0 +1,108 @@
+"""Which candidates to try next, and which is best. Each wave depends only on the waves before it."""
+
+from dataclasses import dataclass
+from math import inf, log
+
+PATIENCE = 3  # sizes tried beyond the best one
+ALL_STRUCTURES_UP_TO = 6  # components, where the data is cheap
+FOLLOWED = 3  # structures followed from one size to the next otherwise
+CONTENDERS = 3
+WITHIN_REACH = 15.0  # of the best criterion: a fuller search might close such a gap
+
+
+@dataclass(frozen=True)
+class Choice:
+    k: int
+    structure: str | None = None
+
+
+@dataclass(frozen=True)
+class Grid:
+    """All the candidates that the request allows."""
+
+    sizes: tuple[int, ...]
+    structures: tuple[str | None, ...]  # from the simplest to the most general
+    structures_of_one: tuple[str | None, ...]  # those that differ when there is one component
+    auto_sizes: bool
+    auto_structures: bool
+    costly: bool  # a pass over the data takes long enough that pruning matters
+
+    def structures_of(self, k: int) -> tuple[str | None, ...]:
+        return self.structures_of_one if k == 1 else self.structures
+
+    @property
+    def is_sweep(self) -> bool:
+        return len(self.sizes) * len(self.structures) > 1
+
+    @property
+    def screens_lightly(self) -> bool:
+        return len(self.sizes) * len(self.structures) > CONTENDERS + 1
+
+
+@dataclass(frozen=True)
+class Score:
+    candidate: int
+    choice: Choice
+    criterion: float  # inf where there is no result
+    sound: bool
+    thorough: bool  # whether it had the full search
+
+    @property
+    def rank(self) -> tuple[bool, float, int]:
+        # Rounded, so that of two spellings of one model the first wins, not the luckier.
+        return not self.sound, round(self.criterion, 3), self.candidate
+
+
+def penalty(criterion: str, n_parameters: int, n: float) -> float:
+    return n_parameters * (2.0 if criterion == "aic" else log(n))
+
+
+def next_wave(grid: Grid, scores: list[Score]) -> list[Choice]:
+    """Candidates not yet tried. Sizes are walked upwards; then the best one's neighbours are filled in."""
+    ranked = sorted(scores, key=lambda score: score.rank)
+    tried = {score.choice for score in scores}
+    for wanted in (_frontier(grid, ranked), _neighbours(grid, ranked)):
+        if wave := [choice for choice in dict.fromkeys(wanted) if choice not in tried]:
+            return wave
+    return []
+
+
+def _frontier(grid: Grid, ranked: list[Score]) -> list[Choice]:
+    reached = max((score.choice.k for score in ranked), default=0)
+    if not grid.auto_sizes:
+        if not (grid.auto_structures and grid.costly):
+            return [Choice(k, structure) for k in grid.sizes for structure in grid.structures_of(k)]
+        k = min((k for k in grid.sizes if k > reached), default=0)
+    elif not ranked:
+        k = grid.sizes[0]
+    elif len({score.choice.k for score in ranked if score.choice.k > ranked[0].choice.k}) >= PATIENCE:
+        return []
+    else:
+        k = min(reached + 1 + reached // 8, grid.sizes[-1])
+    if k <= reached:
+        return []
+    structures = grid.structures_of(k)
+    if grid.auto_structures and k > 1 and (grid.costly or k > ALL_STRUCTURES_UP_TO):
+        leaders = [score.choice.structure for score in ranked if score.choice.k == reached]
+        followed = {*leaders[: FOLLOWED - 1], *grid.structures_of_one[-1:], structures[-1]}
+        structures = tuple(structure for structure in structures if structure in followed)
+    return [Choice(k, structure) for structure in structures]
+
+
+def _neighbours(grid: Grid, ranked: list[Score]) -> list[Choice]:
+    if not ranked:
+        return []
+    best = ranked[0].choice
+    place = grid.sizes.index(best.k)
+    beside = grid.sizes[max(place - 1, 0) : place + 2]
+    return [
+        *(Choice(best.k, structure) for structure in grid.structures_of(best.k)),
+        *(Choice(k, best.structure) for k in beside if best.structure in grid.structures_of(k)),
+    ]
+
+
+def contenders(scores: list[Score]) -> list[Score]:
+    """Those near the top that have had only the light search."""
+    ranked = sorted(scores, key=lambda score: score.rank)[:CONTENDERS]
+    reach = ranked[0].criterion + WITHIN_REACH if ranked else inf
+    return [score for score in ranked if not score.thorough and score.criterion <= reach]

@@ -1,0 +1,22 @@
+"""Every family that the service offers."""
+
+from typing import Annotated, get_args
+
+from pydantic import Field, TypeAdapter
+
+from emserve.families.gaussian_mixture import GaussianMixture
+from emserve.families.spec import ModelSpec
+
+DEFAULT_FAMILY = "gaussian_mixture"
+
+_Specs = (
+    GaussianMixture
+)  # fmt: skip
+
+AnyModel = Annotated[_Specs, Field(discriminator="family")]
+
+FAMILIES: dict[str, type[ModelSpec]] = {
+    get_args(spec.model_fields["family"].annotation)[0]: spec for spec in get_args(_Specs) or [_Specs]
+}
+
+parse_model = TypeAdapter[ModelSpec](AnyModel).validate_python

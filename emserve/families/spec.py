@@ -1,0 +1,188 @@
+"""The `model` of a request. A family subclasses ModelSpec, with the mixins whose fields it can honour."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import Field
+
+from emserve.em.data import Rows
+from emserve.em.family import Family
+from emserve.em.selection import Choice
+from emserve.em.slots import bad_init
+from emserve.errors import InvalidRequest
+from emserve.families.catalog import Catalog, bad_column
+from emserve.families.encoding import weights_of
+from emserve.families.layout import Layout
+from emserve.schemas.base import Body, Count, Names
+
+
+class ModelSpec(Body):
+    family: str
+    weight_column: str | None = None
+    """Frequency weights: 2 is the row twice. In a sequence or an item, all rows have the same."""
+
+    unit: ClassVar[Literal["row", "sequence", "item"]] = "row"
+    no_bootstrap: ClassVar[str | None] = None  # why standard errors would mean nothing
+
+    @classmethod
+    @abstractmethod
+    def example_request(cls) -> dict[str, Any]:
+        """A small request with inline data, which works as it is."""
+
+    @abstractmethod
+    def resolve(self, catalog: Catalog) -> tuple[Self, Layout]:
+        """This model with its columns and defaults filled in, and their layout. Raises InvalidRequest."""
+
+    @abstractmethod
+    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+        """The mathematics of one candidate, with the named slots held."""
+
+    def sizes(self, layout: Layout) -> list[int] | None:
+        """The numbers of components asked for; None leaves it open."""
+        return [1]
+
+    def most_components(self, sample: Rows) -> tuple[int, str]:
+        """How many components the data can bear, and what sets that bound."""
+        return 2**31, "nothing"
+
+    def structures(self, layout: Layout, sample: Rows, catalog: Catalog) -> tuple[list[Any], list[Any], bool]:
+        """The structures to try; those of them that differ with one component; whether they may be pruned."""
+        return [None], [None], False
+
+    def candidate(self, choice: Choice) -> Self:
+        """This model with nothing left to choose."""
+        return self
+
+    def shown_columns(self, layout: Layout) -> list[str]:
+        return layout.names
+
+    def input_columns(self, layout: Layout) -> list[str]:
+        """What the cells of a row sent without names stand for."""
+        return self.shown_columns(layout)
+
+    def claim_roles(self, catalog: Catalog) -> Layout:
+        """A layout with the columns that have a role, and no variables yet. Mixins extend this."""
+        if self.weight_column is not None:
+            catalog.role(self.weight_column, "weight_column")
+            total, first_row = 0.0, 0
+            for batch in catalog.table.batches([self.weight_column]):
+                total += weights_of(batch[0], self.weight_column, first_row).sum()
+                first_row += batch.num_rows
+            if not 1 < total < 1e100:
+                problem = (
+                    f"sums to {total:g}, but its weights count rows. Scale survey weights to a mean of 1"
+                )
+                raise bad_column(self.weight_column, problem, "model.weight_column")
+        return Layout((), weight_column=self.weight_column)
+
+
+class Components(ModelSpec):
+    """For families with chosen columns and a number of components."""
+
+    columns: Names | None = None
+    """Default: every column that the family can use and that has no other role."""
+    n_components: Count | Annotated[list[Count], Field(min_length=1, fail_fast=True)] | Literal["auto"] = (
+        "auto"
+    )
+    """A list or "auto" makes candidates, compared by `options.criterion`."""
+
+    def implied_size(self, init: dict[str, Any]) -> int | None:
+        """The number of components that the given parameters have."""
+        per_component = (value for name, value in init.items() if name not in ("classes", "terms"))
+        return next((len(value) for value in per_component if isinstance(value, list) and value), None)
+
+    def resolved(self, catalog: Catalog, layout: Layout, **fields: Any) -> tuple[Self, Layout]:
+        """The end of `resolve`: fills in the columns, the size that `init` or labels imply, and `fields`."""
+        size = self.n_components
+        if "n_components" not in self.model_fields_set:
+            size = self.implied_size(catalog.init) or len(layout.classes or ()) or size
+        return self.model_copy(update={"columns": layout.names, "n_components": size, **fields}), layout
+
+    @property
+    def k(self) -> int:
+        """Of a candidate."""
+        assert isinstance(self.n_components, int)
+        return self.n_components
+
+    def sizes(self, layout: Layout) -> list[int] | None:
+        if self.n_components == "auto":
+            return None
+        return sorted(set(self.n_components)) if isinstance(self.n_components, list) else [self.n_components]
+
+    def most_components(self, sample: Rows) -> tuple[int, str]:
+        used = (sample.weights > 0) & ~np.isnan(sample.values).all(axis=0)
+        # Distinct rows have distinct sums under generic multipliers, and sums are far quicker to sort.
+        ranks = np.stack([np.unique(cells[used], return_inverse=True)[1] for cells in sample.values])
+        multipliers = np.random.default_rng(0).integers(1, 2**62, len(ranks))
+        return len(np.unique(multipliers @ ranks)), "distinct rows"
+
+    def candidate(self, choice: Choice) -> Self:
+        return self.model_copy(update={"n_components": choice.k})
+
+    def shown_columns(self, layout: Layout) -> list[str]:
+        return self.columns or []
+
+
+class Labelled(ModelSpec):
+    """For mixtures, in which some rows' classes may be known."""
+
+    label_column: str | None = None
+    """Known classes, empty where unknown. They name the first components."""
+
+    def claim_roles(self, catalog: Catalog) -> Layout:
+        layout = super().claim_roles(catalog)
+        if self.label_column is None:
+            return layout
+        known = catalog.init.get("classes") or []
+        if not isinstance(known, list) or not all(isinstance(name, str | None) for name in known):
+            raise bad_init("classes", "must be a list of strings")
+        column = catalog.role(self.label_column, "label_column")
+        classes = catalog.levels(column, [name for name in known if name is not None])
+        return replace(layout, label_column=self.label_column, classes=classes)
+
+
+class Sequences(Components):
+    """For families in which rows are the steps of sequences."""
+
+    unit: ClassVar[Literal["row", "sequence", "item"]] = "sequence"
+
+    sequence_column: str | None = None
+    """Tells sequences apart. Default: the table is one sequence."""
+    time_column: str | None = None
+    """Orders the rows. Default: the only datetime column, else the file's order."""
+
+    def claim_roles(self, catalog: Catalog) -> Layout:
+        layout, single = super().claim_roles(catalog), True
+        if self.sequence_column is not None:
+            single = catalog.role(self.sequence_column, "sequence_column").n_distinct == 1
+        time_column = self.time_column
+        if time_column is None:
+            dated = [
+                c.name
+                for c in catalog.table.columns
+                if c.type == "datetime" and c.name != self.sequence_column
+            ]
+            if len(dated) == 1:
+                time_column = dated[0]
+            elif dated:
+                catalog.warn(
+                    "file_order",
+                    "Several columns hold dates, so rows keep the file's order. Set time_column.",
+                )
+        if time_column is not None:
+            catalog.role(time_column, "time_column")
+        return replace(
+            layout, group_column=self.sequence_column, time_column=time_column, single_sequence=single
+        )
+
+    def resolved(self, catalog: Catalog, layout: Layout, **fields: Any) -> tuple[Self, Layout]:
+        return super().resolved(catalog, layout, time_column=layout.time_column, **fields)
+
+    def most_components(self, sample: Rows) -> tuple[int, str]:
+        return len(sample), "rows"
+
+
+def bad_model(field: str, detail: str) -> InvalidRequest:
+    return InvalidRequest("invalid_model", detail, field=f"model.{field}")

@@ -1,0 +1,138 @@
+"""What a finished search found: its figures, its warnings, and the model as a document."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from math import log
+from typing import Any
+
+import numpy as np
+
+from emserve.em import runs
+from emserve.em.arrays import Array, Parameters
+from emserve.em.description import shares_below, statistics_of
+from emserve.em.exploration import SAME_OPTIMUM
+from emserve.em.family import Family
+from emserve.em.heaps import Heap
+from emserve.em.search import Search, Searcher
+from emserve.em.selection import Choice
+from emserve.em.slots import unflatten
+from emserve.errors import Notice
+from emserve.fitting.model import FORMAT, VERSION
+from emserve.fitting.plan import Plan
+from emserve.fitting.summary import summarize
+
+_STOPS = {
+    "max_iter": Notice(
+        "not_converged", "The run reached max_iter while it was still climbing. Raise options.max_iter."
+    ),
+    "pruned": Notice(
+        "pruned", "The run was stopped early, as it could no longer win. Fit it alone for its optimum."
+    ),
+    "degenerate": Notice(
+        "degenerate_run",
+        "The run was ended at its last good step, because a component was turning numerically singular. "
+        "Use fewer components or a simpler structure.",
+    ),
+    "bound_violated": Notice(
+        "bound_violated",
+        "A step broke ℓ(t-1) ≤ ELBO(t) ≤ ℓ(t) by more than rounding, so the run was ended at the step before "
+        "it, short of the optimum. Bring the columns to similar scales, or use a simpler structure.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    run: int
+    result: dict[str, Any]  # without the parameters, which are in the document
+    notices: list[Notice]
+    document: dict[str, Any]
+    sound: bool
+    n: float
+    point: Array  # [1, P] the parameters, in the document's order
+    heap: Heap | None
+
+
+def conclude(
+    plan: Plan, choice: Choice, searcher: Searcher, search: Search, unit_names: Sequence[str | None]
+) -> Finding | None:
+    """None if no start had a finite likelihood."""
+    if search.description is None or search.ended is None:
+        return None
+    assert search.at_best is not None and search.best is not None and search.order is not None
+    explorer, sums, ended = searcher.explorer, search.description, search.ended
+    family, best = explorer.family, ended.take([0])
+    log_likelihood, n = float(best.log_likelihood[0]), float(sums["n"])
+    parameters = unflatten(family.slots, search.best)
+
+    stop_reason = runs.STOP_REASONS[best.stop[0]]
+    agreeing = ended.number[abs(ended.log_likelihood - log_likelihood) <= 2.5 * SAME_OPTIMUM]
+    n_starts = explorer.effort.n_starts
+    bic = -2 * log_likelihood + family.n_parameters * log(n)
+    model = plan.spec.candidate(choice).model_dump(mode="json")
+    result = {
+        "model": model,
+        "log_likelihood": log_likelihood,
+        "n_parameters": family.n_parameters,
+        "n_rows": int(sums["n_rows"]),
+        "aic": -2 * log_likelihood + 2 * family.n_parameters,
+        "bic": bic,
+        "icl": bic - 2 * float(sums["log_certainty"]) if "log_certainty" in sums else None,
+        "converged": stop_reason == "converged",
+        "stop_reason": stop_reason,
+        "n_iterations": int(best.iteration[0]),
+        "n_passes": int(best.passes[0]),
+        "n_starts": n_starts,
+        "n_starts_at_best": min(int(search.at_best[agreeing - search.first_run].sum()), n_starts),
+        "monotone": stop_reason != "bound_violated",
+    }
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "model": model,
+        "layout": asdict(plan.layout),
+        "parameters": family.export(parameters),
+        "order": search.order.tolist(),
+        "summary": summarize(plan.family, family, parameters, sums),
+        "density_quantiles": None,
+        "sequences": None,
+    }
+    if search.edges is not None:
+        document["density_quantiles"] = {
+            "log_density": search.edges.tolist(),
+            "share_below": shares_below(sums["histogram"]).tolist(),
+        }
+    if carried := {name: np.concatenate(sums[name]).tolist() for name in sums if name.startswith("carried_")}:
+        document["sequences"] = {"names": list(unit_names), "states": carried}
+
+    notices = family.diagnose(statistics_of(family, parameters, sums), parameters)
+    if stop_reason in _STOPS:
+        notices.append(_STOPS[stop_reason])
+    notices += _doubts(family, parameters, explorer.given, result, n)
+    sound = bool(runs.soundness(family, best)[0])
+    return Finding(int(best.number[0]), result, notices, document, sound, n, search.best, search.heap)
+
+
+def _doubts(
+    family: Family, parameters: Parameters, given: Parameters, result: dict[str, Any], n: float
+) -> Iterator[Notice]:
+    if result["n_starts"] > 1 and result["n_starts_at_best"] == 1:
+        yield Notice(
+            "best_found_once",
+            f"Only one start of {result['n_starts']} reached this optimum, so a better one may exist. "
+            "Raise options.n_starts, or use fewer components.",
+        )
+    if family.n_parameters > (n_values := n * len(family.variables)):
+        yield Notice(
+            "not_identified",
+            f"The model has {family.n_parameters} parameters for {n_values:.0f} values, so the data cannot "
+            "determine them. Use fewer components or a simpler structure.",
+        )
+    if result["icl"] is not None and family.classes is None and len(given) == len(family.slots):
+        order = family.match(parameters, given)
+        if moved := [f"{new} is now nearest to the old {old}" for old, new in enumerate(order) if old != new]:
+            yield Notice(
+                "components_moved",
+                f"Components kept their numbers but changed places: {'; '.join(moved)}. "
+                "Check whatever relies on their meaning.",
+            )

@@ -1,0 +1,39 @@
+"""A request that has been checked against its data, with all that a worker needs to run it."""
+
+from functools import cached_property
+from typing import Any
+
+from pydantic import BaseModel
+
+from emserve.em.family import Family
+from emserve.em.selection import Choice, Grid
+from emserve.errors import Notice
+from emserve.families.layout import Layout
+from emserve.families.registry import parse_model
+from emserve.families.spec import ModelSpec
+from emserve.schemas.requests import Options
+
+
+class Plan(BaseModel):
+    family: str
+    model: dict[str, Any]
+    options: Options
+    columns: list[str]
+    warnings: list[Notice]
+    layout: Layout
+    grid: Grid
+    init: dict[str, Any]  # the parameters given, or copied from another fit
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return parse_model(self.model)
+
+    def build(self, choice: Choice) -> Family:
+        return build_family(self.spec.candidate(choice), self.layout, self.options.fixed)
+
+
+def build_family(spec: ModelSpec, layout: Layout, fixed: list[str]) -> Family:
+    family = spec.build(layout, frozenset())
+    if not fixed:
+        return family
+    return spec.build(layout, frozenset(slot for name in fixed for slot in family.slots_named(name)))

@@ -1,0 +1,182 @@
+"""From a request to a plan. Whatever can be known to be wrong is refused here, before the fit is accepted."""
+
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from emserve.em.acceleration import to_coordinates
+from emserve.em.data import Rows
+from emserve.em.effort import MAX_SAMPLE_ROWS, search_effort
+from emserve.em.family import Family
+from emserve.em.selection import Choice, Grid
+from emserve.em.slots import placeholder
+from emserve.errors import InvalidRequest
+from emserve.families.catalog import Catalog
+from emserve.families.layout import Layout
+from emserve.families.registry import DEFAULT_FAMILY, parse_model
+from emserve.families.spec import ModelSpec, bad_model
+from emserve.fitting.grouping import GroupedSource
+from emserve.fitting.model import Model
+from emserve.fitting.plan import Plan, build_family
+from emserve.fitting.row_source import open_source
+from emserve.limits import Limits
+from emserve.schemas.requests import FitRequest, Options
+from emserve.tables.table import Table
+
+MAX_AUTO_COMPONENTS = 64
+COSTLY_PASS = 1e6  # nanoseconds
+TYPICAL_PASSES = 100
+
+
+def plan_fit(request: FitRequest, table: Table, limits: Limits, warm_start: Model | None = None) -> Plan:
+    options = request.options
+    spec, init = _model_and_init(request, warm_start)
+    _enforce_counts(options, limits)
+    catalog = Catalog(table, limits, init)
+    with np.errstate(all="ignore"):
+        spec, layout = spec.resolve(catalog)
+        used = {*layout.inputs(training=True), *layout.keys}
+        codes = {c.name: c.missing_codes for c in table.columns if c.missing_codes and c.name in used}
+        layout = replace(layout, missing_codes=codes)
+        source = open_source(table, layout, spec.unit, training=True)
+        if isinstance(source, GroupedSource):
+            subject = f"The longest {spec.unit}'s number of rows"
+            limits.enforce("max_sequence_rows", source.lengths.max(), subject, "Split it into several")
+            catalog.notices += source.notices
+        sample = source.sample(MAX_SAMPLE_ROWS, windows=1)
+        grid = _grid(spec, layout, sample, catalog)
+        _check_bootstrap(spec, layout, options)
+        _enforce_cost(spec, layout, grid, options, table.n_rows, limits)
+        if init or options.fixed:
+            _check_init(spec, layout, grid, options, init)
+    return Plan(
+        family=spec.family,
+        model=spec.model_dump(mode="json"),
+        options=options,
+        columns=spec.shown_columns(layout),
+        warnings=catalog.notices,
+        layout=layout,
+        grid=grid,
+        init=init,
+    )
+
+
+def _model_and_init(request: FitRequest, warm_start: Model | None) -> tuple[ModelSpec, dict[str, Any]]:
+    if warm_start is None:
+        init = request.options.init.parameters if request.options.init else None
+        return request.model or parse_model({"family": DEFAULT_FAMILY}), init or {}
+    earlier = warm_start.document["model"]
+    asked = request.model.model_dump(mode="json", exclude_unset=True) if request.model else earlier
+    # Parameters mean something only for the same columns, on the same scale.
+    binding = ("family", "columns", "transforms", "response_column", "distribution")
+    for name in binding:
+        if asked.get(name) not in (None, earlier.get(name)):
+            raise bad_model(
+                name,
+                f"model.{name} is {asked[name]!r}, but the fit in init.fit_id has {earlier.get(name)!r}. "
+                "Leave it out, or start without that fit.",
+            )
+    inherited = {name: earlier[name] for name in (*binding, "distributions") if earlier.get(name) is not None}
+    given = {name: value for name, value in asked.items() if value is not None}
+    return parse_model({**inherited, **given}), warm_start.parameters
+
+
+def _enforce_counts(options: Options, limits: Limits) -> None:
+    n_starts = options.n_starts or 1
+    limits.enforce("max_starts", n_starts, "options.n_starts", "Ask for fewer")
+    limits.enforce("max_iterations", options.max_iter, "options.max_iter", "Ask for fewer")
+    if options.tol == 0:
+        subject = "With tol 0, n_starts × max_iter"
+        limits.enforce("max_iterations", n_starts * options.max_iter, subject, "Ask for fewer")
+    limits.enforce("max_replicates", options.bootstrap or 0, "options.bootstrap", "Ask for fewer")
+
+
+def _grid(spec: ModelSpec, layout: Layout, sample: Rows, catalog: Catalog) -> Grid:
+    limits, asked = catalog.limits, spec.sizes(layout)
+    fewest = len(layout.classes or ()) or 1
+    most, bound = spec.most_components(sample)
+    limits.enforce("max_components", max(asked or [fewest]), "model.n_components", "Ask for fewer")
+    if asked and asked[0] < fewest:
+        raise bad_model(
+            "n_components", f"n_components is {asked[0]}, but the label column has {fewest} classes."
+        )
+    wanted = asked or range(fewest, max(fewest, min(MAX_AUTO_COMPONENTS, limits.max_components)) + 1)
+    sizes = tuple(k for k in wanted if k <= most)
+    if not sizes:
+        detail = (
+            f"n_components is {wanted[0]}, but the data allows at most {most} (its {bound}). Ask for fewer."
+        )
+        raise bad_model("n_components", detail)
+    if asked and len(sizes) < len(asked):
+        catalog.warn(
+            "components_left_out", f"Sizes above {most} were not tried: the data has too few {bound}."
+        )
+    structures, of_one, auto_structures = spec.structures(layout, sample, catalog)
+    n_candidates = len(asked or [1]) * len(structures)
+    limits.enforce(
+        "max_candidates", n_candidates, "The number of candidates", 'Shorten the lists, use "auto"'
+    )
+    typical = spec.candidate(Choice(sizes[min(3, len(sizes) - 1)], structures[-1])).build(layout, frozenset())
+    costly = typical.row_cost * catalog.table.n_rows + 10 * typical.step_cost > COSTLY_PASS
+    return Grid(sizes, tuple(structures), tuple(of_one), asked is None, auto_structures, costly)
+
+
+def _check_bootstrap(spec: ModelSpec, layout: Layout, options: Options) -> None:
+    reason = spec.no_bootstrap
+    if layout.single_sequence:
+        reason = "it resamples whole sequences, and the data has only one. Name a sequence_column"
+    if options.bootstrap and reason:
+        raise InvalidRequest("unsupported", f"No bootstrap is possible: {reason}.", field="options.bootstrap")
+
+
+def _enforce_cost(
+    spec: ModelSpec, layout: Layout, grid: Grid, options: Options, n_rows: int, limits: Limits
+) -> None:
+    """Rough estimates, meant to refuse only what is out of all proportion."""
+    sizes = grid.sizes[:8] if grid.auto_sizes else grid.sizes
+    largest = spec.candidate(Choice(sizes[-1], grid.structures[-1])).build(layout, frozenset())
+    n_starts = search_effort(largest, n_rows, options.n_starts, light=False).n_starts
+    numbers = sum(prod(slot.shape) for slot in largest.slots.values())
+    n_bytes = 8 * numbers * (20 * n_starts + 4 * (options.bootstrap or 0))
+    way_out = "Use fewer columns, components or starts, or a diagonal covariance"
+    limits.enforce("max_fit_bytes", n_bytes, "The fit's estimated memory in bytes", way_out)
+
+    passes = options.max_iter if options.tol == 0 else min(options.max_iter, TYPICAL_PASSES)
+    n_runs = len(sizes) * (min(3, len(grid.structures)) if grid.auto_structures else len(grid.structures))
+    n_runs = n_runs * (options.n_starts or 1 if options.tol == 0 else 1) + (options.bootstrap or 0)
+    seconds = 1e-9 * n_runs * passes * (largest.row_cost * n_rows + largest.step_cost)
+    way_out = "Set options.max_seconds, use fewer rows, candidates or iterations"
+    subject = "The fit's estimated computing time in seconds"
+    limits.enforce("max_fit_seconds", min(seconds, options.max_seconds or seconds), subject, way_out)
+
+
+def _check_init(spec: ModelSpec, layout: Layout, grid: Grid, options: Options, init: dict[str, Any]) -> None:
+    for k in grid.sizes:
+        for structure in grid.structures_of(k):
+            family = build_family(spec.candidate(Choice(k, structure)), layout, options.fixed)
+            given = family.parse(init)
+            if len(given) == len(family.slots) and (options.n_starts or 1) > 1:
+                detail = "options.init gives every parameter, which is one start. Leave out n_starts."
+                raise InvalidRequest("invalid_init", detail, field="options.n_starts")
+            for name in options.fixed:
+                _check_fixed(family, name, given)
+
+
+def _check_fixed(family: Family, name: str, given: dict[str, Any]) -> None:
+    def refusal(problem: str) -> InvalidRequest:
+        return InvalidRequest(
+            "invalid_fixed", f"options.fixed names {name!r}, {problem}.", field="options.fixed"
+        )
+
+    if not (slots := family.slots_named(name)):
+        raise refusal("which is not a parameter that this model can hold")
+    if not all(slot in given for slot in slots):
+        raise refusal("but options.init gives it no value")
+    held = {slot: given[slot] for slot in slots}
+    projected = family.project({**placeholder(family.slots), **given})
+    before = to_coordinates(family.slots, held)
+    after = to_coordinates(family.slots, {slot: projected[slot] for slot in slots})
+    if not all(np.allclose(after[slot], before[slot], rtol=1e-6, atol=1e-6) for slot in slots):
+        raise refusal("but its value lies outside the model's structure, or below the data's precision")

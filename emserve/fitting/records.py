@@ -1,0 +1,80 @@
+"""What a fit has to store as it goes: trace rows, snapshots, runs and candidates."""
+
+from dataclasses import dataclass, field
+from math import isnan
+from typing import Any
+
+from emserve.em.runs import STOP_REASONS, Steps
+from emserve.em.search import Search
+from emserve.fitting.snapshots import snapshot_stride
+
+Record = dict[str, Any]
+
+
+@dataclass
+class Records:
+    """Iterations and snapshots are new rows. A run or a candidate replaces any earlier one of its number."""
+
+    iterations: list[Record] = field(default_factory=list)
+    snapshots: list[Record] = field(default_factory=list)
+    runs: list[Record] = field(default_factory=list)
+    candidates: list[Record] = field(default_factory=list)
+
+    def __add__(self, later: "Records") -> "Records":
+        return Records(
+            self.iterations + later.iterations,
+            self.snapshots + later.snapshots,
+            list({run["run"]: run for run in self.runs + later.runs}.values()),
+            list({entry["candidate"]: entry for entry in self.candidates + later.candidates}.values()),
+        )
+
+    def add_steps(self, steps: Steps, header: bytes, seconds: float) -> None:
+        columns = (steps.number, steps.iteration, steps.accelerated, steps.terms, steps.log_likelihood)
+        for run, iteration, accelerated, (q, entropy), log_likelihood, parameters in zip(
+            *(column.tolist() for column in columns), steps.parameters, strict=True
+        ):
+            if iteration % snapshot_stride(iteration, len(parameters)) == 0:
+                self.snapshots.append(
+                    {"run": run, "iteration": iteration, "parameters": header + parameters.tobytes()}
+                )
+            if iteration > 0:
+                self.iterations.append(
+                    {
+                        "run": run,
+                        "iteration": iteration,
+                        "step": "accelerated" if accelerated else "em",
+                        "elapsed_seconds": seconds,
+                        "expected_log_joint": q,
+                        "entropy": entropy,
+                        "elbo": q + entropy,
+                        "log_likelihood": log_likelihood,
+                        "kl": max(log_likelihood - (q + entropy), 0.0),  # below 0 only by rounding
+                    }
+                )
+
+    def add_runs(self, before: Search, after: Search, candidate: int, header: bytes) -> None:
+        """Where the runs now stand, and the last snapshot of each that has ended since `before`."""
+        reported = set() if before.ended is None else set(before.ended.number.tolist())
+        for batch in (after.going, after.ended):
+            if batch is None:
+                continue
+            for index in range(len(batch)):
+                run, iteration = int(batch.number[index]), int(batch.iteration[index])
+                log_likelihood = float(batch.log_likelihood[index])
+                if run in reported or isnan(log_likelihood):  # a start without a likelihood is no run
+                    continue
+                stride = snapshot_stride(iteration, batch.current.shape[1])
+                self.runs.append(
+                    {
+                        "run": run,
+                        "candidate": candidate,
+                        "initial_log_likelihood": float(batch.initial_log_likelihood[index]),
+                        "log_likelihood": log_likelihood,
+                        "n_iterations": iteration,
+                        "stop_reason": STOP_REASONS[batch.stop[index]],
+                        "snapshot_stride": stride,
+                    }
+                )
+                if batch is after.ended and iteration % stride:
+                    parameters = header + batch.current[index].tobytes()
+                    self.snapshots.append({"run": run, "iteration": iteration, "parameters": parameters})

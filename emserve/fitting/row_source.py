@@ -1,0 +1,85 @@
+"""Independent rows, fetched a chunk at a time into a bounded cache."""
+
+import threading
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from emserve.em.arrays import Array
+from emserve.em.data import Rows
+from emserve.families.encoding import Encoder
+from emserve.families.layout import Layout
+from emserve.fitting.grouping import GroupedSource
+from emserve.fitting.scratch import scratch_array
+from emserve.fitting.source import Source, spread_over
+from emserve.tables.source import row_group_rows
+from emserve.tables.table import Table
+
+CACHE_BYTES = 16 * 2**30
+
+
+def open_source(
+    table: Table, layout: Layout, unit: str, training: bool, folder: Path | None = None
+) -> Source:
+    encoder = Encoder(layout, training)
+    return RowSource(table, encoder, folder) if unit == "row" else GroupedSource(table, encoder, unit, folder)
+
+
+class RowSource(Source):
+    def __init__(self, table: Table, encoder: Encoder, folder: Path | None) -> None:
+        self.n_rows, self.encoder = table.n_rows, encoder
+        self._table, self._folder = table, folder
+        self._names = encoder.layout.inputs(encoder.training)
+        self._chunk_rows = min(row_group_rows(len(table.names)), table.n_rows)
+        self._places: dict[int, int] = {}  # chunk → its place in the cache
+        self._overflow: tuple[int, Array] | None = None  # the latest chunk that the cache had no room for
+        self._lock = threading.Lock()
+
+    def edges(self, block_rows: int) -> Array:
+        # Both sizes are powers of two, so a block never spans two chunks.
+        return np.append(np.arange(0, self.n_rows, min(block_rows, self._chunk_rows)), self.n_rows)
+
+    def rows(self, start: int, stop: int) -> Rows:
+        chunk, offset = divmod(start, self._chunk_rows)
+        with self._lock:
+            layers = self._chunk(chunk)
+        return self.unstack(layers[:, offset : offset + stop - start])
+
+    @cached_property
+    def _cache(self) -> Array:
+        # Rows of a power-of-two length would all compete for the same sets of the processor's cache.
+        shape = (self.n_layers, self._chunk_rows + 8)
+        count = min(-(-self.n_rows // self._chunk_rows), CACHE_BYTES // (8 * shape[0] * shape[1]))
+        try:
+            return scratch_array((count, *shape), self._folder)
+        except OSError:  # no room on the disk: slower, but every pass can fetch the rows again
+            return np.empty((0, *shape))
+
+    def _chunk(self, chunk: int) -> Array:
+        if chunk in self._places:
+            return self._cache[self._places[chunk]]
+        if self._overflow and self._overflow[0] == chunk:
+            return self._overflow[1]
+        start = chunk * self._chunk_rows
+        rows = self.encoder.encode(self._table.read(self._names, start, start + self._chunk_rows), start)
+        # Passes go round in order, so evicting an old chunk would only make the next pass miss it.
+        has_room = len(self._places) < len(self._cache)
+        layers = self._cache[len(self._places)] if has_room else np.empty(self._cache.shape[1:])
+        self.stack(rows, layers[:, : len(rows)])
+        if has_room:
+            self._places[chunk] = len(self._places)
+        else:
+            self._overflow = chunk, layers
+        return layers
+
+    @cached_property
+    def _sample(self) -> Rows:
+        return self.encoder.encode(self._table.sample(self._names))
+
+    def sample(self, n_rows: int, windows: int) -> Rows:
+        rows = self._sample
+        if n_rows >= len(rows):
+            return rows
+        chosen = rows.select(spread_over(len(rows), n_rows))
+        return Rows(np.ascontiguousarray(chosen.values), chosen.weights, chosen.labels, chosen.log_jacobian)

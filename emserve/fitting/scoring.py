@@ -1,0 +1,120 @@
+"""Runs a function of a fitted model over any table, block by block, and gives its results in the table's order."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from emserve.em import arrays
+from emserve.em.arrays import Array
+from emserve.em.data import Rows
+from emserve.em.family import Family
+from emserve.errors import InvalidRequest, Notice
+from emserve.families.encoding import Encoder
+from emserve.families.layout import Layout
+from emserve.fitting.grouping import GroupedSource
+from emserve.fitting.scratch import scratch_array
+from emserve.tables.columns import quoted
+from emserve.tables.table import Table
+
+Fields = dict[str, Array]
+NUMBERS_PER_PIECE = 2**20
+
+
+class Scoring:
+    def __init__(self, family: Family, layout: Layout, table: Table, training: bool = False) -> None:
+        if layout.single_sequence and layout.group_column not in table.names:
+            layout = replace(layout, group_column=None)
+        if table.n_rows == 1 and layout.time_column not in table.names:
+            layout = replace(layout, time_column=None)
+        self._family, self._table = family, table
+        self._names = [
+            name for name in layout.inputs(training) if name in table.names or name not in layout.optional
+        ]
+        table.places([*self._names, *layout.keys])
+        table.refuse_strays([*self._names, *layout.keys], layout.missing_codes)
+        self._encoder = Encoder(layout, training)
+        self.groups = None if family.unit == "row" else GroupedSource(table, self._encoder, family.unit, None)
+        self._carried: Fields = {}
+
+    def carry_on(self, sequences: dict[str, Any]) -> None:
+        """Start each sequence from the stored end of the training sequence of its name."""
+        assert self.groups is not None
+        names = self.groups.names
+        if len(names) == 1 and None in (names[0], sequences["names"][0]):
+            places = np.zeros(1, dtype=int)
+        else:
+            known = {name: place for place, name in enumerate(sequences["names"])}
+            places = np.array([known.get(name, -1) for name in names])
+        for name, states in sequences["states"].items():
+            self._carried[name] = np.array([states[place] for place in places])
+            self._carried[name][places < 0] = np.nan
+        if len(new := np.flatnonzero(places < 0)):
+            detail = (
+                f"{len(new):,} of the sequences, such as {quoted(str(names[new[0]]))}, were not in the training "
+                "data, so they start afresh."
+            )
+            self.groups.notices.append(Notice("new_sequence", detail))
+
+    def notices(self) -> list[Notice]:
+        """Complete once every block has been through."""
+        return [*(self.groups.notices if self.groups else ()), *self._encoder.notices()]
+
+    def apply(
+        self, function: Callable[[Rows], Fields], per_unit: bool = False
+    ) -> Iterator[tuple[slice, Fields]]:
+        """Pieces of the result, each with its stretch of the table's rows, or with `per_unit` of its units."""
+        quiet = np.errstate(all="ignore")(function)
+        return self._over_groups(self.groups, quiet, per_unit) if self.groups else self._over_rows(quiet)
+
+    def _over_rows(self, function: Callable[[Rows], Fields]) -> Iterator[tuple[slice, Fields]]:
+        first, size = 0, self._family.block_rows
+        for batch in self._table.batches(self._names or self._table.names[:1]):
+            starts = range(0, batch.num_rows, size)
+            fields = [
+                function(self._encoder.encode(batch.slice(start, size), first + start)) for start in starts
+            ]
+            yield slice(first, first + batch.num_rows), arrays.join(fields)
+            first += batch.num_rows
+
+    def _over_groups(
+        self, groups: GroupedSource, function: Callable[[Rows], Fields], per_unit: bool
+    ) -> Iterator[tuple[slice, Fields]]:
+        count, fields = len(groups.names) if per_unit else groups.n_rows, {}
+        for start, stop in pairwise(groups.edges(self._family.block_rows)):
+            units = groups.units_of(start, stop)
+            rows = replace(groups.rows(start, stop), carried=arrays.take(self._carried, units))
+            for name, value in function(rows).items():
+                if name not in fields:
+                    fields[name] = scratch_array((count, *value.shape[1:]), None, value.dtype)
+                fields[name][units if per_unit else groups.input_rows[start:stop]] = value
+        size = max(NUMBERS_PER_PIECE // sum(value[0].size for value in fields.values()), 1)
+        for first in range(0, count, size):
+            stretch = slice(first, min(first + size, count))
+            yield stretch, arrays.take(fields, stretch)
+
+    def kept(self, names: Sequence[str], stretch: slice) -> pa.StructArray:
+        """Input columns beside a piece of the result. An item takes the cells of its first row."""
+        if self.groups and self._family.unit == "item":
+            rows = self.groups.first_input_rows(stretch)
+            cells = self._table.read(names, rows[0], rows[-1] + 1).take(rows - rows[0])
+        else:
+            cells = self._table.read(names, stretch.start, stretch.stop)
+        return pa.StructArray.from_arrays([column.combine_chunks() for column in cells.columns], names)
+
+
+def check_continuation(family: Family, layout: Layout, resume: bool | None) -> None:
+    if resume and family.unit != "sequence":
+        raise InvalidRequest(
+            "unsupported", "Only sequence families can continue. Leave it out.", field="continue"
+        )
+    if resume is None and layout.single_sequence:
+        raise InvalidRequest(
+            "continue_required",
+            'The fit had one sequence. Say "continue": true if these rows follow its last row, or false if they '
+            "begin a new sequence.",
+            field="continue",
+        )

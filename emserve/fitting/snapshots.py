@@ -1,0 +1,34 @@
+"""A snapshot is a header that names its candidate's size and structure, then the flat parameters as float64."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from emserve.em.selection import Choice
+from emserve.em.slots import permute, unflatten
+from emserve.fitting.model import Model
+from emserve.fitting.plan import Plan
+
+BYTES_PER_RUN = 16 * 2**20
+FEWEST_SNAPSHOTS = 4
+_HEADER = struct.Struct("<II")
+
+
+def snapshot_header(plan: Plan, choice: Choice) -> bytes:
+    return _HEADER.pack(choice.k, plan.grid.structures.index(choice.structure))
+
+
+def snapshot_stride(iteration: int, n_numbers: int) -> int:
+    """The power of two that thins a run's snapshots so far to within the budget."""
+    return 1 << (iteration // max(BYTES_PER_RUN // (8 * n_numbers), FEWEST_SNAPSHOTS)).bit_length()
+
+
+def snapshot_parameters(plan: Plan, snapshot: bytes, model: Model | None) -> dict[str, Any]:
+    """As users see them. With the run's finished model, components come in that model's order."""
+    k, structure = _HEADER.unpack_from(snapshot)
+    family = plan.build(Choice(k, plan.grid.structures[structure]))
+    parameters = unflatten(family.slots, np.frombuffer(snapshot, "<f8", offset=_HEADER.size)[None])
+    if model is not None:
+        parameters = permute(family.slots, parameters, np.array(model.document["order"]))
+    return family.export(parameters)

@@ -1,0 +1,58 @@
+"""A table as encoded rows, cut into blocks of whole units."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from emserve.em.arrays import Array
+from emserve.em.data import Rows
+from emserve.families.encoding import Encoder
+
+
+class Source(ABC):
+    n_rows: int
+    encoder: Encoder
+    names: Sequence[str | None] = ()  # of the sequences or items
+
+    @abstractmethod
+    def edges(self, block_rows: int) -> Array:
+        """The first row of each block, then the end."""
+
+    @abstractmethod
+    def rows(self, start: int, stop: int) -> Rows:
+        """One block. Safe to call from several threads."""
+
+    @abstractmethod
+    def sample(self, n_rows: int, windows: int) -> Rows:
+        """About that many rows, the same each time; all of them, in order, if there are no more."""
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.encoder.layout.variables) + 3
+
+    def stack(self, rows: Rows, layers: Array) -> None:
+        """Write rows into one array [n_layers, n]: the values, then weights, labels and log-Jacobians."""
+        d = len(rows.values)
+        layers[:d], layers[d] = rows.values, rows.weights
+        if rows.labels is not None:
+            layers[d + 1] = rows.labels
+        if rows.log_jacobian is not None:
+            layers[d + 2] = rows.log_jacobian
+
+    def unstack(self, layers: Array, lengths: Array | None = None) -> Rows:
+        layout, d = self.encoder.layout, len(layers) - 3
+        labelled = self.encoder.training and layout.label_column is not None
+        transformed = any(variable.transform for variable in layout.variables)
+        return Rows(
+            layers[:d],
+            layers[d],
+            layers[d + 1] if labelled else None,
+            layers[d + 2] if transformed else None,
+            lengths,
+        )
+
+
+def spread_over(n: int, count: int) -> Array:
+    """`count` of n places in ascending order, the same each time."""
+    return np.sort(np.random.default_rng(0).permutation(n)[:count])

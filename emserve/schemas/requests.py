@@ -1,0 +1,102 @@
+"""Request bodies."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from emserve.families.registry import DEFAULT_FAMILY, AnyModel
+from emserve.schemas.base import Body, Count, Names, Seed
+
+ShortText = Annotated[str, Field(max_length=500, pattern=r"^[^\x00]*$")]
+
+
+class Data(Body):
+    """A stored data set, or rows sent inline: lists of cells, or objects keyed by column."""
+
+    dataset_id: ShortText | None = None
+    columns: Names | None = None
+    rows: list[Any] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.dataset_id is None) == (self.rows is None):
+            raise ValueError("give either dataset_id or rows")
+        if self.dataset_id is not None and self.columns is not None:
+            raise ValueError("columns names inline rows; choose a data set's columns in model.columns")
+        return self
+
+
+class Init(Body):
+    """Where to start: some or all of the family's parameters, or those of a succeeded fit."""
+
+    parameters: dict[str, Any] | None = None
+    fit_id: ShortText | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.parameters is None) == (self.fit_id is None):
+            raise ValueError("give either parameters or fit_id")
+        return self
+
+
+class Options(Body):
+    """How to search for the optimum."""
+
+    seed: Seed = 0
+    n_starts: Count | None = None
+    """Default: chosen from the size of the job. 1 is one plain run, with no further search."""
+    max_iter: Count = 1000
+    tol: float = Field(1e-8, ge=0)
+    """Bounds the estimated log-likelihood per row still to be gained. 0 runs exactly `max_iter`."""
+    accelerate: bool = True
+    """False is textbook EM: one E-step and one M-step an iteration."""
+    init: Init | None = None
+    fixed: Names = []
+    """Parameters held at their `init` values."""
+    criterion: Literal["bic", "aic", "icl"] = "bic"
+    max_seconds: float | None = Field(None, gt=0)
+    """Computing time after which the fit ends with the best so far."""
+    threads: Annotated[Count, Field(le=256)] | None = None
+    shards: Annotated[Count, Field(le=1024)] | None = None
+    """Workers that share each E-step. Neither this nor `threads` changes the result."""
+    bootstrap: Annotated[int, Field(ge=2, le=2**31 - 1)] | None = None
+    """Number of replicates behind `standard_errors` and `intervals`."""
+
+
+class FitRequest(Body):
+    """A table and a model to fit to it. Only `data` is required."""
+
+    name: ShortText | None = None
+    metadata: dict[ShortText, ShortText] = Field({}, max_length=50)
+    data: Data
+    model: AnyModel | None = None
+    options: Options = Options()
+    webhook_url: Annotated[str, Field(max_length=2000)] | None = None
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _default_family(cls, model: Any) -> Any:
+        return {"family": DEFAULT_FAMILY, **model} if isinstance(model, dict) else model
+
+
+class PredictRequest(Body):
+    """Rows to score, or to fill."""
+
+    data: Data
+    resume: bool | None = Field(None, alias="continue")
+    """Sequence families: true carries on from the end of the training sequence of the same name."""
+
+
+class SampleRequest(Body):
+    n: Count
+    seed: Seed = 0
+
+
+class ForecastRequest(Body):
+    """Steps to forecast after the training data, or after `data`."""
+
+    steps: Count
+    data: Data | None = None
+    resume: bool | None = Field(None, alias="continue")
+    coverage: float = Field(0.95, gt=0, lt=1)
+    """The probability that each interval holds."""

@@ -1,0 +1,113 @@
+"""Fits run in this process, through the same planning and rounds as a worker's."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from emserve.fitting.fitter import Fitter
+from emserve.fitting.model import Model
+from emserve.fitting.packing import pack, unpack
+from emserve.fitting.plan import Plan
+from emserve.fitting.planning import plan_fit
+from emserve.fitting.records import Records
+from emserve.fitting.snapshots import snapshot_parameters
+from emserve.limits import Limits
+from emserve.schemas.requests import FitRequest
+from emserve.tables.datasets import read_file
+from emserve.tables.options import ReadOptions
+from emserve.tables.table import MemoryTable, Table
+from emserve.tables.writing import json_columns
+
+
+def table_of(data):
+    """From a table, a file's path, a dict of columns, or an array [n, d] whose columns become x0, x1, …"""
+    if isinstance(data, Table):
+        return data
+    if isinstance(data, np.ndarray):
+        data = {f"x{j}": column for j, column in enumerate(data.T)}
+    if isinstance(data, dict):
+        return MemoryTable(
+            pa.table({name: pa.array(cells, from_pandas=True) for name, cells in data.items()})
+        )
+    return read_file(data, ReadOptions(), Limits())
+
+
+def plan(data, model=None, warm_start=None, **options):
+    request = FitRequest.model_validate({"data": {"dataset_id": "ds"}, "model": model, "options": options})
+    return Plan.model_validate_json(plan_fit(request, table_of(data), Limits(), warm_start).model_dump_json())
+
+
+@dataclass
+class Fitted:
+    plan: Plan
+    table: Table
+    result: dict
+    warnings: dict  # code → detail
+    run: int
+    candidate: int
+    records: Records
+
+    @cached_property
+    def model(self):
+        (entry,) = [entry for entry in self.records.candidates if entry["candidate"] == self.candidate]
+        return Model(orjson.loads(orjson.dumps(entry["document"])))
+
+    @property
+    def parameters(self):
+        return self.result["parameters"]
+
+    @property
+    def log_likelihood(self):
+        return self.result["log_likelihood"]
+
+    @property
+    def trace(self):
+        return [row for row in self.records.iterations if row["run"] == self.run]
+
+    @property
+    def initial_log_likelihood(self):
+        return next(run["initial_log_likelihood"] for run in self.records.runs if run["run"] == self.run)
+
+    def snapshot(self, iteration):
+        (found,) = [s for s in self.records.snapshots if (s["run"], s["iteration"]) == (self.run, iteration)]
+        return snapshot_parameters(self.plan, found["parameters"], self.model)
+
+    def predict(self, data=None, **arguments):
+        """The fields as lists, and "warnings". Without data: of the training rows."""
+        table = self.table if data is None else table_of(data)
+        predictions = self.model.predict(table, training=data is None, **arguments)
+        return {**json_columns(predictions.batches), "warnings": predictions.warnings}
+
+
+def fit(data, model=None, warm_start=None, workers=1, through_bytes=False, **options):
+    """`through_bytes` saves and reloads the state, and every part and result, at each round."""
+    table = table_of(data)
+    planned, records = plan(table, model, warm_start, **options), Records()
+    carry = (lambda value: unpack(pack(value))) if through_bytes else (lambda value: value)
+    with Fitter(planned, table, None, threads=1) as fitter:
+        state = fitter.begin()
+        while parts := fitter.next_parts(state, workers):
+            state, written = fitter.reduce(
+                carry(state), [carry(fitter.compute(carry(part))) for part in parts]
+            )
+            fitter.progress(state)
+            records += written
+        outcome = fitter.outcome(state)
+    warnings = {notice.code: notice.detail for notice in [*planned.warnings, *outcome.warnings]}
+    return Fitted(planned, table, outcome.result, warnings, outcome.run, outcome.candidate, records)
+
+
+def assert_bound(fitted):
+    """ℓ(t-1) ≤ ELBO(t) ≤ ℓ(t) on every stored row of every run, with no row missing."""
+    for run in fitted.records.runs:
+        rows = [row for row in fitted.records.iterations if row["run"] == run["run"]]
+        assert [row["iteration"] for row in rows] == list(range(1, run["n_iterations"] + 1))
+        before = run["initial_log_likelihood"]
+        for row in rows:
+            slack = 1e-9 * (1 + abs(row["log_likelihood"]) + abs(row["entropy"]))
+            assert before - slack <= row["elbo"] <= row["log_likelihood"] + slack
+            before = row["log_likelihood"]
+    assert fitted.result["monotone"]
