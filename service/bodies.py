@@ -14,6 +14,8 @@ from service.problems import invalid_fields
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
+# SQLAlchemy's column names are of a subclass of str, which orjson counts as another type.
+_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_UTC_Z | orjson.OPT_NON_STR_KEYS
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
@@ -54,7 +56,7 @@ def validate(document: Any, schema: type[Schema]) -> Schema:
     try:
         return schema.model_validate(document)
     except ValidationError as error:
-        faults = error.errors(include_url=False, include_context=False, include_input=False)
+        faults = error.errors(include_url=False, include_input=False)
         raise invalid_fields(faults, document) from None
 
 
@@ -69,7 +71,7 @@ def _depth(body: bytes) -> int:
 
 def encode(document: Any) -> bytes:
     """JSON with times in UTC, and null for NaN and infinity."""
-    return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_UTC_Z)
+    return orjson.dumps(document, option=_OPTIONS)
 
 
 def reply(document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

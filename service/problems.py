@@ -68,6 +68,8 @@ def _message(fault: Mapping[str, Any]) -> str:
             return "unknown field; check its spelling and place, or leave it out"
         case "missing":
             return "this field is required"
+        case "union_tag_invalid":
+            return "{discriminator} is {tag!r}, which is none of {expected_tags}".format_map(fault["ctx"])
         case "model_type" | "model_attributes_type" | "dict_type":
             return "should be a JSON object"
     return fault["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")

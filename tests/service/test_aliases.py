@@ -1,0 +1,79 @@
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from tests.servers import free_port
+from tests.service.helpers import ONE_ROW, problem, quick_request
+
+
+def point(stack, name, fit_id):
+    return stack.http.put(f"/v1/aliases/{name}", json={"fit_id": fit_id})
+
+
+def test_an_alias_names_and_protects_its_fit(service):
+    fit, name = service.fit(quick_request()), secrets.token_hex()
+    alias = point(service, name, fit["id"]).json()
+    assert (alias["name"], alias["fit_id"]) == (name, fit["id"])
+    assert alias in service.items("/v1/aliases")
+    for part in (
+        "",
+        "/iterations",
+        "/runs",
+        "/candidates",
+        "/parameters",
+        "/summary",
+        "/predictions",
+        "/export",
+    ):
+        assert service.get(f"/v1/fits/{name}{part}") == service.get(f"/v1/fits/{fit['id']}{part}")
+    for reference in (name, fit["id"]):
+        assert name in problem(service.http.delete(f"/v1/fits/{reference}"), 409)["detail"]
+    assert service.http.delete(f"/v1/aliases/{name}").status_code == 204
+    problem(service.http.delete(f"/v1/aliases/{name}"), 404)
+    problem(service.http.get(f"/v1/fits/{name}"), 404)
+    assert service.http.delete(f"/v1/fits/{fit['id']}").status_code == 204
+
+
+def test_only_a_succeeded_fit_gets_an_alias(service, running):
+    problem(point(service, "early", running), 409, "fit_not_succeeded")
+    problem(point(service, "early", "fit_unknown"), 404)
+
+
+@pytest.mark.parametrize("name", ["fit_1", "two words", "-x", "x" * 101, "line%0A"])
+def test_a_name_that_could_mislead_is_422(api, geyser, name):
+    problem(point(api, name, geyser["id"]), 422, "invalid_alias")
+
+
+def test_an_alias_of_an_alias_stays_when_the_first_moves(api, geyser, sweep):
+    point(api, "staging", geyser["id"])
+    point(api, "production", "staging")
+    point(api, "staging", sweep["id"])
+    assert api.get("/v1/fits/production")["id"] == geyser["id"]
+    first = api.get("/v1/aliases", limit=1)
+    assert first["items"] + api.get("/v1/aliases", cursor=first["next_cursor"])["items"] == api.items(
+        "/v1/aliases"
+    )
+
+
+def test_another_api_process_sees_each_move_at_once_and_never_a_gap(service):
+    port = free_port()
+    process = service.spawn("api", "--port", port)
+    fit_ids = [service.fit(quick_request())["id"] for _ in range(2)]
+    try:
+        with httpx.Client(transport=httpx.HTTPTransport(retries=8)) as other, ThreadPoolExecutor() as pool:
+
+            def answering_fit():
+                return other.post(f"http://127.0.0.1:{port}/v1/fits/live/predict", json=ONE_ROW).json()[
+                    "fit_id"
+                ]
+
+            for fit_id in fit_ids * 10:
+                point(service, "live", fit_id).raise_for_status()
+                assert answering_fit() == fit_id
+                meanwhile = pool.submit(answering_fit)
+                point(service, "live", fit_ids[0])
+                assert meanwhile.result() in fit_ids
+    finally:
+        service.kill(process)

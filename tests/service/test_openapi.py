@@ -1,0 +1,86 @@
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import jsonschema
+
+from tests.service.helpers import FAITHFUL, quick_request
+from tests.stack import EMSERVE
+
+SCHEMATHESIS = Path(EMSERVE).with_name("schemathesis")
+CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+
+
+def examples(schema, path):
+    content = schema["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+    return {name: example["value"] for name, example in content["examples"].items()}
+
+
+def test_docs_load_from_this_service_alone(api):
+    addresses = re.findall(r"""(?:href=|src=|url: )["']([^"']+)""", api.http.get("/docs").text)
+    assert len(addresses) >= 3
+    for address in addresses:
+        assert re.match(r"/\w", address)
+        assert api.http.get(address).status_code == 200
+
+
+def test_the_examples_work_one_after_another(api):
+    schema = api.get("/openapi.json")
+    api.upload(schema["paths"]["/v1/datasets"]["post"]["requestBody"]["content"]["text/csv"]["example"])
+    fit = api.fit(examples(schema, "/v1/fits")["geyser"])
+    for action in ("predict", "impute", "sample"):
+        for body in examples(schema, f"/v1/fits/{{fit_id}}/{action}").values():
+            assert api.http.post(f"/v1/fits/{fit['id']}/{action}", json=body).status_code == 200
+
+
+def test_each_familys_example_fits_its_schema_and_succeeds(api):
+    shown = examples(api.get("/openapi.json"), "/v1/fits")
+    families = api.items("/v1/families")
+    assert families
+    for family in families:
+        assert shown[family["family"]] == family["example"]
+        jsonschema.validate(family["example"]["model"], family["schema"])
+        assert api.fit(family["example"])["result"]["model"]["family"] == family["family"]
+
+
+def test_the_manual_lists_every_route(api):
+    manual = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    for path, methods in api.get("/openapi.json")["paths"].items():
+        for method in methods:
+            assert f"`{method.upper()} {re.sub(r'{.+_id}', '{id}', path)}`" in manual
+
+
+def with_real_ids(schema, fit):
+    """Made-up ids would get no further than a 404."""
+    real = {
+        "fit_id": [fit["id"]],
+        "dataset_id": [fit["dataset_id"]],
+        "candidate": [0, 1],
+        "wait": [0, 0.001],
+    }
+    for operation in (each for methods in schema["paths"].values() for each in methods.values()):
+        for parameter in operation.get("parameters", []):
+            if values := real.get(parameter["name"]):
+                parameter["schema"] = {"enum": values}
+    for model, field in [("Data", "dataset_id"), ("Init", "fit_id"), ("AliasRequest", "fit_id")]:
+        schema["components"]["schemas"][model]["properties"][field] = {"enum": real[field]}
+    return schema
+
+
+def test_generated_requests_get_no_5xx_and_no_reply_off_its_schema(make_stack):
+    stack = make_stack().start()
+    request = quick_request(data={"dataset_id": stack.upload(FAITHFUL)["id"]})
+    fit = stack.fit(request)
+    stack.kill(stack.workers[0])
+    # The alias keeps the fit from being deleted, and the queued fit its data set.
+    stack.http.put("/v1/aliases/kept-from-deletion", json={"fit_id": fit["id"]})
+    stack.submit(request)
+    schema = stack.folder / "openapi.json"
+    schema.write_text(json.dumps(with_real_ids(stack.get("/openapi.json"), fit)))
+    command = [SCHEMATHESIS, "run", schema, "--url", stack.url, "--checks", CHECKS, "--seed", "1"]
+    command += ["--phases", "examples,fuzzing", "--max-examples", "20", "--suppress-health-check", "all"]
+    command += ["--generation-database", "none", "--no-color"]
+    run = subprocess.run(command, cwd=stack.folder, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-2000:]
+    assert '"status": 500' not in stack.log()
