@@ -12,6 +12,10 @@ def to_coordinates(slots: Slots, parameters: Parameters) -> Parameters:
     return {name: _to_coordinates(slots[name], value) for name, value in parameters.items()}
 
 
+def from_coordinates(slots: Slots, coordinates: Parameters) -> Parameters:
+    return {name: _from_coordinates(slots[name], value) for name, value in coordinates.items()}
+
+
 def _to_coordinates(slot: Slot, value: Array) -> Array:
     if slot.geometry == "positive":
         return np.log(value) / 2
@@ -47,4 +51,4 @@ def extrapolate(slots: Slots, path: tuple[Array, Array, Array], reach: Array) ->
     wanted = np.sqrt((step**2).sum(axis=1) / (bend**2).sum(axis=1))
     length = np.minimum(wanted, reach)[:, None]
     leap = unflatten(slots, first + 2 * length * step + length**2 * bend)
-    return flatten(slots, {name: _from_coordinates(slots[name], leap[name]) for name in slots}), wanted
+    return flatten(slots, from_coordinates(slots, leap)), wanted

@@ -127,7 +127,7 @@ class Passes:
         def leaf(number: int) -> Subtree:
             check()
             batches = list(islice(results, n_batches))
-            totals = [batch.pop("totals", {}) for batch in batches][0]
+            totals, *_ = [batch.pop("totals", {}) for batch in batches]
             return Subtree(number, 1, {**arrays.join(batches), **totals})
 
         return summation.merge(map(leaf, numbers))

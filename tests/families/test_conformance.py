@@ -1,0 +1,242 @@
+"""What every family must satisfy."""
+
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from emserve.em import arrays
+from emserve.em.acceleration import from_coordinates, to_coordinates
+from emserve.em.family import Start
+from emserve.em.selection import Choice
+from emserve.em.slots import flatten, unflatten
+from emserve.families.registry import FAMILIES
+from emserve.fitting.passes import make_block, used_rows
+from emserve.fitting.row_source import open_source
+from emserve.tables.table import MemoryTable
+from tests import engine
+from tests.families.case import all_cases
+
+CASES = {case.name: case for case in all_cases()}
+FEW_STARTS = 6
+
+every_case = pytest.mark.parametrize("name", CASES)
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    with np.errstate(all="ignore"):
+        yield
+
+
+def fit(name, data=None, model=None, **options):
+    case = CASES[name]
+    return engine.fit(case.columns() if data is None else data, model or case.model, **case.options | options)
+
+
+@cache
+def fitted(name):
+    return fit(name, n_starts=FEW_STARTS)
+
+
+def from_result(name):
+    return {"init": {"parameters": fitted(name).parameters}}
+
+
+@dataclass
+class Bench:
+    """A plan's family and rows, to call its functions directly."""
+
+    plan: object
+    table: object
+
+    def __post_init__(self):
+        grid = self.plan.grid
+        self.family = self.plan.build(Choice(grid.sizes[0], grid.structures[0]))
+        self.source = open_source(self.table, self.plan.layout, self.family.unit, training=True)
+        self.rows = used_rows(self.family, self.source.sample(self.table.n_rows, 1))
+
+    def starts(self, count):
+        family = self.family
+        started = family.start(self.rows, [Start(n, np.random.default_rng(n)) for n in range(count)])
+        given = {name: value.repeat(count, axis=0) for name, value in family.parse(self.plan.init).items()}
+        return family.project({**started, **given})
+
+    def sums(self, parameters, source=None, rows=None):
+        block = make_block(self.family, self.rows if rows is None else rows)
+        return self.family.expect(self.family.prepare(parameters, source or parameters), block.packed)
+
+    def q(self, source, parameters):
+        if self.family.lagged:
+            return self.sums(parameters, source)["lagged_q"]
+        return self.family.expected_log_joint(self.family.collect(source, self.sums(source)), parameters)
+
+
+@cache
+def bench(name):
+    return Bench(fitted(name).plan, fitted(name).table)
+
+
+def test_every_family_has_a_case():
+    assert {case.model["family"] for case in CASES.values()} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_example_request_works(family):
+    request = FAMILIES[family].example_request()
+    columns = dict(zip(request["data"]["columns"], zip(*request["data"]["rows"], strict=True), strict=True))
+    assert engine.fit(columns, request["model"], **request.get("options", {})).result["converged"]
+
+
+@every_case
+def test_the_bound_holds_on_every_row_and_the_fit_converges(name):
+    engine.assert_bound(fitted(name))
+    assert fitted(name).result["converged"]
+    assert fitted(name).trace[-1]["log_likelihood"] == fitted(name).log_likelihood
+    assert fitted(name).snapshot(fitted(name).result["n_iterations"]) == fitted(name).parameters
+
+
+@every_case
+def test_blocks_split_anyhow_give_the_same_sums(name):
+    at = bench(name)
+    parameters = at.starts(2)
+    whole = at.family.collect(parameters, at.sums(parameters))
+    for block_rows in (8, 64):
+        edges = at.source.edges(block_rows)
+        pieces = [at.sums(parameters, rows=at.source.rows(start, stop)) for start, stop in pairwise(edges)]
+        split = at.family.collect(parameters, {key: sum(piece[key] for piece in pieces) for key in pieces[0]})
+        for key, value in whole.items():
+            assert_allclose(split[key], value, rtol=1e-9, atol=1e-9 * abs(value).max(), err_msg=key)
+
+
+@every_case
+def test_a_start_does_not_depend_on_its_batch(name):
+    at = bench(name)
+    family, together = at.family, at.starts(5)
+    alone = arrays.take(together, [3])
+    steps = [family.maximize(family.collect(each, at.sums(each)), each) for each in (together, alone)]
+    assert_allclose(
+        flatten(family.slots, steps[0])[3], flatten(family.slots, steps[1])[0], rtol=1e-9, atol=1e-12
+    )
+
+
+@every_case
+def test_weight_two_is_a_repeat(name):
+    columns, layout = CASES[name].columns(), fitted(name).plan.layout
+    n = fitted(name).table.n_rows
+    rows = np.arange(n)
+    unit = rows if bench(name).family.unit == "row" else np.zeros(n, dtype=int)
+    if layout.group_column:
+        unit = np.unique(columns[layout.group_column], return_inverse=True)[1]
+    weights = np.resize([2, 1, 3, 0], unit.max() + 1)[unit]
+    copies = [rows[weights > copy] for copy in range(3)]
+    repeated = {key: [list(cells)[row] for row in np.concatenate(copies)] for key, cells in columns.items()}
+    model = fitted(name).result["model"]
+    repeated_model = dict(model)
+    if bench(name).family.unit != "row":
+        group = layout.group_column or "copy"
+        repeated[group] = [f"{copy}-{unit[row]}" for copy, chosen in enumerate(copies) for row in chosen]
+        if not layout.group_column:
+            pytest.skip("one sequence has no weights")
+    options = {**from_result(name), "accelerate": False, "tol": 0, "max_iter": 3}
+    weighted = fit(name, {**columns, "w": weights}, {**model, "weight_column": "w"}, **options)
+    plain = fit(name, repeated, repeated_model, **options)
+    for key in ("log_likelihood", "bic"):
+        assert weighted.result[key] == pytest.approx(plain.result[key], rel=1e-9)
+    assert weighted.trace[-1]["entropy"] == pytest.approx(plain.trace[-1]["entropy"], rel=1e-7, abs=1e-7)
+
+
+@every_case
+def test_the_m_step_never_lowers_q(name):
+    at = bench(name)
+    family, current = at.family, at.starts(12)
+    for _ in range(4):
+        statistics = family.collect(current, at.sums(current))
+        following = family.maximize(statistics, current)
+        before, after = (family.expected_log_joint(statistics, each) for each in (current, following))
+        assert (after >= before - 1e-10 * abs(before)).all()
+        current = following
+
+
+@every_case
+def test_q_and_the_likelihood_have_the_same_gradient(name):
+    at = bench(name)
+    slots, here = at.family.slots, arrays.take(at.starts(4), [3])
+    centre = flatten(slots, to_coordinates(slots, here))
+    directions = np.random.default_rng(0).normal(size=(5, centre.size)) * np.minimum(abs(centre), 1)
+    moved = from_coordinates(slots, unflatten(slots, centre + 1e-5 * np.r_[directions, -directions]))
+    source = {key: value.repeat(10, axis=0) for key, value in here.items()}
+    slopes = [
+        (value[:5] - value[5:]) / 2e-5 for value in (at.q(source, moved), at.sums(moved)["log_likelihood"])
+    ]
+    assert abs(slopes[0]).max() > 0.01
+    assert_allclose(*slopes, rtol=1e-4, atol=1e-4 * abs(slopes[1]).max())
+
+
+@every_case
+def test_fitting_a_sample_recovers_the_parameters(name):
+    case, truth = CASES[name], fitted(name)
+    if case.simulate:
+        sample = case.simulate(truth, case.recovery_rows)
+    else:
+        sample = MemoryTable(truth.model.sample(case.recovery_rows, seed=1))
+        assert sample.n_rows == case.recovery_rows
+    model = {
+        key: value
+        for key, value in truth.result["model"].items()
+        if key not in ("sequence_column", "time_column")
+    }
+    refit = fit(name, sample, model, n_starts=2, tol=1e-6)
+    family = refit.plan.build(Choice(refit.plan.grid.sizes[0], refit.plan.grid.structures[0]))
+    wanted = family.parse(truth.parameters)
+
+    def distance(parameters):
+        if case.identified:
+            pairs = zip(case.identified(parameters), case.identified(truth.parameters), strict=True)
+            return max(abs(np.subtract(*pair)).max() for pair in pairs)
+        found = family.align(family.parse(parameters), wanted)
+        ours, theirs = (flatten(family.slots, to_coordinates(family.slots, each)) for each in (found, wanted))
+        return abs(ours - theirs).max()
+
+    assert distance(refit.parameters) < case.recovery_tolerance
+    # The test would be empty if a guess, with no climbing, passed it too.
+    guesses = Bench(refit.plan, refit.table).starts(3)
+    assert max(distance(family.export(arrays.take(guesses, [n]))) for n in range(3)) > case.recovery_tolerance
+
+
+@every_case
+def test_stored_parameters_reload_unchanged(name):
+    family, result = bench(name).family, fitted(name)
+    parsed = family.parse(result.parameters)
+    again = family.parse(family.export(parsed))
+    assert_allclose(flatten(family.slots, again), flatten(family.slots, parsed), rtol=1e-9, atol=1e-12)
+    restarted = fit(name, **from_result(name))
+    assert restarted.initial_log_likelihood == pytest.approx(result.log_likelihood, rel=1e-10)
+    assert restarted.log_likelihood == pytest.approx(result.log_likelihood, abs=1e-3)
+    assert restarted.result["n_starts"] == 1
+    assert "components_moved" not in restarted.warnings
+
+
+@every_case
+def test_the_training_rows_log_densities_sum_to_the_likelihood(name):
+    densities = [density or 0 for density in fitted(name).predict()["log_density"]]
+    assert sum(densities) == pytest.approx(fitted(name).log_likelihood, rel=1e-9)
+
+
+@every_case
+def test_a_fit_resumed_from_bytes_at_every_round_is_the_same_fit(name, monkeypatch):
+    calm = fitted(name)
+    monkeypatch.setattr("emserve.fitting.fitter.LOCAL_SLICE", 0.005)
+    resumed = fit(name, n_starts=FEW_STARTS, through_bytes=True, threads=2)
+    assert resumed.result == calm.result
+    assert_array_equal([row["elbo"] for row in resumed.trace], [row["elbo"] for row in calm.trace])
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.can_bootstrap])
+def test_the_bootstrap_gives_errors_shaped_like_the_parameters(name):
+    result = fit(name, **from_result(name), bootstrap=6, tol=1e-5).result
+    assert result["replicates"]["succeeded"] >= 3
+    assert result["standard_errors"].keys() == result["intervals"].keys() == result["parameters"].keys()
