@@ -9,7 +9,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from emserve.errors import EmserveError, Forbidden, Unauthorized
 from emserve.settings import Settings
-from emserve.store import keys
 from emserve.store.queries import Project
 from emserve.store.schema import DEFAULT_PROJECT
 from service.backend import Backend, Caller
@@ -60,7 +59,7 @@ class Guard:
 
 async def identify(backend: Backend, request: Request) -> Caller:
     credential = presented_credential(request)
-    keys_are_on, project = await backend.run(keys.look_up, backend.engine, credential.key)
+    keys_are_on, project = await backend.look_up_key(credential.key)
     if not keys_are_on:
         _refuse_unknown_host(request, backend.settings)
         refuse_other_sites(request, backend.settings.cors_origins)
@@ -73,7 +72,7 @@ async def identify(backend: Backend, request: Request) -> Caller:
 
 
 async def is_still_allowed(caller: Caller) -> bool:
-    keys_are_on, project = await caller.backend.run(keys.look_up, caller.backend.engine, caller.key)
+    keys_are_on, project = await caller.backend.look_up_key(caller.key)
     return not keys_are_on or project is not None
 
 

@@ -55,7 +55,8 @@ def create_app() -> FastAPI:
     app.state.backend, app.state.metrics = backend, metrics
     app.openapi = partial(describe, app)  # type: ignore[method-assign]
     answer_with_problems(app)
-    for resource in (datasets, fits, traces, models, aliases, families, operations):
+    # Routes are tried in this order, and predictions are the most frequent and the most pressed for time.
+    for resource in (models, fits, traces, datasets, aliases, families, operations):
         app.include_router(resource.router)
     return app
 

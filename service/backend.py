@@ -10,6 +10,7 @@ from fastapi import Depends, Request
 from emserve.limits import Limits
 from emserve.queue import Queue
 from emserve.settings import Settings
+from emserve.store import keys
 from emserve.store.database import connect
 from emserve.store.queries import Project
 from emserve.tables.storage import Storage
@@ -18,7 +19,8 @@ from service.watcher import Watcher
 
 Value = TypeVar("Value")
 
-BULKY_BYTES = 256 * 1024
+BULKY_BYTES = 64 * 1024
+BULKY_ROWS = 1000
 BULKY_AT_ONCE = 8
 
 
@@ -32,6 +34,14 @@ class Backend:
         self.models = ModelCache()
         self.watcher = Watcher(self.engine)
         self._bulky_turns = CapacityLimiter(BULKY_AT_ONCE)
+        # A SQLite read waits for no writer, and takes less time than a visit to a thread. With a pool of
+        # its own, the event loop waits for no connection either.
+        self._engine_of_loop = connect(settings) if self.engine.dialect.name == "sqlite" else None
+
+    async def look_up_key(self, key: str) -> tuple[bool, str | None]:
+        if self._engine_of_loop:
+            return keys.look_up(self._engine_of_loop, key)
+        return await self.run(keys.look_up, self.engine, key)
 
     async def run(self, work: Callable[..., Value], *arguments: Any, bulky: bool = False) -> Value:
         """Do blocking work on a thread. Bulky work takes turns, to bound memory and spare small requests."""

@@ -1,21 +1,19 @@
-"""JSON bodies: read within limits whatever their Content-Type, and written with orjson."""
+"""JSON bodies, in and out. They are read within limits, whatever their Content-Type."""
 
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
-import orjson
 from fastapi import Request, Response
 from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json, to_json
 
 from emserve.errors import InvalidRequest
 from emserve.limits import Limits
-from service.problems import invalid_fields
+from service.problems import invalid_body
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
-# SQLAlchemy's column names are of a subclass of str, which orjson counts as another type.
-_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_UTC_Z | orjson.OPT_NON_STR_KEYS
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
@@ -42,13 +40,11 @@ def parse(body: bytes, schema: type[Schema], limits: Limits) -> Schema:
     if body.count(b"[") + body.count(b"{") > limits.max_json_depth:
         limits.enforce("max_json_depth", _depth(body), "The depth of the JSON body", "Nest it less deeply")
     try:
-        document = orjson.loads(body or b"{}")
-    except orjson.JSONDecodeError as error:
-        raise InvalidRequest(
-            "invalid_json",
-            f"The body is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. "
-            "JSON has no NaN or Infinity: write a missing value as null.",
-        ) from None
+        # This parser keeps every digit of a long identifier. It lets NaN and Infinity through,
+        # so that they are refused later by column and row.
+        document = from_json(body or b"{}")
+    except ValueError as error:
+        raise InvalidRequest("invalid_json", f"The body is not valid JSON in UTF-8: {error}.") from None
     return validate(document, schema)
 
 
@@ -56,8 +52,7 @@ def validate(document: Any, schema: type[Schema]) -> Schema:
     try:
         return schema.model_validate(document)
     except ValidationError as error:
-        faults = error.errors(include_url=False, include_input=False)
-        raise invalid_fields(faults, document) from None
+        raise invalid_body(error, document) from None
 
 
 def _depth(body: bytes) -> int:
@@ -70,8 +65,8 @@ def _depth(body: bytes) -> int:
 
 
 def encode(document: Any) -> bytes:
-    """JSON with times in UTC, and null for NaN and infinity."""
-    return orjson.dumps(document, option=_OPTIONS)
+    """JSON with null for NaN and infinity. It takes times, dataclasses and numpy values too."""
+    return to_json(document, inf_nan_mode="null", fallback=lambda array: array.tolist())
 
 
 def reply(document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

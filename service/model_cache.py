@@ -5,10 +5,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import orjson
-
 from emserve.fitting.model import Model
 from emserve.limits import MIB
+from service.bodies import encode
 
 MOST_BYTES = 32 * MIB  # of documents as JSON; in memory they take a few times that
 LEAST_BYTES = 32 * 1024  # what each model counts for at least, which bounds their number too
@@ -28,7 +27,7 @@ class ModelCache:
                 self._entries.move_to_end(key)
                 return self._entries[key][0]
         document = read_document()
-        model, size = Model(document), max(len(orjson.dumps(document)), LEAST_BYTES)
+        model, size = Model(document), max(len(encode(document)), LEAST_BYTES)
         with self._lock:
             if key not in self._entries:
                 self._entries[key] = model, size

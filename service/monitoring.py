@@ -1,5 +1,6 @@
 """An id, a log line and metrics for every request, and the last resort for an unexpected error."""
 
+import asyncio
 import logging
 import random
 import re
@@ -15,7 +16,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from emserve.errors import EmserveError
+from emserve.errors import EmserveError, Unavailable
 from emserve.logs import log_context
 from emserve.store.database import reading
 from emserve.store.scheduling import live_workers, queue_state, totals
@@ -95,6 +96,10 @@ class Monitor:
                 await self.app(scope, receive, send_with_id)
             except ClientDisconnect:
                 pass
+            except asyncio.CancelledError:  # only a server that is stopping cancels a request
+                if status is None:
+                    stopping = Unavailable("stopping", "The service is stopping. Try again shortly.")
+                    await problem(stopping)(scope, receive, send_with_id)
             except Exception:
                 logger.exception("A request failed")
                 if status is None:

@@ -12,6 +12,7 @@ from service.access import is_public
 from service.problems import MEDIA_TYPE
 
 REFERENCE = "#/components/schemas/{model}"
+TAGS = ("Data sets", "Fits", "Traces", "Models", "Aliases", "Families", "Operations")
 PROBLEMS = {
     401: "No valid key.",
     403: "A request from another site's page, or under a host name that is not allowed.",
@@ -46,7 +47,11 @@ def describe(app: FastAPI) -> dict[str, Any]:
     if app.openapi_schema:
         return app.openapi_schema
     document = get_openapi(
-        title=app.title, version=app.version, description=app.description, routes=app.routes
+        tags=[{"name": tag} for tag in TAGS],
+        title=app.title,
+        version=app.version,
+        description=app.description,
+        routes=app.routes,
     )
     for path, operations in document["paths"].items():
         common = [422] if is_public(path) else [401, 403, 422, 503, *([404] if "{" in path else [])]

@@ -4,15 +4,18 @@ from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
-import orjson
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
 from emserve.errors import EmserveError, InvalidRequest, NotFound
 
 MEDIA_TYPE = "application/problem+json"
 FAULTS_SHOWN = 5
+FAULTS_READ = 10_000  # listing millions would take gigabytes
+QUOTED_LENGTH = 100
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "1"}}
 
 
@@ -29,10 +32,17 @@ def problem(error: EmserveError, headers: Mapping[str, str] | None = None) -> Re
         "detail": error.detail,
         "field": error.field,
     }
-    return Response(orjson.dumps(body), error.status, headers or HEADERS.get(error.status), MEDIA_TYPE)
+    return Response(to_json(body), error.status, headers or HEADERS.get(error.status), MEDIA_TYPE)
 
 
-def invalid_fields(faults: Sequence[Mapping[str, Any]], sent: Any) -> InvalidRequest:
+def invalid_body(error: ValidationError, sent: Any) -> InvalidRequest:
+    if error.error_count() > FAULTS_READ:
+        detail = f"The request has {error.error_count():,} unknown or invalid fields. /docs shows its shape."
+        return InvalidRequest("invalid_request", detail)
+    return _invalid_fields(error.errors(include_url=False, include_input=False), sent)
+
+
+def _invalid_fields(faults: Sequence[Mapping[str, Any]], sent: Any) -> InvalidRequest:
     """Word pydantic's complaints about the document `sent`. Values are left out: they may be users' rows."""
     complaints: dict[str, list[str]] = {}
     for fault in faults:
@@ -56,7 +66,7 @@ def _field_path(fault: Mapping[str, Any], sent: Any) -> str:
         in_list = isinstance(sent, list) and isinstance(step, int) and step < len(sent)
         if in_object or in_list:
             sent = sent[step]
-            path.append(str(step))
+            path.append(str(step)[:QUOTED_LENGTH])
         elif fault["type"] == "missing" and depth == len(fault["loc"]):
             path.append(str(step))
     return ".".join(path)
@@ -69,7 +79,9 @@ def _message(fault: Mapping[str, Any]) -> str:
         case "missing":
             return "this field is required"
         case "union_tag_invalid":
-            return "{discriminator} is {tag!r}, which is none of {expected_tags}".format_map(fault["ctx"])
+            return "{discriminator} is {tag!r:.100}, which is none of {expected_tags}".format_map(
+                fault["ctx"]
+            )
         case "model_type" | "model_attributes_type" | "dict_type":
             return "should be a JSON object"
     return fault["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
@@ -82,13 +94,16 @@ async def _our_error(request: Request, error: EmserveError) -> Response:
 async def _bad_parameters(request: Request, error: RequestValidationError) -> Response:
     # FastAPI's locations read ("query", "limit", ...).
     faults = [{**fault, "loc": fault["loc"][1:2]} for fault in error.errors()]
-    return problem(invalid_fields(faults, {step: None for fault in faults for step in fault["loc"]}))
+    return problem(_invalid_fields(faults, {step: None for fault in faults for step in fault["loc"]}))
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     if error.status_code == HTTPStatus.METHOD_NOT_ALLOWED:
+        # Starlette would name the methods of only the first route on this path.
+        methods = request.app.openapi()["paths"].get(getattr(request.scope.get("route"), "path", None))
+        headers = {"Allow": ", ".join(methods).upper()} if methods else error.headers
         detail = f"This path does not take {request.method}. The routes are listed at /docs."
-        return problem(MethodNotAllowed("method_not_allowed", detail), error.headers)
+        return problem(MethodNotAllowed("method_not_allowed", detail), headers)
     return problem(NotFound("route_not_found", "There is no such path. The routes are listed at /docs."))
 
 

@@ -1,6 +1,6 @@
-"""What all routes share: unknown query parameters are refused, and bodies are handled off the event loop."""
+"""What all routes share: unknown query parameters are refused, and work is done off the event loop."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Annotated, Any, get_origin
 
 from fastapi import APIRouter, Path, Query, Request, Response
@@ -36,7 +36,7 @@ class StrictRoute(APIRoute):
                 types |= {name: field.annotation for name, field in annotation.model_fields.items()}
             else:
                 types[parameter.alias] = annotation
-        return {name: get_origin(annotation) is list for name, annotation in types.items()}
+        return {name: get_origin(annotation) in (list, Sequence) for name, annotation in types.items()}
 
 
 def _check_query(request: Request, repeatable: dict[str, bool]) -> None:
@@ -58,9 +58,16 @@ def api_router(tag: str) -> APIRouter:
 
 
 async def with_json(
-    caller: Caller, request: Request, schema: type[Schema], work: Callable[[Schema], Value]
+    caller: Caller,
+    request: Request,
+    schema: type[Schema],
+    work: Callable[[Schema], Value],
+    is_bulky: Callable[[Schema], bool] = lambda _: False,
 ) -> Value:
-    """Read the body, then parse it and do the `work` in one visit to a thread."""
-    limits = caller.backend.limits
-    body = await read_json(request, limits)
-    return await caller.backend.run(lambda: work(parse(body, schema, limits)), bulky=len(body) > BULKY_BYTES)
+    """Read the body, and do the `work` on a thread. `is_bulky` spots a small body that asks for much."""
+    backend = caller.backend
+    content = await read_json(request, backend.limits)
+    if len(content) > BULKY_BYTES:
+        return await backend.run(lambda: work(parse(content, schema, backend.limits)), bulky=True)
+    body = parse(content, schema, backend.limits)
+    return await backend.run(work, body, bulky=is_bulky(body))

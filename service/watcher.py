@@ -83,8 +83,8 @@ class Watcher:
                     logger.exception("Polling failed")
                 await asyncio.sleep(OUTAGE_SECONDS)
                 continue
-            for fit_id, status, revision in found:
-                watches.pop(fit_id).note(revision, status)
+            for fit in found:
+                watches.pop(fit.id).note(fit.revision, fit.status)
             for deleted in watches.values():
                 deleted.note(None, None)
             await asyncio.sleep(POLL_SECONDS)

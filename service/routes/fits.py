@@ -1,5 +1,6 @@
 """Fits: submit, list, wait, cancel and delete."""
 
+import asyncio
 from operator import attrgetter
 from typing import Annotated, Any
 
@@ -100,5 +101,8 @@ def delete_fit(caller: CurrentCaller, fit_id: FitId) -> None:
 async def _after_waiting(caller: Caller, fit: Row[Any], seconds: float) -> Row[Any]:
     if not seconds or fit.status not in UNFINISHED:
         return fit
-    await caller.backend.watcher.wait_for_end(fit.id, seconds)
+    try:
+        await caller.backend.watcher.wait_for_end(fit.id, seconds)
+    except asyncio.CancelledError:  # the server is stopping: this is the last chance to give the fit's id
+        return fit
     return await caller.backend.run(caller.project.whole_fit, fit.id)

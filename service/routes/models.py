@@ -1,5 +1,6 @@
 """Using a fitted model: predict, impute, sample, forecast, summarise and export."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
@@ -9,7 +10,7 @@ from emserve.schemas.requests import ForecastRequest, PredictRequest, SampleRequ
 from emserve.schemas.responses import Rows
 from emserve.schemas.results import Forecast, Prediction, Summary
 from emserve.tables.writing import json_rows
-from service.backend import CurrentCaller
+from service.backend import BULKY_ROWS, CurrentCaller
 from service.bodies import reply
 from service.data import request_table, stored_table
 from service.fitted import find_fitted
@@ -20,7 +21,7 @@ from service.routing import CandidateNumber, FitId, api_router, with_json
 
 router = api_router("Models")
 
-Keep = Annotated[list[str], Query(default_factory=list, description="Input columns to carry through.")]
+Keep = Annotated[Sequence[str], Query(description="Input columns to carry through.")]
 AskedFormat = Annotated[Format | None, Query(description="Default: what `Accept` asks for, else JSON.")]
 TABLES: dict[int | str, dict[str, Any]] = {
     200: {"content": {MEDIA_TYPES["csv"]: {}, MEDIA_TYPES["parquet"]: {}}}
@@ -37,7 +38,7 @@ async def predict(
     caller: CurrentCaller,
     request: Request,
     fit_id: FitId,
-    keep: Keep,
+    keep: Keep = (),
     format: AskedFormat = None,
     candidate: CandidateNumber = None,
 ) -> Response:
@@ -50,7 +51,7 @@ async def predict(
         chosen = choose_format(format, request.headers.get("accept", ""))
         return predictions_reply(caller.backend, fitted.fit_id, table, predictions, chosen)
 
-    return await with_json(caller, request, PredictRequest, score)
+    return await with_json(caller, request, PredictRequest, score, _names_dataset)
 
 
 @router.get("/v1/fits/{fit_id}/predictions", response_model=Prediction, responses=TABLES | problems(409, 413))
@@ -58,7 +59,7 @@ async def get_predictions(
     caller: CurrentCaller,
     request: Request,
     fit_id: FitId,
-    keep: Keep,
+    keep: Keep = (),
     dataset_id: Annotated[str | None, Query(description="Default: the training rows.")] = None,
     resume: Annotated[bool | None, Query(alias="continue", description="As in the body of predict.")] = None,
     format: AskedFormat = None,
@@ -101,7 +102,7 @@ async def impute(
         )
         return reply({"fit_id": fitted.fit_id, **json_rows(fitted.model.impute(table, body.resume))})
 
-    return await with_json(caller, request, PredictRequest, fill)
+    return await with_json(caller, request, PredictRequest, fill, _names_dataset)
 
 
 @router.post(
@@ -121,7 +122,7 @@ async def sample(
         limit_reply(caller.backend.limits, body.n, len(fitted.model.columns), way_out)
         return reply({"fit_id": fitted.fit_id, **json_rows(fitted.model.sample(body.n, body.seed))})
 
-    return await with_json(caller, request, SampleRequest, draw)
+    return await with_json(caller, request, SampleRequest, draw, lambda body: body.n > BULKY_ROWS)
 
 
 @router.post(
@@ -144,7 +145,8 @@ async def forecast(
             {"fit_id": fitted.fit_id, **model.forecast(body.steps, table, body.resume, body.coverage)}
         )
 
-    return await with_json(caller, request, ForecastRequest, look_ahead)
+    # Even one step is one for each of however many sequences.
+    return await with_json(caller, request, ForecastRequest, look_ahead, lambda _: True)
 
 
 @router.get("/v1/fits/{fit_id}/summary", response_model=Summary, responses=problems(409))
@@ -159,3 +161,7 @@ def export_model(caller: CurrentCaller, fit_id: FitId, candidate: CandidateNumbe
     fitted = find_fitted(caller, fit_id, candidate)
     headers = {"Content-Disposition": f'attachment; filename="{fitted.fit_id}.json"'}
     return reply(fitted.model.document, headers=headers)
+
+
+def _names_dataset(body: PredictRequest) -> bool:
+    return body.data.dataset_id is not None

@@ -144,3 +144,16 @@ def test_every_limit_is_tested_and_documented():
     manual = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
     for name, field in Limits.model_fields.items():
         assert f"| `EMSERVE_{name.upper()}` | {field.default:,}" in manual
+
+
+@pytest.mark.parametrize(
+    "make_body",
+    [
+        lambda: {"data": {"rows": [[1]], "columns": [1] * 5_000_000}},
+        lambda: dict.fromkeys(range(500_000)),
+        lambda: {"x" * 10**7: 1},
+    ],
+    ids=["wrong items", "unknown fields", "long name"],
+)
+def test_a_vast_mistake_gets_a_short_answer(capped, make_body):
+    assert len(problem(capped.http.post("/v1/fits", json=make_body()), 422)["detail"]) < 1000

@@ -10,7 +10,15 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.conftest import require
 from tests.servers import Postgres, wait_until
-from tests.service.helpers import FAITHFUL, ONE_ROW, problem, quick_request, read_events, stored_files
+from tests.service.helpers import (
+    FAITHFUL,
+    ONE_ROW,
+    endless_request,
+    problem,
+    quick_request,
+    read_events,
+    stored_files,
+)
 
 
 def metrics(stack):
@@ -109,3 +117,15 @@ def test_streams_hold_no_thread_and_no_connection(private):
         assert process.num_threads() < threads + 10
         private.http.post(f"{path}/cancel").raise_for_status()
         assert {event["data"]["status"] for stream in streams for event in stream} == {"cancelled"}
+
+
+def test_a_stopping_api_still_gives_waiters_their_fit(private):
+    with ThreadPoolExecutor() as pool:
+        request = endless_request(name="interrupted")
+        waiter = pool.submit(private.http.post, "/v1/fits?wait=60", json=request)
+        (fit,) = wait_until(lambda: private.items("/v1/fits", name="interrupted"))
+        with private.http.stream("GET", f"/v1/fits/{fit['id']}/events"):
+            private.api.terminate()
+            private.api.wait(30)
+        assert (waiter.result().status_code, waiter.result().json()["id"]) == (202, fit["id"])
+    assert "CancelledError" not in private.log()

@@ -1,6 +1,7 @@
 """Rules that hold on every route."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -20,10 +21,19 @@ def test_json_is_read_whatever_its_content_type(api, geyser, content_type):
     assert len(reply.json()["label"]) == 1
 
 
-@pytest.mark.parametrize(
-    "body",
-    [b'{"data": ', b'{"data": {"rows": [[NaN]]}}', b'{"data": {"rows": [[1e999]]}}', b"\xff", b'"\\ud800"'],
-)
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "-1e999"])
+def test_a_number_that_is_not_finite_is_422_by_column_and_row(api, number):
+    reply = api.http.post("/v1/fits", content=f'{{"data": {{"rows": [[1, 2], [3, {number}]]}}}}')
+    assert re.search("'x1' has .* in row 2", problem(reply, 422)["detail"])
+
+
+def test_a_long_identifier_keeps_its_digits(api, geyser):
+    row = {"eruptions": 3.1, "waiting": 70, "card": 89014103211118510720123}
+    reply = api.http.post(f"/v1/fits/{geyser['id']}/predict?keep=card", json={"data": {"rows": [row]}})
+    assert int(reply.json()["kept"]["card"][0]) == row["card"]
+
+
+@pytest.mark.parametrize("body", [b'{"data": ', b"{'data': 1}", b"\xff", b'"\\ud800"'])
 def test_broken_json_is_422_that_says_where(api, body):
     assert "line 1" in problem(api.http.post("/v1/fits", content=body), 422, "invalid_json")["detail"]
 
@@ -51,6 +61,7 @@ def test_bad_query_is_422_that_names_the_parameter(api, path, field):
 def test_unknown_paths_and_methods_are_problems(api):
     problem(api.http.get("/v1/nothing"), 404, "route_not_found")
     problem(api.http.patch("/v1/fits"), 405, "method_not_allowed")
+    assert api.http.patch("/v1/fits").headers["allow"] == "POST, GET"
 
 
 def test_odd_ids_and_huge_numbers_find_nothing(service):
