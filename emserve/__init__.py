@@ -1,1 +1,70 @@
 """Expectation-Maximization as a REST service."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from emserve.errors import (
+    Conflict,
+    EmserveError,
+    FitFailed,
+    Forbidden,
+    InvalidRequest,
+    NotFound,
+    Notice,
+    QueueFull,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+)
+
+if TYPE_CHECKING:
+    from emserve.client.client import Client
+    from emserve.client.dataset import Dataset
+    from emserve.client.fit import Fit
+    from emserve.client.model import Model
+    from emserve.client.offline import load
+    from emserve.client.table import Table
+
+__all__ = [
+    "Client",
+    "Conflict",
+    "Dataset",
+    "EmserveError",
+    "Fit",
+    "FitFailed",
+    "Forbidden",
+    "InvalidRequest",
+    "Model",
+    "NotFound",
+    "Notice",
+    "QueueFull",
+    "Table",
+    "TooLarge",
+    "Unauthorized",
+    "Unavailable",
+    "load",
+]
+
+# Imported on first use: the command line starts without numpy, and a client runs without the engine.
+_MODULES = {
+    "Client": "client",
+    "Dataset": "dataset",
+    "Fit": "fit",
+    "Model": "model",
+    "Table": "table",
+    "load": "offline",
+}
+
+
+def _import_name(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'emserve' has no attribute {name!r}")
+    return getattr(import_module(f"emserve.client.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # or type checkers would accept any name
+    __getattr__ = _import_name

@@ -1,0 +1,129 @@
+"""Arrays, frames and records as Arrow tables. pandas and polars are used only if the caller has imported them."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from datetime import date, time
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+
+from emserve.client.table import Table
+from emserve.errors import InvalidRequest
+from emserve.tables.columns import refuse_repeated_names
+from emserve.tables.inline import row_names, rows_to_table
+from emserve.tables.source import no_rows, position_names
+
+KINDS = "a path, an array, a pandas or polars frame, a list of records, a dict of columns or a Dataset"
+
+
+def to_arrow(data: Any) -> tuple[pa.Table, bool]:
+    """The cells, and whether their columns have names of their own."""
+    cells, is_named = _convert(data)
+    if not cells.num_rows:
+        raise no_rows()
+    refuse_repeated_names(cells.column_names)
+    return cells, is_named
+
+
+def _convert(data: Any) -> tuple[pa.Table, bool]:
+    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
+    if isinstance(data, Table):
+        return data.to_arrow(), True
+    if pandas and isinstance(data, pandas.DataFrame | pandas.Series):
+        if isinstance(data, pandas.Series):
+            data = data.to_frame("x0" if data.name is None else data.name)
+        return _from_pandas(data), True
+    if polars and isinstance(data, polars.DataFrame | polars.Series):
+        return polars.DataFrame(data).to_arrow(), True
+    if isinstance(data, pa.Table):
+        return data, True
+    if isinstance(data, np.ndarray):
+        return _from_array(data), data.dtype.names is not None
+    if isinstance(data, Mapping):
+        return _from_columns(list(data.items())), True
+    if isinstance(data, list | tuple):
+        return _from_rows(data), bool(data) and isinstance(data[0], Mapping)
+    raise TypeError(f"`data` is a {type(data).__name__}. Pass {KINDS}.")
+
+
+def _from_pandas(frame: Any) -> pa.Table:
+    """An index is data if it has a name or holds times. Otherwise it only numbers the rows."""
+    if isinstance(frame.index, sys.modules["pandas"].PeriodIndex):
+        frame = frame.to_timestamp()
+    index = []
+    for level, name in enumerate(frame.index.names):
+        values = frame.index.get_level_values(level)
+        name = "index" if name is None and values.dtype.kind == "M" else name
+        if name is not None and name not in frame.columns:
+            index.append((name, values))
+    return _from_columns([*index, *frame.items()])
+
+
+def _from_array(array: np.ndarray) -> pa.Table:
+    if array.ndim not in ((1,) if array.dtype.names else (1, 2)):
+        detail = f"The array has {array.ndim} dimensions, and a table has rows and columns. Reshape it."
+        raise InvalidRequest("bad_shape", detail)
+    if array.dtype.names:
+        return _from_columns([(name, array[name]) for name in array.dtype.names])
+    array = np.asarray(array) if isinstance(array, np.matrix) else array
+    columns = [array] if array.ndim == 1 else list(array.T)
+    return _from_columns(list(zip(position_names(len(columns)), columns, strict=True)))
+
+
+def _from_columns(columns: list[tuple[Any, Any]]) -> pa.Table:
+    for name, values in columns:
+        if isinstance(values, str) or not hasattr(values, "__len__"):
+            detail = f"Column {name!r} is one value, not a list of them. Send one record as [record]."
+            raise InvalidRequest("bad_shape", detail)
+        if len(values) != len(columns[0][1]):
+            detail = f"Columns {columns[0][0]!r} and {name!r} differ in length. Fill the shorter with None."
+            raise InvalidRequest("bad_shape", detail)
+    parts = [_column(str(name), values) for name, values in columns]
+    return pa.Table.from_arrays(
+        [part[0] for part in parts], schema=pa.schema(part.field(0) for part in parts)
+    )
+
+
+def _column(name: str, values: Any) -> pa.Table:
+    if getattr(getattr(values, "dtype", None), "name", "").startswith("period"):
+        values = values.array.to_timestamp()
+    if not isinstance(values, list | tuple):
+        try:
+            return pa.table([pa.array(values, from_pandas=True)], [name])
+        except (pa.ArrowException, OverflowError, TypeError):  # cells of several types
+            pass
+    return rows_to_table([name], [[_cell(value)] for value in values] or [[None]]).slice(0, len(values))
+
+
+def _from_rows(rows: Sequence[Any]) -> pa.Table:
+    if not rows:
+        raise no_rows()
+    plain = [_row(row) for row in rows]
+    return rows_to_table(row_names(plain), plain)
+
+
+def _row(row: Any) -> Any:
+    if isinstance(row, Mapping):
+        return {str(name): _cell(value) for name, value in row.items()}
+    return [_cell(value) for value in (row if isinstance(row, list | tuple | np.ndarray) else [row])]
+
+
+def _cell(value: Any) -> Any:
+    """As a JSON value."""
+    if isinstance(value, np.datetime64):
+        value = value.astype("datetime64[us]")
+    if isinstance(value, np.generic):
+        value = value.item()
+    pandas = sys.modules.get("pandas")
+    if pandas and (value is pandas.NA or value is pandas.NaT):
+        return None
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, Decimal):
+        value = float(value)
+    if isinstance(value, float) and value != value:
+        return None
+    return str(value) if isinstance(value, UUID) else value

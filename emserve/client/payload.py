@@ -1,0 +1,140 @@
+"""How a caller's data travels: inline or as a file. Offline models read the same payloads, and so agree."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal, Protocol, TypedDict
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from emserve.client.dataset import Dataset
+from emserve.client.frames import to_arrow
+from emserve.errors import InvalidRequest
+from emserve.tables.arrow_source import table_source
+from emserve.tables.writing import json_rows
+
+INLINE_CELLS, INLINE_BYTES = 20_000, 2**20
+NAME_LENGTH = 255
+
+
+class ArrayOrFrame(Protocol):
+    def __len__(self) -> int: ...
+
+
+Data = str | os.PathLike[str] | Dataset | ArrayOrFrame
+
+
+class FileOptions(TypedDict, total=False):
+    """What settles a file's open questions."""
+
+    sheet: str | int | None
+    delimiter: str | None
+    decimal: Literal[".", ","] | None
+    header_row: int | None
+    day_first: bool | None
+    missing: Sequence[str | float] | str | float | None
+    default_missing: bool | None
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Inline:
+    columns: list[str] | None
+    rows: list[list[Any]]
+
+
+Payload = Dataset | File | Inline
+
+
+@contextmanager
+def payload_of(
+    data: Data,
+    options: Mapping[str, Any],
+    *,
+    may_inline: bool = False,
+    keep: Sequence[str] = (),
+    default_names: Callable[[], list[str]] | None = None,
+) -> Iterator[Payload]:
+    """`default_names` gives the columns that an array's stand for."""
+    options = _checked(options)
+    if isinstance(data, Dataset):
+        if options:
+            detail = f"{', '.join(options)} must be given at upload. Upload the file again with it."
+            raise InvalidRequest("invalid_request", detail)
+        yield data
+    elif isinstance(data, str | os.PathLike):
+        with _rereadable(path := Path(data).expanduser()) as copy:
+            yield File(copy, {"name": path.name.encode(errors="replace").decode()[:NAME_LENGTH], **options})
+    else:
+        cells, is_named = to_arrow(data)
+        if may_inline and not options and (small := _small_and_plain(cells, keep)) is not None:
+            yield Inline(small.column_names if is_named else None, json_rows(small)["rows"])
+            return
+        if default_names and not is_named:
+            cells = _renamed(cells, default_names())
+        with TemporaryDirectory(prefix="emserve-") as folder:
+            pq.write_table(cells, path := Path(folder, "data.parquet"))
+            yield File(path, options)
+
+
+def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    if unknown := [name for name in options if name not in FileOptions.__annotations__]:
+        raise TypeError(
+            f"Unexpected keyword argument {unknown[0]!r}. A model's fields go in `model` and a fit's in "
+            f"`options`; a file's options are {', '.join(FileOptions.__annotations__)}."
+        )
+    given = {name: value for name, value in options.items() if value is not None}
+    if "sheet" in given:
+        given["sheet"] = str(given["sheet"])
+    if (codes := given.get("missing")) is not None:
+        given["missing"] = [
+            str(code) for code in ([codes] if isinstance(codes, str | int | float) else codes)
+        ]
+    return given
+
+
+@contextmanager
+def _rereadable(path: Path) -> Iterator[Path]:
+    """A pipe can be read only once, and an upload may have to be repeated."""
+    with path.open("rb") as file:
+        if file.seekable():
+            yield path
+            return
+        with TemporaryDirectory(prefix="emserve-") as folder:
+            with (copy := Path(folder, "data")).open("wb") as sink:
+                shutil.copyfileobj(file, sink)
+            yield copy
+
+
+def _small_and_plain(cells: pa.Table, keep: Sequence[str]) -> pa.Table | None:
+    """The cells in JSON's types, unless they are many, or JSON would change them."""
+    if cells.num_rows * cells.num_columns > INLINE_CELLS or cells.nbytes > INLINE_BYTES:
+        return None
+    plain = pa.concat_tables(table_source(cells).batches())
+    for name, column in zip(plain.column_names, plain.columns, strict=True):
+        if pa.types.is_floating(column.type) and pc.any(pc.is_inf(column)).as_py():
+            return None
+        if pa.types.is_temporal(column.type) and name in keep:
+            return None
+    return plain if plain.num_columns == cells.num_columns else None
+
+
+def _renamed(cells: pa.Table, names: list[str]) -> pa.Table:
+    if cells.num_columns != len(names):
+        raise InvalidRequest(
+            "ragged_row",
+            f"The rows have {cells.num_columns} values for {len(names)} columns ({', '.join(names[:8])}"
+            f"{', …' if len(names) > 8 else ''}). Give one value for each column, or send a frame.",
+        )
+    return cells.rename_columns(names)

@@ -1,0 +1,98 @@
+"""A model that the service holds."""
+
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from emserve.client.connection import Connection, path_of
+from emserve.client.dataset import Dataset, notices, temporary, upload
+from emserve.client.model import Model
+from emserve.client.payload import File, Inline, Payload
+from emserve.errors import Notice
+
+
+class RemoteModel(Model):
+    """An alias is read by the service on every call, so this follows it when it moves."""
+
+    def __init__(self, connection: Connection, id_or_alias: str, candidate: int | None = None) -> None:
+        self._connection, self._path = connection, path_of("fits", id_or_alias)
+        self._query = {"candidate": candidate}
+
+    def __repr__(self) -> str:
+        return f"<Model at {self._connection.url}{self._path}>"
+
+    def summary(self) -> dict[str, Any]:
+        return self._get("summary")
+
+    def _get(self, route: str) -> dict[str, Any]:
+        return self._connection.call("GET", f"{self._path}/{route}", query=self._query)
+
+    def _post(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
+        return self._connection.call("POST", f"{self._path}/{route}", query=self._query, body=body)
+
+    def _input_columns(self) -> list[str]:
+        return self._get("parameters")["columns"]
+
+    def _parameters(self) -> dict[str, Any]:
+        return self._get("parameters")["parameters"]
+
+    def _export(self) -> dict[str, Any]:
+        return self._get("export")
+
+    def _predict(
+        self, payload: Payload | None, keep: list[str], resume: bool | None
+    ) -> tuple[pa.Table, str, list[Notice]]:
+        fit_id, warnings = self._download(sink := io.BytesIO(), "parquet", payload, keep, resume)
+        return read_parquet(sink.getbuffer()), fit_id, warnings
+
+    def _download(
+        self, sink: IO[bytes], format: str, payload: Payload | None, keep: list[str], resume: bool | None
+    ) -> tuple[str, list[Notice]]:
+        """Write predictions to `sink`: with no payload, those of the training rows."""
+        send, query = self._connection.send, self._query | {"format": format, "keep": keep}
+        if payload is None:
+            reply = send("GET", f"{self._path}/predictions", query=query | {"continue": resume}, sink=sink)
+        else:
+            with self._data(payload) as data:
+                body = {"data": data, "continue": resume}
+                reply = send("POST", f"{self._path}/predict", query=query, body=body, sink=sink)
+        return reply.headers["Emserve-Fit-Id"], notices(json.loads(reply.headers["Emserve-Warnings"]))
+
+    def _impute(self, payload: Payload, resume: bool | None) -> dict[str, Any]:
+        with self._data(payload) as data:
+            return self._post("impute", {"data": data, "continue": resume})
+
+    def _sample(self, n: int, seed: int) -> dict[str, Any]:
+        return self._post("sample", {"n": n, "seed": seed})
+
+    def _forecast(
+        self, steps: int, payload: Payload | None, resume: bool | None, coverage: float
+    ) -> dict[str, Any]:
+        with self._data(payload) as data:
+            reply = self._post(
+                "forecast", {"steps": steps, "data": data, "continue": resume, "coverage": coverage}
+            )
+        return reply | {"warnings": notices(reply["warnings"])}
+
+    @contextmanager
+    def _data(self, payload: Payload | None) -> Iterator[dict[str, Any] | None]:
+        """A request's `data`. A file is a data set for just that long."""
+        match payload:
+            case Inline():
+                yield {"columns": payload.columns, "rows": payload.rows}
+            case Dataset():
+                yield {"dataset_id": payload.id}
+            case File():
+                with temporary(upload(self._connection, payload.path, payload.options)) as dataset:
+                    yield {"dataset_id": dataset.id}
+            case None:
+                yield None
+
+
+def read_parquet(content: bytes | memoryview) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)

@@ -1,0 +1,100 @@
+"""Replies as numpy arrays and frames."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from emserve.errors import Notice
+from emserve.tables.inline import rows_to_table
+
+if TYPE_CHECKING:
+    import pandas
+    import polars
+
+# In a flat table, a field of K values a row is the columns <stem>_0 … <stem>_(K-1).
+STEMS = {"probabilities": "probability", "filtered_probabilities": "filtered_probability", "scores": "score"}
+
+
+class Table:
+    """Named columns. As with a frame, `len` counts rows and iterating gives the names."""
+
+    def __init__(
+        self,
+        cells: pa.Table,
+        fit_id: str | None = None,
+        warnings: Sequence[Notice] = (),
+        n_kept: int | None = None,
+    ) -> None:
+        """`n_kept` marks predictions: the columns after that many are the model's own."""
+        self._cells = cells
+        self.fit_id = fit_id
+        self.warnings = list(warnings)
+        own = [] if n_kept is None else cells.column_names[n_kept:]
+        self._matrices = {
+            field: names
+            for field, stem in STEMS.items()
+            if (names := [name for name in own if re.fullmatch(rf"{stem}_\d+", name)])
+        }
+
+    @property
+    def columns(self) -> list[str]:
+        return self._cells.column_names
+
+    def __len__(self) -> int:
+        return self._cells.num_rows
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.columns)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._matrices or name in self.columns
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """One column; `probabilities`, `filtered_probabilities` and `scores` are [rows, K]."""
+        if name in self._matrices:
+            return np.column_stack([self[column] for column in self._matrices[name]])
+        if name not in self.columns:
+            raise KeyError(f"There is no column {name!r}. The columns are {', '.join(self.columns)}.")
+        return np.array(self._cells[name].to_numpy())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Table) and self._cells.equals(other._cells)
+
+    def __repr__(self) -> str:
+        return f"<Table of {len(self):,} rows: {', '.join(self.columns)}>"
+
+    def to_records(self) -> list[dict[str, Any]]:
+        return self._cells.to_pylist()
+
+    def to_arrow(self) -> pa.Table:
+        return self._cells
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        return self._cells.to_pandas()
+
+    def to_polars(self) -> "polars.DataFrame":
+        import polars  # optional
+
+        return polars.DataFrame(self._cells)
+
+
+def table_of_rows(reply: dict[str, Any]) -> Table:
+    """From `{"columns", "rows"}`."""
+    return Table(rows_to_table(reply["columns"], reply["rows"]), reply["fit_id"])
+
+
+def with_arrays(value: Any) -> Any:
+    """A JSON value with its lists of numbers as arrays, in which null is NaN."""
+    if isinstance(value, dict):
+        return {name: with_arrays(inner) for name, inner in value.items()}
+    if not isinstance(value, list):
+        return value
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    if isinstance(first, dict) or any(isinstance(inner, str) for inner in value):
+        return [with_arrays(inner) for inner in value]
+    return np.array(value, dtype=float)
