@@ -12,7 +12,7 @@ from emserve.em.arrays import Array, Parameters, Sums
 from emserve.em.data import Rows
 from emserve.em.family import Family, Start
 from emserve.em.runs import Rules, Runs
-from emserve.em.slots import flatten, permute, unflatten
+from emserve.em.slots import flatten, is_complete, overlay, permute, unflatten
 
 SAME_OPTIMUM = 0.02  # log-likelihoods closer than this are taken for one optimum
 SCREENING_TOL = 1e-6
@@ -60,14 +60,14 @@ class Explorer:
     def fresh_points(self, first: int, count: int) -> Array:
         """[count, P] starting points, with the given parameters in place."""
         family = self.family
-        if len(self.given) == len(family.slots):
+        if is_complete(family.slots, self.given):
             return flatten(family.slots, family.project(self.given))
         started = family.start(self.sample, self._starts(first, count))
         if self.given:
             singles = [arrays.take(started, [index]) for index in range(count)]
             if family.classes is None:
                 singles = [permute(family.slots, one, family.match(one, self.given)) for one in singles]
-            started = family.project(arrays.join([{**one, **self.given} for one in singles]))
+            started = family.project(arrays.join([overlay(one, self.given) for one in singles]))
         return flatten(family.slots, started)
 
     def begin(self) -> Exploration:

@@ -124,7 +124,7 @@ class Family(ABC):
         distances = np.zeros((self.n_components, self.n_components))
         for name in names:
             gaps = theirs[name][0][:, None] - ours[name][0][None]
-            distances += (gaps**2).reshape(*distances.shape, -1).sum(axis=-1)
+            distances += np.nansum((gaps**2).reshape(*distances.shape, -1), axis=-1)
         return linear_sum_assignment(np.nan_to_num(distances))[1]
 
     def align(self, parameters: Parameters, reference: Parameters) -> Parameters:

@@ -50,6 +50,16 @@ def permute(slots: Slots, parameters: Parameters, order: Array) -> Parameters:
     return permuted
 
 
+def is_complete(names: Iterable[str], given: Parameters) -> bool:
+    """Whether all these slots are given in full. `Family.parse` marks what a slot lacks with NaN."""
+    return all(name in given and not np.isnan(given[name]).any() for name in names)
+
+
+def overlay(parameters: Parameters, given: Parameters) -> Parameters:
+    """The parameters, with whatever is given in their place."""
+    return parameters | {name: np.where(np.isnan(new), parameters[name], new) for name, new in given.items()}
+
+
 def placeholder(slots: Slots) -> Parameters:
     """One start with valid values of no meaning."""
     values = {}

@@ -18,6 +18,8 @@ from emserve.tables.table import Table
 NUMERIC = ("number", "integer")
 STRONG_SKEW = 2.0
 FEW_VALUES = 30
+MAX_CODED_VALUES = 12  # integers with no more values than this are taken for categories
+MAX_DEFAULT_LEVELS = 50
 SCALES = (1e-100, 1e100)  # beyond these, variances and their products leave float64
 
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|zip|zipcode|postcode)$|^id[\W_])|[a-z](Id|ID)$")
@@ -28,6 +30,14 @@ Objection = Callable[[Column], str | None]
 
 def unless_numeric(column: Column) -> str | None:
     return None if column.type in NUMERIC else f"it is {column.type}, not numeric"
+
+
+def unless_categories(column: Column) -> str | None:
+    if column.type == "datetime":
+        return "it holds dates"
+    if column.levels is None or len(column.levels) > MAX_DEFAULT_LEVELS:
+        return f"it has more than {MAX_DEFAULT_LEVELS} levels"
+    return None
 
 
 def bad_column(name: str, problem: str, field: str = "model.columns") -> InvalidRequest:

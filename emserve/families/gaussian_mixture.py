@@ -4,13 +4,11 @@ from typing import Any, Literal, Self
 from emserve.em.family import Family
 from emserve.em.mixture import Mixture
 from emserve.em.normal.emission import GaussianEmission
-from emserve.families.catalog import Catalog, unless_numeric
+from emserve.families.catalog import MAX_CODED_VALUES, Catalog, unless_numeric
 from emserve.families.covariance import Covariances
 from emserve.families.examples import example_data
 from emserve.families.layout import Layout
 from emserve.families.spec import Labelled
-
-MAX_CODED_VALUES = 12  # integers with no more values than this are taken for categories
 
 
 class GaussianMixture(Covariances, Labelled):

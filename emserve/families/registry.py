@@ -5,12 +5,14 @@ from typing import Annotated, get_args
 from pydantic import Field, TypeAdapter
 
 from emserve.families.gaussian_mixture import GaussianMixture
+from emserve.families.latent_class import LatentClass
 from emserve.families.spec import ModelSpec
 
 DEFAULT_FAMILY = "gaussian_mixture"
 
 _Specs = (
     GaussianMixture
+    | LatentClass
 )  # fmt: skip
 
 AnyModel = Annotated[_Specs, Field(discriminator="family")]

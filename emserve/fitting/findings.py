@@ -15,7 +15,7 @@ from emserve.em.family import Family
 from emserve.em.heaps import Heap
 from emserve.em.search import Search, Searcher
 from emserve.em.selection import Choice
-from emserve.em.slots import unflatten
+from emserve.em.slots import is_complete, unflatten
 from emserve.errors import Notice
 from emserve.fitting.model import FORMAT, VERSION
 from emserve.fitting.plan import Plan
@@ -128,7 +128,7 @@ def _doubts(
             f"The model has {family.n_parameters} parameters for {n_values:.0f} values, so the data cannot "
             "determine them. Use fewer components or a simpler structure.",
         )
-    if result["icl"] is not None and family.classes is None and len(given) == len(family.slots):
+    if result["icl"] is not None and family.classes is None and is_complete(family.slots, given):
         order = family.match(parameters, given)
         if moved := [f"{new} is now nearest to the old {old}" for old, new in enumerate(order) if old != new]:
             yield Notice(

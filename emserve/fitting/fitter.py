@@ -22,7 +22,7 @@ from emserve.em.exploration import Explorer
 from emserve.em.runs import Rules
 from emserve.em.search import Pass, Searcher
 from emserve.em.selection import Choice
-from emserve.em.slots import flatten, unflatten
+from emserve.em.slots import flatten, is_complete, unflatten
 from emserve.em.summation import Subtree, Threads
 from emserve.errors import Notice
 from emserve.fitting import campaign, progress
@@ -118,7 +118,7 @@ class Fitter:
     def _open_searcher(self, choice: Choice, light: bool) -> Searcher:
         options, family = self._plan.options, self._family(choice)
         given, n_starts = family.parse(self._plan.init), options.n_starts
-        if len(given) == len(family.slots) or (family.unimodal and n_starts is None):
+        if is_complete(family.slots, given) or (family.unimodal and n_starts is None):
             effort = plain_effort(1)
         elif n_starts is not None and (n_starts == 1 or options.tol == 0):
             effort = plain_effort(n_starts)

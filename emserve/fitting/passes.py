@@ -8,6 +8,7 @@ from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 
 from emserve.em import arrays, summation
 from emserve.em.arrays import Sums
@@ -151,6 +152,8 @@ def _private_bytes(value: Any) -> int:
     if isinstance(value, np.ndarray):
         owner = value.base if isinstance(value.base, np.ndarray) else value
         return value.nbytes if owner.flags.owndata else 0
+    if issparse(value):
+        value = [value.data, value.indices]
     if is_dataclass(value):
         value = [getattr(value, field.name) for field in fields(value)]
     if isinstance(value, dict):

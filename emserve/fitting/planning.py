@@ -11,7 +11,7 @@ from emserve.em.data import Rows
 from emserve.em.effort import MAX_SAMPLE_ROWS, search_effort
 from emserve.em.family import Family
 from emserve.em.selection import Choice, Grid
-from emserve.em.slots import placeholder
+from emserve.em.slots import is_complete, overlay, placeholder
 from emserve.errors import InvalidRequest
 from emserve.families.catalog import Catalog
 from emserve.families.layout import Layout
@@ -157,7 +157,7 @@ def _check_init(spec: ModelSpec, layout: Layout, grid: Grid, options: Options, i
         for structure in grid.structures_of(k):
             family = build_family(spec.candidate(Choice(k, structure)), layout, options.fixed)
             given = family.parse(init)
-            if len(given) == len(family.slots) and (options.n_starts or 1) > 1:
+            if is_complete(family.slots, given) and (options.n_starts or 1) > 1:
                 detail = "options.init gives every parameter, which is one start. Leave out n_starts."
                 raise InvalidRequest("invalid_init", detail, field="options.n_starts")
             for name in options.fixed:
@@ -172,10 +172,10 @@ def _check_fixed(family: Family, name: str, given: dict[str, Any]) -> None:
 
     if not (slots := family.slots_named(name)):
         raise refusal("which is not a parameter that this model can hold")
-    if not all(slot in given for slot in slots):
+    if not is_complete(slots, given):
         raise refusal("but options.init gives it no value")
     held = {slot: given[slot] for slot in slots}
-    projected = family.project({**placeholder(family.slots), **given})
+    projected = family.project(overlay(placeholder(family.slots), given))
     before = to_coordinates(family.slots, held)
     after = to_coordinates(family.slots, {slot: projected[slot] for slot in slots})
     if not all(np.allclose(after[slot], before[slot], rtol=1e-6, atol=1e-6) for slot in slots):

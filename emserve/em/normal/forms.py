@@ -60,7 +60,7 @@ def diagonal_normals(means: Array, variances: Array, log_weights: Array, centred
     return Normals(centred, means, 1 / variances, None, log_normalizers, log_weights)
 
 
-def _weigh(weights: Array, features: Array) -> Array:
+def weigh_rows(weights: Array, features: Array) -> Array:
     """Σ over rows of weights [S, K, n] × features [F, n]."""
     if len(weights) == 1:
         return np.dot(weights[0], features.T)[None]  # unlike `@`, releases the GIL for a small output
@@ -85,7 +85,7 @@ class FullFeatures:
 
     def moments(self, weights: Array) -> Moments:
         d = len(self._x)
-        sums = _weigh(weights, self._features)
+        sums = weigh_rows(weights, self._features)
         return sums[..., 0], sums[..., 1 : 1 + d], sums[..., 1 + d :].take(_pairs(d)[2], axis=-1)
 
     def gradient(self, column: int, rows: Array) -> Array:
@@ -96,7 +96,7 @@ class FullFeatures:
         return gradient
 
     def weigh(self, weights: Array, column: int, rows: Array) -> Array:
-        return _weigh(weights, self._gathered[column])
+        return weigh_rows(weights, self._gathered[column])
 
 
 class FullCentred:
@@ -165,7 +165,7 @@ class DiagonalFeatures:
 
     def moments(self, weights: Array) -> Moments:
         d = self._normals.means.shape[-1]
-        sums = _weigh(weights, self._features)
+        sums = weigh_rows(weights, self._features)
         counts = sums[..., 2 * d :].repeat(d, axis=-1) if self._complete else sums[..., 2 * d + 1 :]
         return counts, sums[..., :d], sums[..., d : 2 * d]
 

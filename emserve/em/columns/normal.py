@@ -1,0 +1,78 @@
+"""Gaussian columns, x | k ~ N(μ_k, σ²_k), and lognormal ones, whose cells arrive as logarithms."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from emserve.em.arrays import Array, Parameters, Statistics, Sums
+from emserve.em.columns.part import Part, standardized
+from emserve.em.data import Variable
+from emserve.em.emission import Accumulate
+from emserve.em.normal import kernel
+from emserve.em.normal.structures import expected_log_density
+from emserve.em.slots import Slot
+
+
+class Gaussian(Part):
+    fields = ("mean", "variance")
+
+    def __init__(self, variables: Sequence[Variable], k: int) -> None:
+        super().__init__(variables, k)
+        m, centres = len(variables), np.array([variable.centre for variable in variables])
+        self._mean, self._variance = self.fields
+        self.slots = {
+            self._mean: Slot(self.shape, "real", k * m, self.scales, centres),
+            self._variance: Slot(self.shape, "positive", k * m, self.scales**2),
+        }
+        self.row_width, self.row_cost = 3 * m, 2 * m * (0.7 + k / 8)
+
+    def pack(self, values: Array) -> kernel.NormalBlock:
+        return kernel.pack(values, diagonal=True)
+
+    def embed(self, values: Array) -> Array:
+        return standardized(values)
+
+    def neutral(self) -> Parameters:
+        variances = np.maximum(self.scales**2, 2 * self.floors)
+        return {self._mean: self.for_all(self.means), self._variance: self.for_all(variances)}
+
+    def project(self, parameters: Parameters) -> Parameters:
+        return {**parameters, self._variance: np.maximum(parameters[self._variance], self.floors)}
+
+    def prepare(self, parameters: Parameters, log_weights: Array) -> kernel.Prepared:
+        return kernel.prepare(parameters[self._mean], parameters[self._variance], log_weights)
+
+    def evaluate(self, prepared: kernel.Prepared, block: kernel.NormalBlock) -> tuple[Array, Accumulate]:
+        evaluation = kernel.Evaluation(prepared, block)
+        return evaluation.log_densities(), evaluation.moments
+
+    def collect(self, parameters: Parameters, sums: Sums) -> Statistics:
+        return kernel.collect(parameters[self._mean], sums)
+
+    def maximize(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        counts = statistics["counts"]
+        variances = np.where(counts > 0, statistics["scatters"] / counts, previous[self._variance])
+        return self.project({self._mean: statistics["centres"], self._variance: variances})
+
+    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
+        scatters = kernel.scatters_about(statistics, parameters[self._mean])
+        return expected_log_density(statistics["counts"], scatters, parameters[self._variance])
+
+    def collapsed(self, parameters: Parameters) -> Array:
+        return parameters[self._variance] <= self.floors
+
+    def typical(self, parameters: Parameters) -> Array:
+        return parameters[self._mean][0]
+
+    def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
+        means, variances = (parameters[field][0, components].T for field in self.fields)
+        return rng.normal(means, np.sqrt(variances))
+
+
+class Lognormal(Gaussian):
+    fields = ("log_mean", "log_variance")
+
+    def impute(self, parameters: Parameters, probabilities: Array) -> Array:
+        """The logarithm of the cell's mean, which exceeds the mean of its logarithm."""
+        means = np.exp(parameters["log_mean"][0] + parameters["log_variance"][0] / 2)
+        return np.log(means.T @ probabilities)
