@@ -90,7 +90,8 @@ def _wait_until_writable(endpoint, server, log):
     while server.poll() is None and time.monotonic() < deadline:
         try:
             has_bucket = has_bucket or client.create_bucket(Bucket=BUCKET)
-            client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready")
+            # SeaweedFS takes tiny objects at once, but makes no volume in its first 15 seconds.
+            client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(2**20))
             return
         except (BotoCoreError, ClientError):
             time.sleep(0.1)

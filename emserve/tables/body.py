@@ -1,4 +1,4 @@
-"""The rows under a header that are data: not the empty ones around them, nor a last row of totals."""
+"""The rows under a header that are data: not the empty ones at the end, nor a last row of totals."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -18,21 +18,19 @@ _TOTAL = re.compile(r"(?i)(?:grand )?totals?:?")
 
 
 def data_rows(tables: Iterable[pa.Table], warnings: list[Notice]) -> Iterator[pa.Table]:
-    """Empty rows between others stay: in a series, dropping one would shift every later step."""
+    """Other empty rows stay: in a series, dropping one would shift every later step."""
     held: pa.Table | None = None  # ends with a filled row
-    n_empty = n_kept_empty = 0  # since the last filled row; between filled rows
+    n_empty = n_kept_empty = 0  # since the last filled row; before it
     for table in tables:
         filled = np.flatnonzero(_filled_rows(table))
         if not len(filled):
             n_empty += table.num_rows
             continue
-        first = filled[0]
         if held is not None:
             yield held
-            yield from _empty_rows(table.schema, n_empty)
-            first, n_kept_empty = 0, n_kept_empty + n_empty
-        held = table.slice(first, filled[-1] + 1 - first)
-        n_kept_empty += held.num_rows - len(filled)
+        yield from _empty_rows(table.schema, n_empty)
+        held = table.slice(0, filled[-1] + 1)
+        n_kept_empty += n_empty + held.num_rows - len(filled)
         n_empty = table.num_rows - 1 - filled[-1]
     if held is None:
         return
@@ -40,8 +38,8 @@ def data_rows(tables: Iterable[pa.Table], warnings: list[Notice]) -> Iterator[pa
     n_kept_empty -= max(held.num_rows - body.num_rows - 1, 0)
     if n_kept_empty:
         detail = (
-            f"Empty rows among the data ({n_kept_empty}) are kept as missing values, and in a sequence each is "
-            "a step. If they are only spacing, remove them before fitting a sequence."
+            f"Empty rows among the data ({n_kept_empty}) are kept as missing values, and in a sequence "
+            "each is a step. If they are only spacing, remove them before fitting a sequence."
         )
         warnings.append(Notice("empty_rows", detail))
     yield body

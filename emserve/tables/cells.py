@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ from emserve.tables.columns import quoted
 from emserve.tables.dates import ISO_DATE, TIMESTAMP, parse_dates, spell_times
 from emserve.tables.numbers import PLAIN_NUMBER, cast_or_none, keep_where, matches
 
-Cells = pa.Array | pa.ChunkedArray
+Cells: TypeAlias = pa.Array | pa.ChunkedArray
 
 # Text that may have another spelling: padded, a decimal, a boolean, a time, or with combining accents.
 _RESPELLABLE = re.compile(r"^\s|\s$|^-?[0-9]+\.[0-9]+$|^-0$|^(?i:true|false)$|^\d{4}-\d\d-\d\d.|[^ -~]")
@@ -93,8 +94,8 @@ def _times_from_text(text: pa.Array, name: str, first_row: int) -> pa.Array:
     ):
         raise InvalidRequest(
             "ambiguous_date",
-            f"Column {quoted(name)} has {quoted(text[row].as_py())} in row {first_row + row + 1}, where the day "
-            "or the month may come first. Write dates as 2025-04-03, or upload a file with day_first.",
+            f"Column {quoted(name)} has {quoted(text[row].as_py())} in row {first_row + row + 1}, where "
+            "the day or the month may come first. Write dates as 2025-04-03, or upload a file with day_first.",
         )
     times = min(by_day, by_month, key=lambda dates: dates.null_count)
     numbers = keep_where(matches(text, PLAIN_NUMBER), text)

@@ -19,7 +19,7 @@ from emserve.tables.source import MIXED, Source, enforce_columns, no_rows
 from emserve.tables.survey import Survey
 
 FEW_LEVELS = 100  # in free text, near-repeats are no news
-HELD_BYTES = 64 * MIB  # a source up to this size is read only once
+HELD_BYTES = 48 * MIB  # a source up to this size is read only once
 
 # What pandas and R call an index or row names once they have been written as a column.
 _INDEX_NAME = re.compile(r"__index_level_\d+__|Unnamed: 0|row\.?names")
@@ -118,8 +118,8 @@ class Conversion:
         if own == "," and len(self._decimals) > 1:
             row, cell = survey.examples[","]
             detail = (
-                f"Column {quoted(name)} is read with a decimal comma ({quoted(cell)} in row {row}), though other "
-                "columns have a decimal point. If that is wrong, upload with decimal=."
+                f"Column {quoted(name)} is read with a decimal comma ({quoted(cell)} in row {row}), though "
+                "other columns have a decimal point. If that is wrong, upload with decimal=."
             )
             self._warnings.append(Notice("mixed_decimals", detail))
         shared = next(iter(self._decimals)) if len(self._decimals) == 1 else None
@@ -173,7 +173,7 @@ def _similar_levels(column: Column) -> Notice | None:
         if len(key) > 1 and (other := spellings.setdefault(key, level)) != level:
             return Notice(
                 "similar_levels",
-                f"Column {quoted(column.name)} has both {quoted(other)} and {quoted(level)}, which count as two "
-                "levels. If they are one, spell them alike.",
+                f"Column {quoted(column.name)} has both {quoted(other)} and {quoted(level)}, which count "
+                "as two levels. If they are one, spell them alike.",
             )
     return None

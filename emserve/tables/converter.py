@@ -106,8 +106,9 @@ class Converter:
         elif self.type == pa.string() and (example := self._why_not_numbers()):
             yield Notice(
                 "numbers_as_text",
-                f"{column} is read as text because of cells such as {quoted(example[1])} in row {example[0]}. "
-                "To use it as numbers, leave only the number in each cell, or name codes with `missing`.",
+                f"{column} is read as text because of cells such as {quoted(example[1])} in row "
+                f"{example[0]}. To use it as numbers, leave only the number in each cell, or name codes "
+                "with `missing`.",
             )
 
     def _holds_quoted_numbers(self) -> bool:

@@ -15,7 +15,7 @@ from emserve.tables.formats import open_source
 from emserve.tables.options import ReadOptions
 from emserve.tables.storage import Storage, storage_errors
 from emserve.tables.stored import DATA, SAMPLE, StoredTable, store
-from emserve.tables.table import MemoryTable, Table
+from emserve.tables.table import ROW_GROUP_ROWS, MemoryTable, Table
 
 
 @dataclass
@@ -37,6 +37,8 @@ def ingest_table(table: MemoryTable, storage: Storage, key: str, limits: Limits)
 
 def _ingest(conversion: Conversion, storage: Storage, key: str) -> Ingested:
     store(conversion, storage, key)
+    if conversion.n_rows > ROW_GROUP_ROWS:  # or the process would keep the peak of its largest upload
+        pa.default_memory_pool().release_unused()
     return Ingested(conversion.n_rows, conversion.columns, conversion.warnings)
 
 

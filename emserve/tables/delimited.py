@@ -49,6 +49,11 @@ def delimited_source(path: Path, encoding: str, options: ReadOptions, limits: Li
         n_names = len(rows[layout.n_above - 1])
         if _has_row_names(body, n_names):
             layout.header, n_names = ["", *layout.header], n_names + 1
+            detail = (
+                "The header has one name fewer than the rows have cells, so the first column is read as R's "
+                "row names. If another column lacks its name, add it."
+            )
+            layout.warnings.append(Notice("row_names", detail))
         width = max(len(layout.header), width if all(len(tidy(row)) <= n_names for row in body) else n_names)
     enforce_columns(width, limits)
 
@@ -73,6 +78,7 @@ def _has_row_names(body: list[list[str]], n_names: int) -> bool:
         and all(len(row) == n_names + 1 for row in body)
         and any(row[-1].strip() for row in body)
         and len({row[0] for row in body}) == len(body)
+        and not all(re.fullmatch(r"-?\d+[.,]\d+", row[0]) for row in body[:2])
     )
 
 

@@ -37,7 +37,7 @@ def excel_source(path: Path, options: ReadOptions, limits: Limits) -> Source:
         _check_size(path, limits)
         workbook = fastexcel.read_excel(path.read_bytes())  # given a path, it would go by the name
         grid = _grid(workbook, _choose_sheet(workbook, options.sheet), limits)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, fastexcel.FastExcelError):
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, fastexcel.FastExcelError):
         raise unreadable("The workbook is cut off, damaged or encrypted") from None
     head = grid.slice(0, HEAD_ROWS + (options.header_row or 0))
     layout = find_layout(
@@ -85,7 +85,8 @@ def _choose_sheet(workbook: fastexcel.ExcelReader, wanted: str | None) -> str:
     if len(names) > 1:
         raise InvalidRequest(
             "several_sheets",
-            f"The workbook has data in several sheets: {', '.join(map(quoted, names))}. Choose one with sheet=NAME.",
+            f"The workbook has data in several sheets: {', '.join(map(quoted, names))}. "
+            "Choose one with sheet=NAME.",
             field="sheet",
         )
     if not names:

@@ -73,8 +73,10 @@ def rows_to_table(
         try:
             array = _uniform_array(values, kinds)
             is_mixed = array is None
-            arrays.append(pa.array(_spelled(name, values, first_row), pa.string()) if is_mixed else array)
-            fields.append(pa.field(name, arrays[-1].type, metadata=MIXED if is_mixed else None))
+            if array is None:
+                array = pa.array(_spelled(name, values, first_row), pa.string())
+            arrays.append(array)
+            fields.append(pa.field(name, array.type, metadata=MIXED if is_mixed else None))
         except UnicodeError:
             raise InvalidRequest(
                 "bad_cell", f"Column {quoted(name)} has half of a Unicode surrogate pair. Send valid text."

@@ -1,4 +1,4 @@
-"""Where the header is in a grid of text, if there is one: it may be under a title, or above a row of units."""
+"""Where the header is in a grid of text, if there is one: maybe under a title, or above a row of units."""
 
 import re
 from collections.abc import Iterable
@@ -76,7 +76,8 @@ def find_layout(rows: list[Row], header_row: int | None) -> Layout:
             )
         return Layout(rows[header_row - 1], header_row)
 
-    top, header = _Head(rows).find_header()
+    head = _Head(rows)
+    top, header = head.find_header()
     layout = Layout(None, top) if header is None else Layout(rows[header], header + 1)
     first = top if header is None else header
     if above := [row for row in rows[:first] if row]:
@@ -91,7 +92,7 @@ def find_layout(rows: list[Row], header_row: int | None) -> Layout:
             f"If it holds their names, upload with header_row={top + 1}."
         )
         layout.warnings.append(Notice("no_header", detail))
-    elif header + 1 < top < len(rows) and _is_units(rows[header + 1]):
+    elif header + 1 < top < len(rows) and head.is_units(rows[header + 1]):
         detail = (
             f"Row {header + 2} of the file is left out as a row of units. "
             f"If it is data, upload with header_row={header + 1}."
@@ -105,13 +106,8 @@ def _n_filled(row: Row) -> int:
     return sum(map(bool, row))
 
 
-def _is_units(row: Row) -> bool:
-    words = list(filter(_is_word, row))
-    return bool(words) and not any(map(is_value, row)) and all(map(_UNIT.fullmatch, words))
-
-
 class _Head:
-    """The first rows. Their lower half is surely data, and shows which columns hold values rather than words."""
+    """The first rows. Their lower half is surely data, and shows which columns hold values."""
 
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows
@@ -141,6 +137,10 @@ class _Head:
         n_values, n_words = self._counts(row)
         return n_words > 0 == n_values and len(set(row) - {""}) >= self.n_used - (self.n_used > 2)
 
+    def is_units(self, row: Row) -> bool:
+        has_only_units = all(map(_UNIT.fullmatch, filter(_is_word, row))) and not any(map(is_value, row))
+        return has_only_units and self._counts(row)[1] > 0
+
     def find_header(self) -> tuple[int, int | None]:
         """The first row of values, and the header's row if there is one."""
         rows, start = self.rows, self._start()
@@ -166,7 +166,7 @@ class _Head:
         start = next(number for number, row in enumerate(rows) if row)
         for number in range(start + 1, min(len(rows) - 1, MAX_TITLE_ROWS)):
             above = rows[start:number]
-            if above[-1] and all(map(is_value, above[-1])):
+            if above[-1] and (all(map(is_value, above[-1])) or self._counts(above[-1])[0] > 1):
                 break
             if not self._is_names(rows[number]):
                 continue
@@ -184,7 +184,7 @@ class _Head:
 
         def merit(number: int) -> tuple[bool, int, int]:
             row = self.rows[number]
-            is_name = not _is_units(row) and not _REMARK.match(row[0])
+            is_name = not self.is_units(row) and not _REMARK.match(row[0])
             is_wide = 2 * _n_filled(row) > self.n_used
             n_words = self._counts(row)[1]
             return is_name and is_wide, len(set(row) - {""}), order * number if n_words > 1 else -number

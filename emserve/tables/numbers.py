@@ -41,8 +41,12 @@ def cast_or_none(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
         return None
 
 
-def clean_numbers(text: pa.Array) -> pa.Array | None:
+def clean_numbers(text: pa.Array, decimal: str) -> pa.Array | None:
     """The fast path: the numbers, if every cell is one as a program writes it and none is an identifier."""
+    if decimal == ",":
+        if pc.match_substring(text, ".").true_count:
+            return None
+        text = pc.replace_substring(text, ",", ".")
     numbers = cast_or_none(text, pa.int64())
     if numbers is None:
         numbers = cast_or_none(text, pa.float64())
@@ -57,7 +61,7 @@ def clean_numbers(text: pa.Array) -> pa.Array | None:
 
 def parse_numbers(text: pa.Array, decimal: str) -> pa.Array:
     """int64 or float64; null for what is not a number with this decimal mark."""
-    if decimal == "." and (numbers := clean_numbers(text)) is not None:
+    if (numbers := clean_numbers(text, decimal)) is not None:
         return numbers
     text = keep_where(pc.and_not(matches(text, NUMBER[decimal]), matches(text, LEADING_ZERO)), text)
     text = pc.replace_substring_regex(text, f"[{',' if decimal == '.' else '.'}{SPACERS}]", "")

@@ -22,6 +22,8 @@ MISSING_WORDS = frozenset(
 STRAY_SHARE = 0.1  # with more words than this among its numbers, a column is text
 PADDING = " \t\r\n\0\u00a0\u2009\u202f\u3000\u200b\ufeff"
 
+_TWO_READINGS = re.compile(numbers.TWO_READINGS)
+
 
 def trimmed(text: pa.Array) -> pa.Array:
     """Without padding; null where nothing else is left."""
@@ -32,10 +34,6 @@ def trimmed(text: pa.Array) -> pa.Array:
 
 def is_missing_word(text: pa.Array) -> pa.Array:
     return pc.is_in(text, pa.array(MISSING_WORDS))
-
-
-def _shows_point(cell: str | None) -> bool:
-    return cell is not None and "." in cell and not re.match(numbers.TWO_READINGS, cell)
 
 
 @dataclass
@@ -56,7 +54,7 @@ class Survey:
     has_real_values: bool = False  # numbers or booleans that the format itself marked as such
 
     def add(self, cells: pa.Array, first_row: int, is_mixed: bool) -> pa.Array | None:
-        """Returns the cells as numbers where they were plainly that, to save parsing them again."""
+        """Returns the cells as numbers if they were plainly that, to save parsing them again."""
         if cells.null_count == len(cells):
             return None
         if cells.type != pa.string():
@@ -70,7 +68,7 @@ class Survey:
             return None
         self.has_real_values |= is_mixed
         if not self.is_typed and (clean := self._add_clean(cells, first_row)) is not None:
-            return clean
+            return None if self.counts[","] or self.counts["1,234"] else clean
         text = cells if self.is_typed else trimmed(cells)
         self.has_values |= text.null_count < len(text)
         text = without_codes(text, self.codes)
@@ -86,15 +84,21 @@ class Survey:
         self.counts.update(dict.fromkeys(("filled", kind), len(cells) - cells.null_count))
 
     def _add_clean(self, text: pa.Array, first_row: int) -> pa.Array | None:
-        clean = numbers.clean_numbers(text)
+        """Counts the cells at one stroke if they are all plain numbers, and their first few show the mark."""
+        probe = [cell or "" for cell in text[: numbers.PROBE_CELLS].to_pylist()]
+        mark = "," if any("," in cell for cell in probe) else "."
+        clean = numbers.clean_numbers(text, mark)
         if clean is None:
             return None
-        kind = "." if pa.types.is_floating(clean.type) else "whole"
-        if kind == "." and not any(map(_shows_point, text[: numbers.PROBE_CELLS].to_pylist())):
-            two_readings = matches(text, numbers.TWO_READINGS)
-            if two_readings.false_count:
-                return None
-            kind, row = "1.234", first_true(two_readings)
+        kind = "whole"
+        if pa.types.is_floating(clean.type):
+            shown = (row for row, cell in enumerate(probe) if mark in cell and not _TWO_READINGS.match(cell))
+            kind, row = mark, next(shown, None)
+            if row is None:
+                two_readings = matches(text, numbers.TWO_READINGS)
+                if two_readings.false_count:
+                    return None
+                kind, row = f"1{mark}234", first_true(two_readings)
             self.examples.setdefault(kind, (first_row + row + 1, text[row].as_py()))
         self.has_values |= clean.null_count < len(clean)
         self._count_all(kind, clean)
@@ -177,8 +181,8 @@ class Survey:
                 mark, other = kind[1], "," if kind[1] == "." else "."
                 raise InvalidRequest(
                     "ambiguous_number",
-                    f"Column {quoted(name)} has {quoted(cell)} in row {row}, and nothing in the file shows what "
-                    f"'{mark}' means. Upload with decimal={mark} if it is the decimal mark, "
+                    f"Column {quoted(name)} has {quoted(cell)} in row {row}, and nothing in the file "
+                    f"shows what '{mark}' means. Upload with decimal={mark} if it is the decimal mark, "
                     f"or with decimal={other} if it separates thousands.",
                     field="decimal",
                 )
@@ -192,7 +196,7 @@ class Survey:
         row, cell = self.examples["two dates"]
         return InvalidRequest(
             "ambiguous_date",
-            f"Column {quoted(name)} has {quoted(cell)} in row {row}, and its dates do not show whether the day "
-            "or the month comes first. Upload with day_first=true or day_first=false.",
+            f"Column {quoted(name)} has {quoted(cell)} in row {row}, and its dates do not show whether "
+            "the day or the month comes first. Upload with day_first=true or day_first=false.",
             field="day_first",
         )

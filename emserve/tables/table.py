@@ -41,7 +41,7 @@ class Table(ABC):
         return (self.read(names, start, start + size) for start in range(0, self.n_rows, size))
 
     def refuse_strays(self, names: Sequence[str], codes: Mapping[str, Sequence[str]] | None = None) -> None:
-        """A file's stray words are stored as null, and must not pass as missing unless `codes` say they are."""
+        """A file's stray words are stored as null, and must not pass as missing unless `codes` say so."""
         wanted = set(names)
         for column in self.columns:
             stray = column.stray

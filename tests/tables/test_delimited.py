@@ -1,4 +1,5 @@
 import gzip
+from datetime import date
 
 import pytest
 
@@ -66,9 +67,13 @@ def test_one_table_however_it_was_saved(upload, content):
         ("Na,K\n1,2\n3,4\n", {"Na": [1, 3], "K": [2, 4]}),
         ("Na\n1\n3\n", {"Na": [1, 3]}),
         ("mar_01,may 2\n1,2\n3,4\n", {"mar_01": [1, 3], "may 2": [2, 4]}),
+        ("Survey of 2024\na\tb\tc\nx y\t\t1\nz\t2\t\n", {"a": ["x y", "z"], "b": [None, 2], "c": [1, None]}),
+        ("day\n3 Jan 2025\n14 Jan 2025\n", {"day": [date(2025, 1, 3), date(2025, 1, 14)]}),
         ("PAR1,b\n1,2\n", {"PAR1": [1], "b": [2]}),
         ("[kg],[m]\n1,2\n", {"[kg]": [1], "[m]": [2]}),
         ('"a\nb",c\n"x\ny",2\n', {"a\nb": ["x\ny"], "c": [2]}),
+        ("a,b\n,\n1,2\n,\n", {"a": [None, 1], "b": [None, 2]}),
+        ("sex,size\nm,\nf,2\nm,4\n", {"sex": ["m", "f", "m"], "size": [None, 2, 4]}),
         ("a,b\n1,2\n,\n3,4\n", {"a": [1, None, 3], "b": [2, None, 4]}),
         ("a,b,c\n1,2,\n3,4,\n", {"a": [1, 3], "b": [2, 4], "c": [None, None]}),
         ('size,n\n5" disk,1\n3" disk,2\n', {"size": ['5" disk', '3" disk'], "n": [1, 2]}),
@@ -135,6 +140,8 @@ def test_a_late_irregular_line_neither_drops_nor_repeats_rows(upload):
         ('a,b\n"x\ny",2\n\n3\n4,5\n6,7\n', "ragged_row", "Line 5"),
         ('a,b\n1,2\n"x,3\n4,5\n', "ragged_row", "Close the quote"),
         ('a,b\n1,w\n2,"x\n3,y\n', "unreadable_file", "never closed"),
+        ("a,b\n1,2\n3\n4\n5\n", "ragged_row", "Line 3"),
+        ("x,y\n1.5,2,3\n4.5,5,6\n", "ragged_row", "Line 2"),
         ("a,b,a\n1,2,3\n", "repeated_column", "Columns 1 and 3"),
         (gzip.compress(PLAIN.encode())[:-12], "unreadable_file", "gzip"),
         (bytes(range(256)) * 4, "unreadable_file", "not in a format"),

@@ -74,6 +74,10 @@ def test_a_stray_word_in_the_first_row_is_not_taken_for_the_header(upload):
     assert upload("a,b\nabsent,1\n2,3\n4,5\n6,7\n").columns["a"].stray.row == 1
 
 
+def test_a_gap_and_stray_words_do_not_turn_data_into_a_title(upload):
+    assert upload("id,x,y\nr1,1,2\n\nr2,foo,bar\nr3,1,2\nr4,3,4\n").columns["x"].stray.row == 2
+
+
 def test_an_impossible_date_is_a_stray(upload):
     assert upload(column("2024-02-28", "2024-02-30", "2024-03-01")).columns["x"].stray.row == 2
 
