@@ -8,6 +8,7 @@ from pathlib import Path
 
 from celery import Celery
 from kombu.transport import sqlalchemy as sql_transport
+from sqlalchemy import make_url
 
 from emserve.settings import Settings
 
@@ -26,12 +27,15 @@ sql_transport.Transport.polling_interval = 0.1
 class Queue:
     def __init__(self, settings: Settings) -> None:
         url = settings.broker
-        self._file = url.removeprefix(EMBEDDED_SCHEME) if url.startswith(EMBEDDED_SCHEME) else None
+        self._file = make_url(url).database if url.startswith(EMBEDDED_SCHEME) else None
         self._resting_until = 0.0
         timeouts = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
-        self.celery = Celery("emserve", set_as_current=False)
+        self.celery = Celery("emserve", set_as_current=False, fixups=[])
         self.celery.conf.update(
             broker_url=url,
+            # A CELERY_BROKER_URL meant for another program overrides the setting above, but not these.
+            broker_read_url=url,
+            broker_write_url=url,
             broker_transport_options={"max_retries": 0} | ({} if self._file else timeouts),
             broker_connection_timeout=TIMEOUT_SECONDS,
             task_default_queue=QUEUE_NAME,
@@ -46,7 +50,7 @@ class Queue:
             return
         try:
             for _ in range(workers):
-                self.celery.send_task(TASK_NAME, args=[fit_id])
+                self.celery.send_task(TASK_NAME, args=[fit_id], ignore_result=True)
         except Exception as error:  # each transport has errors of its own
             # Resting spares the next requests the wait for a broker that is frozen.
             self._resting_until = time.monotonic() + REST_SECONDS

@@ -3,6 +3,7 @@
 import base64
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
 from pydantic import (
     AfterValidator,
@@ -87,13 +88,13 @@ class Settings(BaseSettings):
     def database(self) -> str:
         if self.database_url:
             return self.database_url.get_secret_value()
-        return f"sqlite:///{self.data_dir / 'emserve.db'}"
+        return f"sqlite:///{quote(str(self.data_dir / 'emserve.db'))}"
 
     @property
     def broker(self) -> str:
         if self.broker_url:
             return self.broker_url.get_secret_value()
-        return f"sqla+sqlite:///{self.data_dir / 'broker.db'}"
+        return f"sqla+sqlite:///{quote(str(self.data_dir / 'broker.db'))}"
 
     @property
     def storage(self) -> str:

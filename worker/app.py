@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 import signal
 import socket
 import threading
@@ -25,7 +24,6 @@ from emserve.store.schema import new_id
 from emserve.tables.storage import Storage
 from worker.lease import RENEWALS_PER_LEASE, WATCH_SECONDS
 from worker.runner import Runner
-from worker.scratch import reserve_folder, sweep_scratch
 from worker.webhooks import WebhookSender
 from worker.workbench import Workbench
 
@@ -34,7 +32,7 @@ logger = logging.getLogger(__name__)
 LOOK_AROUND_SECONDS = 0.5
 WEBHOOK_SECONDS = 0.5
 ORPHAN_SWEEP_SECONDS = 6 * 3600
-STOP_SECONDS = 8  # Docker kills after 10
+STOP_SECONDS = 5  # Docker kills after 10
 
 
 class WorkerProcess:
@@ -47,8 +45,7 @@ class WorkerProcess:
         self._storage = Storage(settings.storage)
         threads = settings.threads or cpu_budget(use_cgroup_quota=True).count
         self._identity = scheduling.Worker(new_id("worker"), socket.gethostname(), os.getpid(), threads)
-        self._folder = reserve_folder(settings.scratch_dir, self._identity.id)
-        workbench = Workbench(self._engine, self._storage, self._folder, threads)
+        workbench = Workbench(self._engine, self._storage, settings.scratch_dir, threads)
         self._runner = Runner(settings, self._engine, self._queue, workbench, self._identity.id)
         self._stopping = threading.Event()
 
@@ -104,7 +101,7 @@ class WorkerProcess:
             time.sleep(interval)
 
     def _tidy(self) -> None:
-        sweep_scratch(self._settings.scratch_dir)
+        cleanup.sweep_scratch(self._settings.scratch_dir)
         self._queue.prune()
         scheduling.forget_dead_workers(self._engine)
         if days := self._settings.retention_days:
@@ -115,7 +112,6 @@ class WorkerProcess:
         self._stopping.set()
         with suppress(Unavailable):
             scheduling.unregister_worker(self._engine, self._identity.id)
-        shutil.rmtree(self._folder, ignore_errors=True)
         logger.info("The worker stopped")
         # Celery's own shutdown would wait on a frozen broker, to settle messages that hold nothing.
         os._exit(code)

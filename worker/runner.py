@@ -59,7 +59,7 @@ class Runner:
         if not self._busy.acquire(blocking=False):
             return
         try:
-            self._workbench.clear_if_finished()
+            self._workbench.close_finished()
         finally:
             self._busy.release()
         if fit_id := scheduling.next_due_fit(self._engine, waited_seconds=NEGLECTED_SECONDS):
@@ -68,7 +68,10 @@ class Runner:
     def stop(self, timeout: float) -> None:
         """Return once the current turn has been handed back. No other begins."""
         self._stopping.set()
-        self._busy.acquire(timeout=timeout)
+        if not self._busy.acquire(timeout=timeout) and (lease := self._lease):
+            # Stuck in a step that makes no checks: give up the work since the last checkpoint.
+            with suppress(ClaimLost, Unavailable):
+                transitions.hand_back(self._engine, lease.claim, None)
 
     def _claim_next(self) -> Claim | None:
         settings = self._settings
@@ -94,7 +97,7 @@ class Runner:
                 "The fit failed", extra={"cause": reason.code}, exc_info=not isinstance(error, EmserveError)
             )
             self._insist(transitions.fail, claim, reason)
-        self._workbench.clear()
+        self._workbench.close(claim.fit_id)
 
     def _insist(self, transition: Callable[[Engine, Claim, Notice], None], claim: Claim, why: Notice) -> None:
         """Wait out a database that is down: a lease left to lapse would count as a crash."""

@@ -1,6 +1,5 @@
-"""The one fit that a worker keeps ready between its parts, with its cached blocks of data."""
+"""The unfinished fits that a worker keeps ready between parts and turns, with their cached blocks."""
 
-import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,27 +15,46 @@ from emserve.tables.columns import Column
 from emserve.tables.datasets import open_dataset
 from emserve.tables.storage import Storage
 
+# More than one, so that a large fit need not read its data again after every turn of another.
+MOST_KEPT = 3
+
 
 @dataclass(frozen=True)
 class OpenFit:
-    id: str
     plan: Plan
     fitter: Fitter
+    resources: ExitStack
 
 
 class Workbench:
-    def __init__(self, engine: Engine, storage: Storage, folder: Path, threads: int) -> None:
+    def __init__(self, engine: Engine, storage: Storage, scratch_dir: Path, threads: int) -> None:
         self._engine = engine
         self._storage = storage
-        self._folder = folder
+        self._scratch_dir = scratch_dir
         self._threads = threads
-        self._fit: OpenFit | None = None
-        self._resources = ExitStack()
+        self._fits: dict[str, OpenFit] = {}  # least recently used first
 
     def open(self, fit_id: str) -> OpenFit:
-        if self._fit and self._fit.id == fit_id:
-            return self._fit
-        self.clear()
+        self._fits[fit_id] = self._fits.pop(fit_id, None) or self._load(fit_id)
+        if len(self._fits) > MOST_KEPT:
+            self.close(next(iter(self._fits)))
+        return self._fits[fit_id]
+
+    def close(self, fit_id: str) -> None:
+        if fit := self._fits.pop(fit_id, None):
+            fit.resources.close()
+
+    def close_finished(self) -> None:
+        """A fit may have been cancelled while it waited, or have ended on another worker."""
+        if self._fits:
+            with reading(self._engine) as connection:
+                query = select(jobs.c.fit_id).where(jobs.c.fit_id.in_(self._fits.keys()))
+                unfinished = set(connection.scalars(query))
+            for fit_id in self._fits.keys() - unfinished:
+                self.close(fit_id)
+
+    def _load(self, fit_id: str) -> OpenFit:
+        self.close_finished()
         query = (
             select(fit_details.c.plan, datasets.c.id, datasets.c.n_rows, datasets.c["columns"])
             .join_from(fit_details, fits)
@@ -50,21 +68,6 @@ class Workbench:
         plan = Plan.model_validate(row.plan)
         columns = [Column.model_validate(column) for column in row.columns]
         table = open_dataset(self._storage, row.id, row.n_rows, columns)
-        cache_dir = self._folder / fit_id
-        cache_dir.mkdir(parents=True, exist_ok=True)
-        self._resources.callback(shutil.rmtree, cache_dir, ignore_errors=True)
-        fitter = self._resources.enter_context(Fitter(plan, table, cache_dir, self._threads))
-        self._fit = OpenFit(fit_id, plan, fitter)
-        return self._fit
-
-    def clear(self) -> None:
-        self._fit = None
-        self._resources.close()
-
-    def clear_if_finished(self) -> None:
-        """The last round of a shared fit may have ended on another worker."""
-        if self._fit:
-            with reading(self._engine) as connection:
-                unfinished = connection.scalar(select(jobs.c.fit_id).where(jobs.c.fit_id == self._fit.id))
-            if not unfinished:
-                self.clear()
+        resources = ExitStack()
+        fitter = resources.enter_context(Fitter(plan, table, self._scratch_dir, self._threads))
+        return OpenFit(plan, fitter, resources)

@@ -2,7 +2,7 @@
 
 import typer
 
-from emserve.cli import keys, server
+from emserve.cli import client_commands, keys, server
 
 # A pretty traceback can show local variables, and with them keys and passwords.
 app = typer.Typer(
@@ -14,3 +14,10 @@ app = typer.Typer(
 for command in (server.up, server.api, server.worker, server.migrate):
     app.command(rich_help_panel="Run the service")(command)
 app.add_typer(keys.app, name="keys", rich_help_panel="Run the service")
+for client_command in (
+    client_commands.fit,
+    client_commands.predict,
+    client_commands.fits,
+    client_commands.cancel,
+):
+    app.command(rich_help_panel="Use a running service")(client_command)

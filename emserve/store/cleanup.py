@@ -1,8 +1,11 @@
 """Deleting what is past its retention, and files that no data set owns. Any worker may, at any time."""
 
+import shutil
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 from sqlalchemy import Engine, Row, Select, exists, select
 
@@ -52,6 +55,18 @@ def sweep_orphans(engine: Engine, storage: Storage) -> None:
     for key, written_at in list(stored_keys(storage)):
         if key.startswith("ds_") and written_at < cutoff and key not in owned:
             delete_dataset(storage, key)
+
+
+def sweep_scratch(scratch_dir: Path) -> None:
+    """Delete the uploads that a killed API process left on their way in."""
+    for entry in scratch_dir.glob("*"):
+        with suppress(FileNotFoundError):  # another worker is sweeping too
+            if time.time() - entry.stat().st_mtime < ORPHAN_AGE.total_seconds():
+                continue
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
 
 
 def _until_none(engine: Engine, query: Select) -> Iterator[Row]:

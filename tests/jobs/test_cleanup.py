@@ -10,7 +10,7 @@ from sqlalchemy import update
 from emserve.demo import demo_request
 from emserve.limits import Limits
 from emserve.store import schema
-from emserve.store.cleanup import sweep_orphans
+from emserve.store.cleanup import sweep_orphans, sweep_scratch
 from emserve.store.database import now, writing
 from emserve.store.datasets import NewDataset, add_dataset
 from emserve.tables.datasets import ingest_table, stored_keys
@@ -18,7 +18,6 @@ from emserve.tables.inline import inline_table
 from emserve.tables.storage import Storage
 from tests.jobs import fits
 from tests.servers import wait_until
-from worker.scratch import reserve_folder, sweep_scratch
 
 
 def keys_in(storage):
@@ -60,11 +59,10 @@ def test_only_old_files_without_a_data_set_are_orphans(make_stack):
     assert keys_in(storage) == {"ds_owned", "ds_uploading", "someone_elses"}
 
 
-def test_scratch_files_go_when_their_process_is_gone(tmp_path):
-    live = reserve_folder(tmp_path, "worker_live")
-    (dead := tmp_path / "worker_dead").mkdir()
-    (abandoned := tmp_path / "upload_abandoned").touch()
-    (arriving := tmp_path / "upload_arriving").touch()
-    backdate(live, dead, abandoned)
+def test_only_old_scratch_files_are_swept(tmp_path):
+    (abandoned_folder := tmp_path / "folder").mkdir()
+    (abandoned := tmp_path / "abandoned").touch()
+    (arriving := tmp_path / "arriving").touch()
+    backdate(abandoned_folder, abandoned)
     sweep_scratch(tmp_path)
-    assert set(tmp_path.iterdir()) == {live, arriving}
+    assert list(tmp_path.iterdir()) == [arriving]

@@ -37,7 +37,7 @@ def have_ended(processes):
 
 
 def test_the_demo_runs_once_and_no_process_outlives_the_supervisor(make_stack, tmp_path):
-    stack, fresh = make_stack(), ["--demo", "--data-dir", tmp_path / "new folder"]
+    stack, fresh = make_stack(), ["--demo", "--data-dir", tmp_path / "new folder? 100%25"]
     supervisor, children = start_up(stack, *fresh)
     wait_until(lambda: "See the climb" in stack.log())
     assert "log-likelihood -1130.26" in stack.log()

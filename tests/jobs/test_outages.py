@@ -95,10 +95,7 @@ def test_a_fit_waits_for_storage_that_is_away(stack):
 def stored(stack):
     listed = [dataset["id"] for dataset in stack.items("/v1/datasets")]
     files = sorted(key for key, _ in stored_keys(Storage(stack.settings.storage)))
-    uploads = [
-        entry for entry in stack.settings.scratch_dir.iterdir() if not entry.name.startswith("worker_")
-    ]
-    return listed, files, uploads
+    return listed, files, list(stack.settings.scratch_dir.glob("*"))
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux, to cap another process's files")
