@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from emserve.errors import EmserveError, Forbidden, Unauthorized
 from emserve.settings import Settings
+from emserve.store import keys
 from emserve.store.queries import Project
 from emserve.store.schema import DEFAULT_PROJECT
 from service.backend import Backend, Caller
@@ -59,7 +60,7 @@ class Guard:
 
 async def identify(backend: Backend, request: Request) -> Caller:
     credential = presented_credential(request)
-    keys_are_on, project = await backend.look_up_key(credential.key)
+    keys_are_on, project = await backend.read_row(lambda engine: keys.look_up(engine, credential.key))
     if not keys_are_on:
         _refuse_unknown_host(request, backend.settings)
         refuse_other_sites(request, backend.settings.cors_origins)
@@ -72,7 +73,7 @@ async def identify(backend: Backend, request: Request) -> Caller:
 
 
 async def is_still_allowed(caller: Caller) -> bool:
-    keys_are_on, project = await caller.backend.look_up_key(caller.key)
+    keys_are_on, project = await caller.backend.read_row(lambda engine: keys.look_up(engine, caller.key))
     return not keys_are_on or project is not None
 
 

@@ -6,11 +6,11 @@ from typing import Annotated, Any, TypeVar
 
 from anyio import CapacityLimiter, to_thread
 from fastapi import Depends, Request
+from sqlalchemy import Engine
 
 from emserve.limits import Limits
 from emserve.queue import Queue
 from emserve.settings import Settings
-from emserve.store import keys
 from emserve.store.database import connect
 from emserve.store.queries import Project
 from emserve.tables.storage import Storage
@@ -20,7 +20,6 @@ from service.watcher import Watcher
 Value = TypeVar("Value")
 
 BULKY_BYTES = 64 * 1024
-BULKY_ROWS = 1000
 BULKY_AT_ONCE = 8
 
 
@@ -38,10 +37,11 @@ class Backend:
         # its own, the event loop waits for no connection either.
         self._engine_of_loop = connect(settings) if self.engine.dialect.name == "sqlite" else None
 
-    async def look_up_key(self, key: str) -> tuple[bool, str | None]:
+    async def read_row(self, read: Callable[[Engine], Value]) -> Value:
+        """Read one small row by its key."""
         if self._engine_of_loop:
-            return keys.look_up(self._engine_of_loop, key)
-        return await self.run(keys.look_up, self.engine, key)
+            return read(self._engine_of_loop)
+        return await self.run(read, self.engine)
 
     async def run(self, work: Callable[..., Value], *arguments: Any, bulky: bool = False) -> Value:
         """Do blocking work on a thread. Bulky work takes turns, to bound memory and spare small requests."""

@@ -1,6 +1,5 @@
 """What a fit has found: its models, and its parameters at any stored iteration."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import Row
@@ -9,29 +8,26 @@ from emserve.errors import Conflict
 from emserve.fitting.model import Model
 from emserve.fitting.plan import Plan
 from emserve.fitting.snapshots import snapshot_parameters
-from emserve.store.queries import leading_run
+from emserve.store.queries import Project, leading_run
 from emserve.store.schema import UNFINISHED
 from service.backend import Caller
-
-
-@dataclass(frozen=True)
-class Fitted:
-    fit_id: str
-    dataset_id: str
-    model: Model
+from service.bodies import encode
+from service.model_cache import Fitted
 
 
 def find_fitted(caller: Caller, id_or_alias: str, candidate: int | None = None) -> Fitted:
     """The model of a succeeded fit: the winner's, or another candidate's. The alias is read afresh."""
     fit = caller.project.fit_state(id_or_alias)
-    if fit.status != "succeeded":
-        way_out = "Wait for it with ?wait=60" if fit.status in UNFINISHED else "Submit it again"
-        raise Conflict(
-            "fit_not_succeeded", f"Fit {fit.id} has no model: its status is {fit.status}. {way_out}."
-        )
-    number = fit.winning_candidate if candidate is None else candidate
-    model = caller.backend.models.get((fit.id, number), lambda: _document(caller, fit.id, number))
-    return Fitted(fit.id, fit.dataset_id, model)
+    number = _candidate_number(fit, candidate)
+    return caller.backend.models.get(fit.id, number) or _load(caller, fit, number)
+
+
+async def fetch_fitted(caller: Caller, id_or_alias: str, candidate: int | None = None) -> Fitted:
+    """The same from the event loop, which a model that is in the cache need not leave."""
+    backend = caller.backend
+    fit = await backend.read_row(lambda engine: Project(engine, caller.project.name).fit_state(id_or_alias))
+    number = _candidate_number(fit, candidate)
+    return backend.models.get(fit.id, number) or await backend.run(_load, caller, fit, number)
 
 
 def find_parameters(
@@ -68,8 +64,19 @@ def _no_snapshot(fit: Row[Any]) -> Conflict:
     return Conflict("no_snapshot", detail)
 
 
-def _document(caller: Caller, fit_id: str, candidate: int) -> dict[str, Any]:
-    return _sound_candidate(caller, fit_id, candidate).document
+def _candidate_number(fit: Row[Any], asked: int | None) -> int:
+    if fit.status != "succeeded":
+        way_out = "Wait for it with ?wait=60" if fit.status in UNFINISHED else "Submit it again"
+        detail = f"Fit {fit.id} has no model: its status is {fit.status}. {way_out}."
+        raise Conflict("fit_not_succeeded", detail)
+    return fit.winning_candidate if asked is None else asked
+
+
+def _load(caller: Caller, fit: Row[Any], candidate: int) -> Fitted:
+    document = _sound_candidate(caller, fit.id, candidate).document
+    fitted = Fitted(fit.id, candidate, fit.dataset_id, Model(document), len(encode(document)))
+    caller.backend.models.add(fitted)
+    return fitted
 
 
 def _sound_candidate(caller: Caller, fit_id: str, number: int) -> Row[Any]:

@@ -2,36 +2,41 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from typing import Any
+from dataclasses import dataclass
 
 from emserve.fitting.model import Model
 from emserve.limits import MIB
-from service.bodies import encode
 
 MOST_BYTES = 32 * MIB  # of documents as JSON; in memory they take a few times that
-LEAST_BYTES = 32 * 1024  # what each model counts for at least, which bounds their number too
+MOST_MODELS = 1000
+
+
+@dataclass(frozen=True)
+class Fitted:
+    fit_id: str
+    candidate: int
+    dataset_id: str
+    model: Model
+    n_bytes: int  # of its document as JSON
 
 
 class ModelCache:
     """The least recently used go first."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, tuple[Model, int]] = OrderedDict()
+        self._entries: OrderedDict[tuple[str, int], Fitted] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable, read_document: Callable[[], dict[str, Any]]) -> Model:
+    def get(self, fit_id: str, candidate: int) -> Fitted | None:
         with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-                return self._entries[key][0]
-        document = read_document()
-        model, size = Model(document), max(len(encode(document)), LEAST_BYTES)
+            if fitted := self._entries.get((fit_id, candidate)):
+                self._entries.move_to_end((fit_id, candidate))
+            return fitted
+
+    def add(self, fitted: Fitted) -> None:
         with self._lock:
-            if key not in self._entries:
-                self._entries[key] = model, size
-                self._bytes += size
-            while self._bytes > MOST_BYTES and len(self._entries) > 1:
-                self._bytes -= self._entries.popitem(last=False)[1][1]
-        return model
+            if self._entries.setdefault((fitted.fit_id, fitted.candidate), fitted) is fitted:
+                self._bytes += fitted.n_bytes
+            while len(self._entries) > (1 if self._bytes > MOST_BYTES else MOST_MODELS):
+                self._bytes -= self._entries.popitem(last=False)[1].n_bytes

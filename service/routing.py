@@ -1,7 +1,7 @@
 """What all routes share: unknown query parameters are refused, and work is done off the event loop."""
 
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, Literal, get_origin
 
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.routing import APIRoute
@@ -10,6 +10,9 @@ from pydantic import BaseModel
 from emserve.errors import InvalidRequest
 from service.backend import BULKY_BYTES, Caller, Value
 from service.bodies import Schema, parse, read_json
+
+# Trivial work does no I/O, and takes about as long as handing it to a thread would.
+Weight = Literal["trivial", "light", "bulky"]
 
 FitId = Annotated[str, Path(description="A fit's id, or an alias.")]
 CandidateNumber = Annotated[int | None, Query(ge=0, description="Another candidate than the winner.")]
@@ -62,12 +65,13 @@ async def with_json(
     request: Request,
     schema: type[Schema],
     work: Callable[[Schema], Value],
-    is_bulky: Callable[[Schema], bool] = lambda _: False,
+    weigh: Callable[[Schema], Weight] = lambda _: "light",
 ) -> Value:
-    """Read the body, and do the `work` on a thread. `is_bulky` spots a small body that asks for much."""
+    """Read the body, and do the `work`. A large body is bulky; `weigh` says how much a small one asks for."""
     backend = caller.backend
     content = await read_json(request, backend.limits)
     if len(content) > BULKY_BYTES:
         return await backend.run(lambda: work(parse(content, schema, backend.limits)), bulky=True)
     body = parse(content, schema, backend.limits)
-    return await backend.run(work, body, bulky=is_bulky(body))
+    weight = weigh(body)
+    return work(body) if weight == "trivial" else await backend.run(work, body, bulky=weight == "bulky")

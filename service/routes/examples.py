@@ -7,7 +7,7 @@ ROWS = [
     [1.95, 51], [4.35, 85], [1.833, 54], [3.917, 84], [4.2, 78], [1.75, 47], [4.7, 83], [2.167, 52],
 ]  # fmt: skip
 
-CSV = "".join(",".join(map(str, row)) + "\n" for row in (COLUMNS, *ROWS))
+CSV = ",".join(COLUMNS) + "".join(f"\n{eruptions},{waiting}" for eruptions, waiting in ROWS)
 FIT = {"name": "geyser", "data": {"columns": COLUMNS, "rows": ROWS}, "model": {"n_components": 2}}
 PREDICT = {"data": {"rows": [{"eruptions": 3.1, "waiting": 70}]}}
 IMPUTE = {"data": {"rows": [{"eruptions": 2.0, "waiting": None}, {"eruptions": None, "waiting": 80}]}}

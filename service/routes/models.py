@@ -1,6 +1,7 @@
 """Using a fitted model: predict, impute, sample, forecast, summarise and export."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
@@ -10,16 +11,20 @@ from emserve.schemas.requests import ForecastRequest, PredictRequest, SampleRequ
 from emserve.schemas.responses import Rows
 from emserve.schemas.results import Forecast, Prediction, Summary
 from emserve.tables.writing import json_rows
-from service.backend import BULKY_ROWS, CurrentCaller
+from service.backend import CurrentCaller
 from service.bodies import reply
 from service.data import request_table, stored_table
-from service.fitted import find_fitted
+from service.fitted import fetch_fitted, find_fitted
+from service.model_cache import Fitted
 from service.openapi import json_body, problems
 from service.predictions import MEDIA_TYPES, Format, choose_format, limit_reply, predictions_reply
 from service.routes import examples
-from service.routing import CandidateNumber, FitId, api_router, with_json
+from service.routing import CandidateNumber, FitId, Weight, api_router, with_json
 
 router = api_router("Models")
+
+TRIVIAL_ROWS, TRIVIAL_MODEL_BYTES = 10, 128 * 1024
+LIGHT_ROWS = 1000
 
 Keep = Annotated[Sequence[str], Query(description="Input columns to carry through.")]
 AskedFormat = Annotated[Format | None, Query(description="Default: what `Accept` asks for, else JSON.")]
@@ -43,15 +48,15 @@ async def predict(
     candidate: CandidateNumber = None,
 ) -> Response:
     """Score rows. Columns are matched by name, and those that the model does not use are ignored."""
+    fitted = await fetch_fitted(caller, fit_id, candidate)
 
     def score(body: PredictRequest) -> Response:
-        fitted = find_fitted(caller, fit_id, candidate)
         table = request_table(caller, body.data, fitted.model.input_columns)
         predictions = fitted.model.predict(table, keep=keep, resume=body.resume)
         chosen = choose_format(format, request.headers.get("accept", ""))
         return predictions_reply(caller.backend, fitted.fit_id, table, predictions, chosen)
 
-    return await with_json(caller, request, PredictRequest, score, _names_dataset)
+    return await with_json(caller, request, PredictRequest, score, partial(_weigh, fitted))
 
 
 @router.get("/v1/fits/{fit_id}/predictions", response_model=Prediction, responses=TABLES | problems(409, 413))
@@ -66,9 +71,9 @@ async def get_predictions(
     candidate: CandidateNumber = None,
 ) -> Response:
     """Score a stored data set. CSV and Parquet stream at any size."""
+    fitted, training = await fetch_fitted(caller, fit_id, candidate), dataset_id is None
 
     def score() -> Response:
-        fitted, training = find_fitted(caller, fit_id, candidate), dataset_id is None
         try:
             table = stored_table(caller, fitted.dataset_id if dataset_id is None else dataset_id)
         except NotFound:
@@ -93,16 +98,16 @@ async def impute(
     caller: CurrentCaller, request: Request, fit_id: FitId, candidate: CandidateNumber = None
 ) -> Response:
     """The same rows, with their missing cells filled by the model."""
+    fitted = await fetch_fitted(caller, fit_id, candidate)
 
     def fill(body: PredictRequest) -> Response:
-        fitted = find_fitted(caller, fit_id, candidate)
         table = request_table(caller, body.data, fitted.model.input_columns)
         limit_reply(
             caller.backend.limits, table.n_rows, len(table.names), "Send the rows in several requests"
         )
         return reply({"fit_id": fitted.fit_id, **json_rows(fitted.model.impute(table, body.resume))})
 
-    return await with_json(caller, request, PredictRequest, fill, _names_dataset)
+    return await with_json(caller, request, PredictRequest, fill, partial(_weigh, fitted))
 
 
 @router.post(
@@ -115,14 +120,16 @@ async def sample(
     caller: CurrentCaller, request: Request, fit_id: FitId, candidate: CandidateNumber = None
 ) -> Response:
     """Draw exactly `n` new rows from the model."""
+    fitted = await fetch_fitted(caller, fit_id, candidate)
 
     def draw(body: SampleRequest) -> Response:
-        fitted = find_fitted(caller, fit_id, candidate)
         way_out = "Draw several samples with different seeds"
         limit_reply(caller.backend.limits, body.n, len(fitted.model.columns), way_out)
         return reply({"fit_id": fitted.fit_id, **json_rows(fitted.model.sample(body.n, body.seed))})
 
-    return await with_json(caller, request, SampleRequest, draw, lambda body: body.n > BULKY_ROWS)
+    return await with_json(
+        caller, request, SampleRequest, draw, lambda body: "bulky" if body.n > LIGHT_ROWS else "light"
+    )
 
 
 @router.post(
@@ -135,9 +142,9 @@ async def forecast(
     caller: CurrentCaller, request: Request, fit_id: FitId, candidate: CandidateNumber = None
 ) -> Response:
     """Sequence families: means and intervals for the steps after the training data, or after `data`."""
+    fitted = await fetch_fitted(caller, fit_id, candidate)
 
     def look_ahead(body: ForecastRequest) -> Response:
-        fitted = find_fitted(caller, fit_id, candidate)
         model = fitted.model
         limit_reply(caller.backend.limits, body.steps, len(model.columns), "Forecast fewer steps")
         table = request_table(caller, body.data, model.input_columns) if body.data else None
@@ -146,7 +153,7 @@ async def forecast(
         )
 
     # Even one step is one for each of however many sequences.
-    return await with_json(caller, request, ForecastRequest, look_ahead, lambda _: True)
+    return await with_json(caller, request, ForecastRequest, look_ahead, lambda _: "bulky")
 
 
 @router.get("/v1/fits/{fit_id}/summary", response_model=Summary, responses=problems(409))
@@ -163,5 +170,11 @@ def export_model(caller: CurrentCaller, fit_id: FitId, candidate: CandidateNumbe
     return reply(fitted.model.document, headers=headers)
 
 
-def _names_dataset(body: PredictRequest) -> bool:
-    return body.data.dataset_id is not None
+def _weigh(fitted: Fitted, body: PredictRequest) -> Weight:
+    if body.data.rows is None:
+        return "bulky"
+    return (
+        "trivial"
+        if len(body.data.rows) <= TRIVIAL_ROWS and fitted.n_bytes <= TRIVIAL_MODEL_BYTES
+        else "light"
+    )

@@ -9,6 +9,7 @@ from scipy.stats import multivariate_normal
 
 from emserve.fitting.model import Model
 from emserve.schemas.results import Prediction, Summary
+from service.model_cache import MOST_BYTES, Fitted, ModelCache
 from service.predictions import choose_format
 from tests.service.helpers import FAITHFUL, ONE_ROW, problem, quick_request
 
@@ -162,3 +163,11 @@ def test_export_is_a_file_named_for_the_fit(api, geyser):
     reply = api.http.get(f"/v1/fits/{geyser['id']}/export")
     assert reply.headers["content-disposition"] == f'attachment; filename="{geyser["id"]}.json"'
     assert Model(reply.json()).parameters == geyser["result"]["parameters"]
+
+
+def test_the_cache_drops_the_least_recently_used_model_when_full():
+    cache = ModelCache()
+    for name in ("old", "idle", "new"):
+        cache.add(Fitted(name, 0, "data", None, MOST_BYTES // 2))
+        cache.get("old", 0)
+    assert [cache.get(name, 0) is not None for name in ("old", "idle", "new")] == [True, False, True]
