@@ -1,6 +1,5 @@
 """What is known about a column once all its rows have been seen."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
@@ -51,12 +50,10 @@ def describe_stray(name: str, stray: Stray, kind: ColumnType) -> str:
 
 
 def refuse_repeated_names(names: Sequence[str]) -> None:
-    if len(set(names)) == len(names):
-        return
-    places = defaultdict(list)
+    first_place: dict[str, int] = {}
     for place, name in enumerate(names, 1):
-        places[name].append(place)
-    name, (first, second, *_) = next(item for item in places.items() if len(item[1]) > 1)
-    raise InvalidRequest(
-        "repeated_column", f"Columns {first} and {second} are both named {quoted(name)}. Rename one of them."
-    )
+        if name and first_place.setdefault(name, place) != place:
+            raise InvalidRequest(
+                "repeated_column",
+                f"Columns {first_place[name]} and {place} are both named {quoted(name)}. Rename one of them.",
+            )

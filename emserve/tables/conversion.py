@@ -85,6 +85,7 @@ class Conversion:
     def _names(self) -> dict[int, str]:
         """By position, for the columns that have a name or a value."""
         given = self._source.names
+        refuse_repeated_names(given)
         kept = [place for place, name in enumerate(given) if name or self._surveys[place].has_values]
         if not kept:
             raise no_rows()
@@ -95,7 +96,6 @@ class Conversion:
             while not given[place] and name in taken:
                 name += "_"
             names[place] = name
-        refuse_repeated_names([names.get(place, str([place])) for place in range(len(given))])
         return names
 
     def _converter(self, place: int, name: str) -> Converter:

@@ -122,5 +122,7 @@ class Converter:
             return survey.examples["with unit"]
         if 4 * survey.n_numbers() < counts["filled"] or (survey.is_typed and not survey.has_real_values):
             return None
-        rarer_mark = min(".,", key=counts.__getitem__)
-        return survey.examples.get("word") or survey.examples.get(rarer_mark) or survey.examples.get(",")
+        causes = ["word", min(".,", key=counts.__getitem__), ","]
+        if 2 * counts["padded"] < counts["filled"]:  # where most have leading zeros, text is no surprise
+            causes.append("padded")
+        return next((survey.examples[cause] for cause in causes if cause in survey.examples), None)

@@ -38,7 +38,8 @@ def inline_table(
         raise no_rows()
     names = row_names(rows, default_names) if columns is None else columns
     enforce_columns(len(names), limits)
-    refuse_repeated_names(names)
+    labels = [name or f"Unnamed: {place}" for place, name in enumerate(names)]  # as pandas calls them
+    refuse_repeated_names(labels)
     if isinstance(rows[0], dict):
         if columns is not None:
             raise InvalidRequest(
@@ -46,7 +47,8 @@ def inline_table(
             )
         # A few bytes of JSON a row can name a new column each.
         limits.enforce("max_json_bytes", len(rows) * len(names), "The number of cells", "Upload a file")
-    return MemoryTable(rows_to_table(names, rows, finite_only=True), limits=limits)
+    cells = rows_to_table(names, rows, finite_only=True)
+    return MemoryTable(cells.rename_columns(labels) if "" in names else cells, limits=limits)
 
 
 def row_names(rows: list[Any], default_names: list[str] | None = None) -> list[str]:

@@ -133,8 +133,9 @@ class Survey:
             count("1.234", pc.and_(two_readings, pc.match_substring(distinct, ".")))
             count("1,234", pc.and_(two_readings, pc.match_substring(distinct, ",")))
             count("exponent", pc.and_(pc.and_(point, comma), matches(distinct, "[eE]")))
-            digits = keep_where(matches(distinct, r"^[-+]?\d{16,}$"), distinct).cast(pa.float64())
-            count("long", pc.greater_equal(pc.abs(digits), float(numbers.EXACT_INTEGERS)))
+            long = keep_where(matches(distinct, rf"^{numbers.SIGN}[\d{numbers.SPACERS}]{{16,}}$"), distinct)
+            size = pc.abs(numbers.parse_numbers(long, ".").cast(pa.float64()))
+            count("long", pc.greater_equal(size, float(numbers.EXACT_INTEGERS)))
         count("with unit", matches(distinct, r"^[-(]?(?:[$€£¥] ?[\d., ]+|[\d., ]+(?:[%$€£¥]| \pL{1,4}))\)?$"))
 
         if matches(distinct, DATE_LIKE).true_count:

@@ -49,6 +49,12 @@ def test_bad_rows_are_refused_with_the_cause(columns, rows, words):
         inline_table(columns, rows)
 
 
+def test_a_column_without_a_name_gets_one():
+    table = inline_table(None, [{"": 5, "a": 1}, {"": 7, "a": "2"}])
+    assert table.names == [column.name for column in table.columns] == ["Unnamed: 0", "a"]
+    assert table.columns[0].is_row_number and table.columns[1].type == "integer"
+
+
 def test_too_many_columns_are_refused():
     with pytest.raises(TooLarge, match="EMSERVE_MAX_COLUMNS"):
         inline_table(None, [{"a": 1}, {"b": 1}], limits=Limits(max_columns=1))

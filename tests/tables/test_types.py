@@ -24,6 +24,7 @@ def column(*cells):
         (["90210", "10001", "02134"], "text", ["90210", "10001", "02134"]),
         (["1", "12345678901234567890123"], "text", ["1", "12345678901234567890123"]),
         (["9007199254740993", "2"], "text", ["9007199254740993", "2"]),
+        (["1", "123 456 789 012 345 678 901"], "text", ["1", "123 456 789 012 345 678 901"]),
         (["0x1F", "0x20"], "text", ["0x1F", "0x20"]),
         (["None", "NA", "-", "some", "n/a"], "text", ["None", None, "-", "some", "n/a"]),
         (["1", "n/a", "NaN", "null", "None", ".", "-", "?", "#N/A"], "integer", ["1"] + [None] * 8),
@@ -83,7 +84,7 @@ def test_an_impossible_date_is_a_stray(upload):
 
 
 @pytest.mark.parametrize(
-    "cells", [["1", "2", "3", "a", "b", "c"], ["5 kg", "6 kg"], ["12%", "7.5%"]], ids=str
+    "cells", [["1", "2", "3", "a", "b", "c"], ["5 kg", "6 kg"], ["12%", "7.5%"], ["31", "05", "47"]], ids=str
 )
 def test_numbers_never_become_text_silently(upload, cells):
     uploaded = upload(column(*cells))
