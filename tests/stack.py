@@ -30,6 +30,7 @@ class Stack:
         )
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("EMSERVE_")}
         self.env |= environment(chosen)
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process compiles the source again
         self.engine = migrate_all(self.settings)
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"

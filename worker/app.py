@@ -41,7 +41,6 @@ class WorkerProcess:
         self._engine = connect(settings)
         check_schema(self._engine)
         self._queue = Queue(settings)
-        self._queue.prepare()
         self._storage = Storage(settings.storage)
         threads = settings.threads or cpu_budget(use_cgroup_quota=True).count
         self._identity = scheduling.Worker(new_id("worker"), socket.gethostname(), os.getpid(), threads)

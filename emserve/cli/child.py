@@ -23,14 +23,26 @@ def serve_api(listener: socket.socket) -> None:
         access_log=False,  # the app logs requests itself
         timeout_graceful_shutdown=2,  # event streams do not end by themselves
     )
-    gc.freeze()  # a full collection over all that was imported would stall every request
+    _warm_up()
     uvicorn.Server(config).run(sockets=[listener])
 
 
 def serve_worker() -> None:
     main = resolve_name("worker.app:main")
-    gc.freeze()
+    _warm_up()
     main()
+
+
+def _warm_up() -> None:
+    """Do now what libraries put off until first use, so that the first fit is as quick as the rest."""
+    import pyarrow
+
+    from emserve.queue import Queue
+    from emserve.settings import Settings
+
+    pyarrow.array([0])  # imports pandas, where that is installed
+    Queue(Settings()).prepare()
+    gc.freeze()  # a full collection over all that was imported would stall a request
 
 
 def _end_with_supervisor() -> None:
