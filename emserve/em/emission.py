@@ -93,13 +93,14 @@ class Emission(ABC):
     @abstractmethod
     def typical(self, parameters: Parameters) -> Array: ...
 
-    def fit_to(self, rows: Rows, block: Any, responsibilities: Array) -> Parameters:
-        """Starts from guessed responsibilities [S, K, n], with "sizes" [S, K] beside the parameters.
+    @staticmethod
+    def smoothed(rows: Rows, responsibilities: Array) -> Array:
+        """Weighted, with one row's worth of all the data for each component: none starts empty or singular."""
+        return (responsibilities + min(1.0, rows.weights.max()) / rows.weights.sum()) * rows.weights
 
-        Each component also gets one row's worth of all the data, so that none starts empty or singular.
-        """
-        weights = rows.weights / rows.weights.sum()
-        weighted = responsibilities * rows.weights + weights * min(1.0, rows.weights.max())
+    def fit_to(self, rows: Rows, block: Any, responsibilities: Array) -> Parameters:
+        """Starts from guessed responsibilities [S, K, n], with "sizes" [S, K] beside the parameters."""
+        weighted = self.smoothed(rows, responsibilities)
         neutral = {name: value.repeat(len(weighted), axis=0) for name, value in self.neutral().items()}
         _, accumulate = self.evaluate(self.prepare(neutral, np.zeros(weighted.shape[:2])), block)
         sizes = weighted.sum(axis=-1)

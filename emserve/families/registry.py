@@ -6,13 +6,17 @@ from pydantic import Field, TypeAdapter
 
 from emserve.families.gaussian_mixture import GaussianMixture
 from emserve.families.latent_class import LatentClass
+from emserve.families.regression_mixture import RegressionMixture
 from emserve.families.spec import ModelSpec
+from emserve.families.student_t_mixture import StudentTMixture
 
 DEFAULT_FAMILY = "gaussian_mixture"
 
 _Specs = (
     GaussianMixture
+    | StudentTMixture
     | LatentClass
+    | RegressionMixture
 )  # fmt: skip
 
 AnyModel = Annotated[_Specs, Field(discriminator="family")]

@@ -1,0 +1,1 @@
+"""Mixtures of linear, Poisson and logistic regressions."""

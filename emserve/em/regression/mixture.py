@@ -1,0 +1,115 @@
+"""A mixture of regressions:  p(y | x) = Σ_k π_k f(y; β_kᵀ x).  The predictors are given, not modelled."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from emserve.em import partitions
+from emserve.em.arrays import Array, Parameters, Statistics, Sums
+from emserve.em.data import Rows
+from emserve.em.family import Start
+from emserve.em.mixture import Mixture, MixtureBlock, normalize
+from emserve.em.regression.emission import Prepared, Regression
+from emserve.em.regression.generalized import GeneralizedRegression, LogisticRegression
+from emserve.errors import Notice
+
+
+class RegressionMixture(Mixture):
+    emission: Regression
+
+    def __init__(self, emission: Regression, classes: Sequence[str] | None = None) -> None:
+        super().__init__(emission, classes)
+        self.lagged = isinstance(emission, GeneralizedRegression)
+
+    def informative(self, rows: Rows) -> Array:
+        return ~np.isnan(rows.values).any(axis=0)
+
+    def start(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
+        rows = rows.select(rows.weights > 0)
+        cloud = partitions.Cloud(self.emission.embed(rows), rows.weights, self.n_components)
+
+        def partition(start: Start) -> Array:
+            if start.number == 0 or self.n_components == 1:
+                return self._bands(cloud.plain.points[0], rows.weights)
+            if start.number % 3:
+                return self._few_rows(rows.weights, start.rng)
+            return cloud.partition(Start(start.number // 3 - 1, start.rng))
+
+        return self._fit_to(rows, starts, partition)
+
+    def _bands(self, residuals: Array, weights: Array) -> Array:
+        """Equal shares of the rows, from those furthest below the common line to those furthest above."""
+        order, k = np.argsort(residuals), self.n_components
+        ranks = np.empty(len(order))
+        ranks[order] = (np.cumsum(weights[order]) - weights[order] / 2) / weights.sum()
+        return (np.minimum((ranks * k).astype(int), k - 1) == np.arange(k)[:, None]).astype(float)
+
+    def _few_rows(self, weights: Array, rng: np.random.Generator) -> Array:
+        """Lines through a few random rows each. Large groups would all give nearly the same line."""
+        count = int((len(self.emission.design.terms) + 1) * np.exp(rng.uniform(0, 1.5)))
+        count *= 3 if isinstance(self.emission, LogisticRegression) else 1  # a yes or no says less
+        return rng.multinomial(count, weights / weights.sum(), self.n_components) / weights
+
+    def vary(self, rows: Rows, optimum: Parameters, starts: Sequence[Start]) -> Parameters | None:
+        return super().vary(rows.select(rows.weights > 0), optimum, starts)
+
+    def prepare(self, parameters: Parameters, source: Parameters | None = None) -> Prepared:
+        prepared = super().prepare(parameters)
+        return replace(prepared, source=super().prepare(source)) if self.lagged and source else prepared
+
+    def expect(self, prepared: Prepared, block: MixtureBlock) -> Sums:
+        sums = super().expect(prepared, block)
+        if prepared.source:
+            posterior, scores = (
+                self.emission.evaluate(each, block.emitted)[0] for each in (prepared.source, prepared)
+            )
+            totals, _ = normalize(posterior, block.allowed)
+            sums["lagged_q"] = np.vecdot(np.einsum("skn,skn->sn", posterior, scores), block.weights / totals)
+        return sums
+
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        notices = super().diagnose(statistics, parameters)
+        n_patterns = prod(
+            len(variable.levels) if variable.levels else np.inf for variable in self.variables[:-1]
+        )
+        if (
+            isinstance(self.emission, LogisticRegression)
+            and self.classes is None
+            and self.n_parameters > n_patterns
+        ):
+            detail = (
+                f"The model has {self.n_parameters} parameters, but a yes or no gives only one probability for each "
+                f"of the {n_patterns} combinations of predictors. Use fewer components, or add a numeric predictor."
+            )
+            notices.append(Notice("not_identified", detail))
+        return notices
+
+    def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
+        fields = super().infer(parameters, rows)
+        means = parameters["weights"][0] @ self.emission.means(parameters, self.emission.pack(rows))
+        return {
+            **fields,
+            "log_density": np.where(self.informative(rows), fields["log_density"], np.nan),
+            "mean": np.where(
+                np.isnan(rows.values[:-1]).any(axis=0), np.nan, means + self.emission.response.centre
+            ),
+        }
+
+    def impute(self, parameters: Parameters, rows: Rows) -> Array:
+        return np.where(np.isnan(rows.values[:-1]).any(axis=0), np.nan, super().impute(parameters, rows))
+
+    def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
+        exported, response = self.emission.export(parameters), self.emission.response
+        rows = [list(row) for row in zip(exported["terms"], *exported["coefficients"], strict=True)]
+        if exported["variances"]:
+            rows.append(["residual standard deviation", *np.sqrt(exported["variances"]).tolist()])
+        title = f"Coefficients for {response.name}" + (f" = {response.levels[1]}" if response.levels else "")
+        if baselines := [
+            f"{variable.name} = {variable.levels[0]}" for variable in self.variables[:-1] if variable.levels
+        ]:
+            title += f", against {', '.join(baselines)}"
+        columns = ["term", *(f"component {k}" for k in range(self.n_components))]
+        return [{"title": title, "columns": columns, "rows": rows}]
