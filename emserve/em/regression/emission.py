@@ -53,6 +53,8 @@ def quadratic(matrices: Array, vectors: Array) -> Array:
 class Regression(Emission):
     """Statistics are taken about the E-step's own coefficients, which they hold as "origin"."""
 
+    summed: tuple[str, ...]  # the E-step's sums, beside "gram"
+
     def __init__(
         self, variables: Sequence[Variable], k: int, fixed: frozenset[str], unit: float = 1.0
     ) -> None:
@@ -97,7 +99,7 @@ class Regression(Emission):
         return log_densities + prepared.log_weights[..., None]
 
     def collect(self, parameters: Parameters, sums: Sums) -> Statistics:
-        return {**sums, "origin": parameters["coefficients"]}
+        return {name: sums[name] for name in ("sizes", "gram", *self.summed)} | {"origin": parameters["coefficients"]}
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         if "coefficients" in self.fixed:

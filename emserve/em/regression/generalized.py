@@ -25,6 +25,8 @@ MAX_LOG_RATIO = 200.0  # the density is 0 long before, and sums over rows stay f
 
 
 class GeneralizedRegression(Regression):
+    summed = ("value", "gradient", "curvature")
+
     def __init__(self, variables: Sequence[Variable], k: int, fixed: frozenset[str] = frozenset()) -> None:
         super().__init__(variables, k, fixed)
         self.row_cost = 2 * self.row_cost + 60 * k

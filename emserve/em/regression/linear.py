@@ -17,6 +17,8 @@ START_SHARE = 0.01  # of one row: any more, and no start could be a tight line
 
 
 class LinearRegression(Regression):
+    summed = ("gradient", "squares")
+
     def __init__(self, variables: Sequence[Variable], k: int, fixed: frozenset[str] = frozenset()) -> None:
         super().__init__(variables, k, fixed, unit=variables[-1].scale)
         self.slots["variances"] = Slot((k,), "positive", k, self.response.scale**2)
