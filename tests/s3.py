@@ -90,8 +90,9 @@ def _wait_until_writable(endpoint, server, log):
     while server.poll() is None and time.monotonic() < deadline:
         try:
             has_bucket = has_bucket or client.create_bucket(Bucket=BUCKET)
-            # SeaweedFS takes tiny objects at once, but makes no volume in its first 15 seconds.
-            client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(2**20))
+            # A new SeaweedFS takes one object at once, and holds the next for up to 20 seconds.
+            for key in ("first", "second"):
+                client.put_object(Bucket=BUCKET, Key=key, Body=bytes(2**20))
             return
         except (BotoCoreError, ClientError):
             time.sleep(0.1)
