@@ -1,0 +1,53 @@
+import numpy as np
+from scipy.special import expit
+
+from tests.families.case import Case, with_holes
+
+GROUPS = np.array(["a", "b", "c"])
+TRUTH = {
+    "gaussian": {"coefficients": [[1, 2, 0.5, -1], [14, -1, 0, 1]], "variances": [0.5, 1.0]},
+    "poisson": {"coefficients": [[-1, 0.5, 0.3, -0.3], [5, -0.4, 0, 0.4]]},
+    "bernoulli": {"coefficients": [[-12, 3, 0.5, -0.5], [9, -1.5, 0, 1]]},
+}
+
+
+def responses(rng, distribution, parameters, n):
+    """Rows with the terms intercept, x, group[b] and group[c]."""
+    x, group = rng.normal(5, 1.5, n), rng.integers(3, size=n)
+    component = rng.choice(2, n, p=parameters["weights"])
+    terms = np.stack([np.ones(n), x, group == 1, group == 2], axis=1)
+    linear = (terms * np.array(parameters["coefficients"])[component]).sum(axis=1)
+    if distribution == "gaussian":
+        y = rng.normal(linear, np.sqrt(parameters["variances"])[component])
+    else:
+        y = rng.poisson(np.exp(linear)) if distribution == "poisson" else rng.random(n) < expit(linear)
+    return {"x": x, "group": GROUPS[group].tolist(), "y": y}
+
+
+def data(distribution, n=300):
+    return lambda rng: responses(rng, distribution, {"weights": [0.65, 0.35], **TRUTH[distribution]}, n)
+
+
+def model(distribution, n_components=2, **fields):
+    return {
+        "family": "regression_mixture",
+        "response_column": "y",
+        "distribution": distribution,
+        "n_components": n_components,
+        **fields,
+    }
+
+
+def case(name, distribution, rows, **fields):
+    def simulate(fitted, n):
+        return responses(np.random.default_rng(1), distribution, fitted.parameters, n)
+
+    return Case(name, model(distribution), rows, simulate=simulate, **fields)
+
+
+CASES = [
+    case("regression_gaussian_missing", "gaussian", lambda rng: with_holes(rng, data("gaussian")(rng), 0.05)),
+    case("regression_poisson_missing", "poisson", lambda rng: with_holes(rng, data("poisson")(rng), 0.05)),
+    # A yes or no says little about its component, so it takes many rows to place the coefficients.
+    case("regression_bernoulli", "bernoulli", data("bernoulli", 1500), recovery_tolerance=0.5),
+]
