@@ -83,6 +83,14 @@ def upgrade() -> None:
         sa.UniqueConstraint("digest", name="uq_keys_digest"),
     )
     op.create_table(
+        "sessions",
+        sa.Column("digest", sa.Text, nullable=False),
+        sa.Column("key_id", sa.Text, nullable=False),
+        sa.Column("expires_at", Time, nullable=False),
+        sa.PrimaryKeyConstraint("digest", name="pk_sessions"),
+        sa.ForeignKeyConstraint(["key_id"], ["keys.id"], name="fk_sessions_key_id"),
+    )
+    op.create_table(
         "projects",
         sa.Column("name", sa.Text, nullable=False),
         sa.Column("recent_use", sa.Double, nullable=False),

@@ -39,6 +39,9 @@ _REVISIONS = select(fits.c.id, fits.c.status, fits.c.revision).where(fits.c.id.i
 _RUNS = _of_fit(runs, *_without(runs, "fit_id", "snapshot_stride"))
 _CANDIDATES = _of_fit(candidates, *_without(candidates, "fit_id", "document"))
 _ITERATIONS = _of_fit(iterations, *_without(iterations, "fit_id"))
+_ITERATIONS_AT = _ITERATIONS.where(
+    iterations.c.run == bindparam("run"), iterations.c.iteration.in_(bindparam("numbers"))
+).order_by(iterations.c.iteration)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,11 @@ class Project:
 
     def datasets(self, before: int | None, limit: int) -> Rows:
         return self._newest_first(datasets, {}, before, limit)
+
+    def dataset_names(self, limit: int) -> Rows:
+        """The `id`, `name` and `n_rows` of the newest, without their columns, which may be bulky."""
+        query = select(datasets.c.id, datasets.c.name, datasets.c.n_rows).where(owned(datasets))
+        return self.rows(query.order_by(datasets.c.seq.desc()).limit(limit))
 
     def fit(self, id_or_alias: str) -> Row[Any]:
         """A fit without its parameters, which may be bulky."""
@@ -86,6 +94,18 @@ class Project:
     def runs(self, fit_id: str, after: int | None, limit: int) -> Rows:
         return self._ascending(_RUNS, runs.c.run, after, limit, fit=fit_id)
 
+    def run_and_rivals(self, fit_id: str, run: int, rivals: int) -> Rows:
+        """A run and then the highest others of its candidate, each with its `snapshot_stride`."""
+        query = _RUNS.add_columns(runs.c.snapshot_stride)
+        first = self.rows(query.where(runs.c.run == run), fit=fit_id)
+        if not (first and rivals):
+            return first
+        others = query.where(
+            runs.c.candidate == first[0].candidate, runs.c.run != run, runs.c.n_iterations > 0
+        )
+        highest = others.order_by(runs.c.log_likelihood.desc().nulls_last(), runs.c.run).limit(rivals)
+        return [*first, *self.rows(highest, fit=fit_id)]
+
     def candidate(self, fit_id: str, candidate: int) -> Row[Any]:
         """With its `document`."""
         query = _CANDIDATES.add_columns(candidates.c.document).where(candidates.c.candidate == candidate)
@@ -100,6 +120,10 @@ class Project:
     def iterations(self, fit_id: str, run: int, after: int | None, limit: int) -> Rows:
         query = _ITERATIONS.where(iterations.c.run == run)
         return self._ascending(query, iterations.c.iteration, after, limit, fit=fit_id)
+
+    def iterations_at(self, fit_id: str, run: int, numbers: Sequence[int]) -> Rows:
+        """Only the numbered iterations: the cost does not grow with the length of the run."""
+        return self.rows(_ITERATIONS_AT, fit=fit_id, run=run, numbers=numbers) if numbers else []
 
     def snapshot(self, fit_id: str, run: int, at_or_before: int | None) -> Row[Any] | None:
         """The `iteration` and packed `parameters` of the run's latest snapshot up to a given iteration."""

@@ -64,6 +64,15 @@ keys = Table(
     Column("revoked_at", UtcTime),
 )
 
+# A browser's sign-in. It is good only while its key is.
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("digest", SafeText, primary_key=True),
+    Column("key_id", SafeText, ForeignKey("keys.id"), nullable=False),
+    _required("expires_at", UtcTime),
+)
+
 datasets = Table(
     "datasets",
     metadata,
