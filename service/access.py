@@ -10,13 +10,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from emserve.errors import EmserveError, Forbidden, Unauthorized
 from emserve.settings import Settings
 from emserve.store import keys
+from emserve.store.keys import SESSION_PREFIX
 from emserve.store.queries import Project
 from emserve.store.schema import DEFAULT_PROJECT
 from service.backend import Backend, Caller
+from service.dashboard import assets, pages
 from service.problems import problem
 
-PUBLIC_PATHS = {"/healthz", "/readyz", "/docs", "/openapi.json"}
-PUBLIC_PREFIXES = ("/docs/",)
+PUBLIC_PATHS = {"/healthz", "/readyz", "/docs", "/openapi.json", pages.SIGN_IN_PATH, pages.SIGN_OUT_PATH}
+PUBLIC_PREFIXES = ("/docs/", assets.PREFIX)
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,15 @@ class Credential:
 def presented_credential(request: Request) -> Credential:
     """The one place that reads a key from a request. With none, the key is empty."""
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    return Credential(key.strip() if scheme.lower() == "bearer" else "")
+    if scheme.lower() == "bearer":
+        return Credential(key.strip())
+    token = request.cookies.get(pages.SESSION_COOKIE, "")
+    return Credential(token, is_ambient=True) if token.startswith(SESSION_PREFIX) else Credential("")
 
 
 def refusal(request: Request, error: EmserveError) -> Response:
     """The reply to a request that is not let in."""
-    return problem(error)
+    return pages.error_page(request, error) if pages.wants_page(request) else problem(error)
 
 
 def is_public(path: str) -> bool:

@@ -15,6 +15,7 @@ from emserve.settings import Settings
 from emserve.store.migration import check_schema
 from service.access import Guard
 from service.backend import Backend
+from service.dashboard import routes as dashboard
 from service.monitoring import Metrics, Monitor
 from service.openapi import describe
 from service.problems import answer_with_problems
@@ -58,6 +59,8 @@ def create_app() -> FastAPI:
     # Routes are tried in this order, and predictions are the most frequent and the most pressed for time.
     for resource in (models, fits, traces, datasets, aliases, families, operations):
         app.include_router(resource.router)
+    for router in dashboard.routers:
+        app.include_router(router)
     return app
 
 

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
 from emserve.errors import EmserveError, InvalidRequest, NotFound
+from service.dashboard.pages import error_page, wants_page
 
 MEDIA_TYPE = "application/problem+json"
 FAULTS_SHOWN = 5
@@ -104,6 +105,8 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
         headers = {"Allow": ", ".join(methods).upper()} if methods else error.headers
         detail = f"This path does not take {request.method}. The routes are listed at /docs."
         return problem(MethodNotAllowed("method_not_allowed", detail), headers)
+    if wants_page(request):
+        return error_page(request, NotFound("route_not_found", "There is no such page."))
     return problem(NotFound("route_not_found", "There is no such path. The routes are listed at /docs."))
 
 

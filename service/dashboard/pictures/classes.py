@@ -1,0 +1,66 @@
+"""Latent classes: their profiles over the levels of categories, and their densities over numbers."""
+
+from typing import Any
+
+import numpy as np
+
+from service.dashboard import charts
+from service.dashboard.charts import Chart
+from service.dashboard.pictures.densities import density_chart
+from service.dashboard.pictures.scene import Picture, Scene
+from service.dashboard.wording import shorten
+
+COLUMNS_AT_ONCE, MOST_LEVELS = 8, 6
+
+
+def draw(scene: Scene) -> Picture:
+    page = scene.pick_page("Columns", len(scene.variables), COLUMNS_AT_ONCE)
+    distributions = scene.parameters["distributions"]
+    shown = list(enumerate(scene.variables))[page]
+    categorical = [variable.name for _, variable in shown if variable.levels is not None]
+    drawn, notes = [], []
+    if categorical:
+        drawn.append(_profiles(scene, {name: distributions[name] for name in categorical}))
+        notes.append("Each dot is the probability of a level within a class.")
+        if any(len(distributions[name]["levels"]) > MOST_LEVELS for name in categorical):
+            notes.append(f"A column shows its {MOST_LEVELS} commonest levels.")
+    if numeric := [(j, variable.name) for j, variable in shown if variable.levels is None]:
+        drawn += [
+            density_chart(scene, j, distributions[name], is_small=len(shown) > 1) for j, name in numeric
+        ]
+        notes += ["Bars are the data, and the dotted line is the mixture.", scene.sample_note]
+    return Picture(drawn, " ".join(notes), scene.legend)
+
+
+def _profiles(scene: Scene, distributions: dict[str, Any]) -> Chart:
+    rows = [(name, level) for name, each in distributions.items() for level in _levels_shown(scene, each)]
+    labels = [f"{shorten(name, 12)} = {distributions[name]['levels'][level]}" for name, level in rows]
+    tips = [
+        f"{shorten(name, 40)} = {shorten(distributions[name]['levels'][level], 40)}" for name, level in rows
+    ]
+    traces = []
+    for k, title in enumerate(scene.names):
+        x = np.array([distributions[name]["probabilities"][k][level] for name, level in rows])
+        y = np.arange(len(rows)) + 0.3 * ((k + 0.5) / len(scene.names) - 0.5)  # so that equal dots all show
+        trace = charts.joined_dots(x, y, k, shorten(title, 60), "%{meta[0]}<br>%{text}: %{x:.1%}")
+        if scene.intervals:
+            bounds = [
+                scene.intervals["distributions"][name]["probabilities"][k][level] for name, level in rows
+            ]
+            trace["error_x"] = charts.error_bars(x, bounds, charts.colour(k))
+        traces.append(trace | {"text": tips})
+    layout = {
+        "xaxis": charts.axis("Probability within the class", range=[-0.03, 1.03], tickformat=".0%"),
+        "yaxis": charts.named_axis("", labels, downwards=True),
+    }
+    return Chart(
+        "Class profiles", traces, layout, height=max(200, 70 + min(46 * len(rows), max(330, 18 * len(rows))))
+    )
+
+
+def _levels_shown(scene: Scene, distribution: dict[str, Any]) -> list[int]:
+    """Of two levels, one says it all."""
+    if len(distribution["levels"]) == 2:
+        return [1]
+    shares = np.array(scene.parameters["weights"]) @ np.array(distribution["probabilities"])
+    return sorted(np.argsort(-shares, kind="stable")[:MOST_LEVELS].tolist())

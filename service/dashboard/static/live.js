@@ -1,0 +1,25 @@
+// Each refresh is the whole page as it now stands, so there is nothing to catch up on after an outage.
+
+import { UNREACHABLE, hideNotice, showNotice } from "./notice.js";
+import { fetchPage, patch } from "./patch.js";
+
+const FIRST_PAUSE_MS = 250;
+const LONGEST_PAUSE_MS = 1500;
+const RETRYING = `${UNREACHABLE} Trying again…`;
+
+export async function stayLive(pageChanged) {
+  const main = document.querySelector("main");
+  // Most fits end within a second or two, so the first refreshes come quickly.
+  for (let pause = FIRST_PAUSE_MS; main.hasAttribute("data-live"); pause = Math.min(1.3 * pause, LONGEST_PAUSE_MS)) {
+    await new Promise((resolve) => setTimeout(resolve, pause));
+    if (document.hidden) continue;
+    const fresh = await fetchPage(location.href).catch(() => null);
+    if (!fresh?.querySelector("main")) {
+      showNotice(RETRYING);
+      continue;
+    }
+    hideNotice(RETRYING);
+    patch(main, fresh.querySelector("main"));
+    await pageChanged();
+  }
+}
