@@ -76,14 +76,18 @@ class Runner:
     def _claim_next(self) -> Claim | None:
         settings = self._settings
         return transitions.claim_next(
-            self._engine, self._worker_id, settings.lease_seconds, settings.max_attempts
+            self._engine,
+            self._worker_id,
+            settings.lease_seconds,
+            settings.max_attempts,
+            self._workbench.familiar_positions(),
         )
 
     def _take_turn(self, lease: Lease) -> None:
         claim = lease.claim
         logger.log(logging.DEBUG if claim.work else logging.INFO, "Claimed the fit")
         try:
-            fit = self._workbench.open(claim.fit_id)
+            fit = self._workbench.open(claim)
             if not Turn(self._engine, self._queue, lease, fit, self._settings.turn_seconds).take():
                 return
         except ClaimLost:

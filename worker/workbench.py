@@ -1,7 +1,7 @@
 """The unfinished fits that a worker keeps ready between parts and turns, with their cached blocks."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sqlalchemy import Engine, select
@@ -10,7 +10,7 @@ from emserve.fitting.fitter import Fitter
 from emserve.fitting.plan import Plan
 from emserve.store.database import reading
 from emserve.store.schema import datasets, fit_details, fits, jobs
-from emserve.store.transitions import ClaimLost
+from emserve.store.transitions import Claim, ClaimLost
 from emserve.tables.columns import Column
 from emserve.tables.datasets import open_dataset
 from emserve.tables.storage import Storage
@@ -24,6 +24,7 @@ class OpenFit:
     plan: Plan
     fitter: Fitter
     resources: ExitStack
+    positions: list[int] = field(default_factory=list)  # of the parts of rounds computed here, latest first
 
 
 class Workbench:
@@ -34,11 +35,17 @@ class Workbench:
         self._threads = threads
         self._fits: dict[str, OpenFit] = {}  # least recently used first
 
-    def open(self, fit_id: str) -> OpenFit:
-        self._fits[fit_id] = self._fits.pop(fit_id, None) or self._load(fit_id)
+    def open(self, claim: Claim) -> OpenFit:
+        fit = self._fits.pop(claim.fit_id) if claim.fit_id in self._fits else self._load(claim.fit_id)
+        self._fits[claim.fit_id] = fit
+        if claim.work is not None:
+            fit.positions[:] = dict.fromkeys([claim.position, *fit.positions])
         if len(self._fits) > MOST_KEPT:
             self.close(next(iter(self._fits)))
-        return self._fits[fit_id]
+        return fit
+
+    def familiar_positions(self) -> dict[str, list[int]]:
+        return {fit_id: fit.positions for fit_id, fit in self._fits.items()}
 
     def close(self, fit_id: str) -> None:
         if fit := self._fits.pop(fit_id, None):

@@ -195,6 +195,7 @@ def upgrade() -> None:
         "parts",
         sa.Column("id", Integer, nullable=False),
         sa.Column("fit_id", sa.Text, nullable=False),
+        sa.Column("position", Integer, nullable=False),
         sa.Column("due_at", Time),
         sa.Column("claim", sa.Text),
         sa.Column("worker_id", sa.Text),

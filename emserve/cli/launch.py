@@ -15,6 +15,8 @@ DEMO_WAIT_SECONDS = 60
 
 
 def run_everything(host: str, port: int, n_workers: int, *, demo: bool) -> None:
+    if sys.stderr.isatty():  # a line for every request would bury the address and the demo
+        os.environ.setdefault("EMSERVE_LOG_LEVEL", "warning")
     settings = startup.read_settings()
     engine = startup.migrate_all(settings)
     # The socket stays open here, so requests wait while a dead API process is replaced.

@@ -1,10 +1,11 @@
 """Who waits, who works, and whose turn is next."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from sqlalchemy import Connection, Engine, Row, Select, case, delete, exists, func, select, update
+from sqlalchemy import Connection, Engine, Row, case, delete, exists, func, select, update
 
 from emserve.store.database import now, reading, upsert, writing
 from emserve.store.schema import counters, fits, jobs, parts, projects, workers
@@ -33,16 +34,28 @@ class QueueState:
     oldest_wait_seconds: float
 
 
-def due_parts(time: datetime) -> Select:
-    """The parts that may be claimed, fairest first: by project, then by fit, then by the wait."""
+def fairest_fit(connection: Connection, time: datetime) -> str | None:
+    """Of the fits with a part due: by the project's use, then by the fit's own, then by the wait."""
     seconds = case((jobs.c.seconds < HEAD_START_SECONDS, jobs.c.seconds), else_=HEAD_START_SECONDS)
-    return (
-        select(parts.c.id, parts.c.fit_id)
+    query = (
+        select(parts.c.fit_id)
         .join(jobs, jobs.c.fit_id == parts.c.fit_id)
         .join(projects, projects.c.name == jobs.c.project)
         .where(parts.c.due_at <= time)
         .order_by(projects.c.recent_use, seconds, parts.c.due_at, parts.c.id)
     )
+    return connection.scalar(query.limit(1))
+
+
+def lock_due_part(connection: Connection, fit_id: str, time: datetime, familiar: Sequence[int]) -> Row | None:
+    """A shard in a position that the worker has had before covers the blocks that it has cached."""
+    is_due = (parts.c.fit_id == fit_id) & (parts.c.due_at <= time)
+    due = set(connection.scalars(select(parts.c.position).where(is_due)))
+    if not due:  # other workers were quicker
+        return None
+    position = next((position for position in familiar if position in due), min(due))
+    query = select(parts, jobs.c.project).join(jobs).where(is_due, parts.c.position == position)
+    return connection.execute(query.with_for_update(of=parts)).first()
 
 
 def charge(engine: Engine, project: str, seconds: float) -> None:

@@ -217,8 +217,9 @@ jobs = Table(
 parts = Table(
     "parts",
     metadata,
-    Column("id", SafeInteger, primary_key=True),  # rises in the order of a round's parts
+    Column("id", SafeInteger, primary_key=True),
     Column("fit_id", SafeText, ForeignKey("jobs.fit_id", ondelete="CASCADE"), nullable=False, index=True),
+    _required("position", SafeInteger),  # in its round
     Column("due_at", UtcTime, index=True),  # claimable from then: the end of a lease; null once computed
     Column("claim", SafeText),  # the token that every write of the holder must show
     Column("worker_id", SafeText),

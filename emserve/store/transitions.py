@@ -10,7 +10,7 @@ Locks are taken in one order: project or fit, then part or data set, then counte
 
 import hashlib
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -23,7 +23,7 @@ from emserve.limits import Limits
 from emserve.store.database import now, reading, upsert, writing
 from emserve.store.datasets import NewDataset, insert_dataset, remove_if_unused, require_dataset
 from emserve.store.records import Records, keep_snapshots_of, write_records
-from emserve.store.scheduling import count_waiting, due_parts
+from emserve.store.scheduling import count_waiting, fairest_fit, lock_due_part
 from emserve.store.schema import (
     UNFINISHED,
     aliases,
@@ -72,6 +72,7 @@ class Claim:
     project: str
     part_id: int
     token: str
+    position: int
     work: bytes | None
 
     @property
@@ -146,7 +147,7 @@ def submit(engine: Engine, project: str, fit: NewFit, limits: Limits) -> tuple[s
         connection.execute(insert(fits), row)
         connection.execute(insert(fit_details), {"fit_id": fit_id, "plan": fit.plan})
         connection.execute(insert(jobs), job)
-        connection.execute(insert(parts), {"fit_id": fit_id, "due_at": time, "crashes": 0})
+        connection.execute(insert(parts), {"fit_id": fit_id, "position": 0, "due_at": time, "crashes": 0})
         _count(connection, "submitted")
         return fit_id, True
 
@@ -183,29 +184,33 @@ def lock_fit(connection: Connection, project: str, fit_id: str) -> Row:
 # What a worker does
 
 
-def claim_next(engine: Engine, worker_id: str, lease_seconds: float, max_attempts: int) -> Claim | None:
-    """Claim the part whose turn it is. Taking over a lapsed lease counts as a crash of its holder."""
-    passed: list[int] = []
+def claim_next(
+    engine: Engine,
+    worker_id: str,
+    lease_seconds: float,
+    max_attempts: int,
+    familiar: Mapping[str, Sequence[int]],
+) -> Claim | None:
+    """Claim a part of the fit whose turn it is. Taking over a lapsed lease counts as a crash of its holder.
+
+    `familiar` has, for some fits, the positions in a round that this worker has had, latest first.
+    """
     while True:
         with writing(engine) as connection:
             time = now(connection)
-            due = connection.execute(due_parts(time).where(parts.c.id.not_in(passed)).limit(1)).first()
-            if due is None:
+            fit_id = fairest_fit(connection, time)
+            if fit_id is None:
                 return None
-            _lock(connection, due.fit_id)
-            query = (
-                select(parts, jobs.c.project).join(jobs).where(parts.c.id == due.id, parts.c.due_at <= time)
-            )
-            part = connection.execute(query.with_for_update(of=parts)).first()
-            if part is None:  # another worker was quicker
-                passed.append(due.id)
-            elif part.claim is None or _survives_crash(connection, part, max_attempts):
-                claim = Claim(part.fit_id, part.project, part.id, secrets.token_hex(8), part.work)
-                lease = {"claim": claim.token, "worker_id": worker_id, "due_at": _after(time, lease_seconds)}
+            _lock(connection, fit_id)
+            part = lock_due_part(connection, fit_id, time, familiar.get(fit_id, ()))
+            if part and (part.claim is None or _survives_crash(connection, part, max_attempts)):
+                claim = Claim(fit_id, part.project, part.id, secrets.token_hex(8), part.position, part.work)
+                lease_end = _after(now(connection), lease_seconds)
+                lease = {"claim": claim.token, "worker_id": worker_id, "due_at": lease_end}
                 connection.execute(update(parts).where(parts.c.id == part.id).values(lease))
-                started = {"status": "running", "attempts": 1, "started_at": time}
-                started["progress"] = NO_PROGRESS | {"stage": "starting"}
-                _change(connection, part.fit_id, started, fits.c.status == "queued")
+                progress = NO_PROGRESS | {"stage": "starting"}
+                started = {"status": "running", "attempts": 1, "started_at": time, "progress": progress}
+                _change(connection, fit_id, started, fits.c.status == "queued")
                 return claim
 
 
@@ -244,7 +249,9 @@ def arrive(engine: Engine, claim: Claim, result: bytes, seconds: float) -> list[
         if connection.scalar(unfinished.limit(1)) is not None:
             _release(connection, claim, None, result=result, work=None)
             return None
-        stored = connection.execute(select(parts.c.id, parts.c.result).where(this_round).order_by(parts.c.id))
+        stored = connection.execute(
+            select(parts.c.id, parts.c.result).where(this_round).order_by(parts.c.position)
+        )
         return [result if part.id == claim.part_id else part.result for part in stored]
 
 
@@ -269,7 +276,10 @@ def open_round(engine: Engine, claim: Claim, advance: Advance, works: Sequence[b
         connection.execute(delete(parts).where(claim.holds))
         crashes = connection.scalar(select(jobs.c.crashes).where(jobs.c.fit_id == claim.fit_id))
         shared = {"fit_id": claim.fit_id, "due_at": now(connection), "crashes": crashes}
-        connection.execute(insert(parts), [shared | {"work": work} for work in works])
+        connection.execute(
+            insert(parts),
+            [shared | {"position": position, "work": work} for position, work in enumerate(works)],
+        )
 
 
 def postpone(engine: Engine, claim: Claim, outage: Notice) -> None:

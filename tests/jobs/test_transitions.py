@@ -33,8 +33,8 @@ def submit(engine, project="a", *, name=None, data=None, key=None, limits=None):
     return transitions.submit(engine, project, fit, limits or Limits())[0]
 
 
-def claim(engine, lease=60, max_attempts=3):
-    return transitions.claim_next(engine, "worker", lease, max_attempts)
+def claim(engine, lease=60, familiar=None):
+    return transitions.claim_next(engine, "worker", lease, max_attempts=3, familiar=familiar or {})
 
 
 def advance(seconds=0.0, **rows):
@@ -164,6 +164,12 @@ def test_a_repeated_part_is_refused_and_a_lost_reduction_is_done_again(engine):
     transitions.hand_back(engine, heir, advance())
     assert claim(engine).work is None
     assert claim(engine) is None
+
+
+def test_a_worker_gets_the_shards_that_it_had_before(engine):
+    fit_id = submit(engine)
+    transitions.open_round(engine, claim(engine), advance(), [b"0", b"1", b"2", b"3"])
+    assert [claim(engine, familiar={fit_id: [2, 1]}).work for _ in range(4)] == [b"2", b"1", b"0", b"3"]
 
 
 def test_losing_many_parts_at_once_is_one_crash(engine):
