@@ -98,6 +98,14 @@ class Emission(ABC):
         """Weighted, with one row's worth of all the data for each component: none starts empty or singular."""
         return (responsibilities + min(1.0, rows.weights.max()) / rows.weights.sum()) * rows.weights
 
+    def cumulative(self, parameters: Parameters, column: int, values: Array) -> Array:
+        """[K, n] the probability that a cell of this numeric column is at most each value. For forecasts."""
+        raise NotImplementedError
+
+    def level_probabilities(self, parameters: Parameters) -> dict[str, Array]:
+        """Each categorical column's [K, levels]."""
+        return {}
+
     def fit_to(self, rows: Rows, block: Any, responsibilities: Array) -> Parameters:
         """Starts from guessed responsibilities [S, K, n], with "sizes" [S, K] beside the parameters."""
         weighted = self.smoothed(rows, responsibilities)

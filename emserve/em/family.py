@@ -15,6 +15,7 @@ from scipy.optimize import linear_sum_assignment
 from emserve.em.acceleration import to_coordinates
 from emserve.em.arrays import Array, Parameters, Statistics, Sums
 from emserve.em.data import Rows, Variable
+from emserve.em.quasi_newton import Terrain
 from emserve.em.slots import Slots, export_slots, parse_slots, permute, refuse_unknown
 from emserve.errors import InvalidRequest, Notice
 
@@ -47,12 +48,14 @@ class Family(ABC):
     block_rows: int  # a power of two up to 65,536 that keeps one start's work on a block in the cache
     row_cost: float  # rough nanoseconds of `expect` per row and start; it sizes the search
     step_cost: float = 5_000  # rough nanoseconds of the rest of an iteration, per start
+    row_bytes: float = 0  # rough memory for each row of a sequence, which is held whole
     classes: tuple[str | None, ...] | None = None  # the components' names, which then fix their order
     unimodal = False  # one start is enough
     sample_windows = 8  # into how many pieces a long sequence may be cut for screening
     # Q is not a function of the statistics: `expected_log_joint` is then exact only at the E-step's own
     # parameters, and `expect` also sums "lagged_q", Q of its parameters under the posterior of `source`.
     lagged = False
+    terrain: Terrain | None = None  # with one, probes come from quasi-Newton steps instead of SQUAREM
 
     @property
     def n_parameters(self) -> int:
@@ -65,6 +68,10 @@ class Family(ABC):
         observed = ~np.isnan(rows.values).all(axis=0)
         return observed if rows.labels is None else observed | (rows.labels >= 0)
 
+    def n_values(self, statistics: Statistics, n: float) -> float:
+        """How many numbers the data holds, which bounds how many parameters it can determine."""
+        return n * len(self.variables)
+
     def pack(self, rows: Rows) -> Any:
         """A block: the rows in the form that `expect` wants. Blocks are cached, so copy sparingly."""
         return rows
@@ -72,6 +79,10 @@ class Family(ABC):
     @abstractmethod
     def start(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
         """Diverse starting points. Number 0 is the safest, as it may be the only one."""
+
+    def start_around(self, rows: Rows, starts: Sequence[Start], given: Parameters) -> Parameters:
+        """Starting points that suit a partial `init`, whose values will be laid over them."""
+        return self.start(rows, starts)
 
     def vary(self, rows: Rows, optimum: Parameters, starts: Sequence[Start]) -> Parameters | None:
         """Starts that keep most of one optimum and change the rest, or None if the family has no moves."""
@@ -115,8 +126,8 @@ class Family(ABC):
         """[S, K] by which components are numbered, largest first. None for a family without classes."""
         return None
 
-    def match(self, parameters: Parameters, reference: Parameters) -> Array:
-        """The order that puts the components nearest to the reference's, which may be a partial set."""
+    def distances(self, parameters: Parameters, reference: Parameters) -> Array:
+        """[K, K] from each of the reference's components to each of ours. It may be a partial set."""
         ours, theirs = to_coordinates(self.slots, parameters), to_coordinates(self.slots, reference)
         names = [name for name in reference if self.slots[name].component_axes == (0,)]
         # A component is known by its place: its weight speaks only where nothing else does.
@@ -125,7 +136,15 @@ class Family(ABC):
         for name in names:
             gaps = theirs[name][0][:, None] - ours[name][0][None]
             distances += np.nansum((gaps**2).reshape(*distances.shape, -1), axis=-1)
-        return linear_sum_assignment(np.nan_to_num(distances))[1]
+        return np.nan_to_num(distances)
+
+    def orient(self, parameters: Parameters, given: Parameters) -> Parameters:
+        """The same model in the form that users see, where more than the components' order is free."""
+        return parameters
+
+    def match(self, parameters: Parameters, reference: Parameters) -> Array:
+        """The order that puts the components nearest to the reference's."""
+        return linear_sum_assignment(self.distances(parameters, reference))[1]
 
     def align(self, parameters: Parameters, reference: Parameters) -> Parameters:
         """The same model, written as nearly like the reference as its symmetries allow."""

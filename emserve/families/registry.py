@@ -4,7 +4,10 @@ from typing import Annotated, get_args
 
 from pydantic import Field, TypeAdapter
 
+from emserve.families.dawid_skene import DawidSkene
+from emserve.families.factor_analysis import FactorAnalysis
 from emserve.families.gaussian_mixture import GaussianMixture
+from emserve.families.hmm import Hmm
 from emserve.families.latent_class import LatentClass
 from emserve.families.regression_mixture import RegressionMixture
 from emserve.families.spec import ModelSpec
@@ -17,6 +20,9 @@ _Specs = (
     | StudentTMixture
     | LatentClass
     | RegressionMixture
+    | Hmm
+    | DawidSkene
+    | FactorAnalysis
 )  # fmt: skip
 
 AnyModel = Annotated[_Specs, Field(discriminator="family")]

@@ -1,6 +1,6 @@
 """What a finished search found: its figures, its warnings, and the model as a document."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from math import log
 from typing import Any
@@ -19,6 +19,7 @@ from emserve.em.slots import is_complete, unflatten
 from emserve.errors import Notice
 from emserve.fitting.model import FORMAT, VERSION
 from emserve.fitting.plan import Plan
+from emserve.fitting.source import Source
 from emserve.fitting.summary import summarize
 
 _STOPS = {
@@ -54,7 +55,7 @@ class Finding:
 
 
 def conclude(
-    plan: Plan, choice: Choice, searcher: Searcher, search: Search, unit_names: Sequence[str | None]
+    plan: Plan, choice: Choice, searcher: Searcher, search: Search, source: Source
 ) -> Finding | None:
     """None if no start had a finite likelihood."""
     if search.description is None or search.ended is None:
@@ -103,18 +104,19 @@ def conclude(
             "share_below": shares_below(sums["histogram"]).tolist(),
         }
     if carried := {name: np.concatenate(sums[name]).tolist() for name in sums if name.startswith("carried_")}:
-        document["sequences"] = {"names": list(unit_names), "states": carried}
+        document["sequences"] = {**source.ends(), "states": carried}
 
-    notices = family.diagnose(statistics_of(family, parameters, sums), parameters)
+    statistics = statistics_of(family, parameters, sums)
+    notices = family.diagnose(statistics, parameters)
     if stop_reason in _STOPS:
         notices.append(_STOPS[stop_reason])
-    notices += _doubts(family, parameters, explorer.given, result, n)
+    notices += _doubts(family, parameters, explorer.given, result, family.n_values(statistics, n))
     sound = bool(runs.soundness(family, best)[0])
     return Finding(int(best.number[0]), result, notices, document, sound, n, search.best, search.heap)
 
 
 def _doubts(
-    family: Family, parameters: Parameters, given: Parameters, result: dict[str, Any], n: float
+    family: Family, parameters: Parameters, given: Parameters, result: dict[str, Any], n_values: float
 ) -> Iterator[Notice]:
     if result["n_starts"] > 1 and result["n_starts_at_best"] == 1:
         yield Notice(
@@ -122,15 +124,20 @@ def _doubts(
             f"Only one start of {result['n_starts']} reached this optimum, so a better one may exist. "
             "Raise options.n_starts, or use fewer components.",
         )
-    if family.n_parameters > (n_values := n * len(family.variables)):
+    if family.n_parameters > n_values:
         yield Notice(
             "not_identified",
             f"The model has {family.n_parameters} parameters for {n_values:.0f} values, so the data cannot "
             "determine them. Use fewer components or a simpler structure.",
         )
     if result["icl"] is not None and family.classes is None and is_complete(family.slots, given):
-        order = family.match(parameters, given)
-        if moved := [f"{new} is now nearest to the old {old}" for old, new in enumerate(order) if old != new]:
+        distances = family.distances(parameters, given)
+        moved = [
+            f"{k} is now nearest to the old {old}"
+            for k, old in enumerate(distances.argmin(axis=0))
+            if distances[old, k] < distances[k, k]
+        ]
+        if moved:
             yield Notice(
                 "components_moved",
                 f"Components kept their numbers but changed places: {'; '.join(moved)}. "

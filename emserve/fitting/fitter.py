@@ -204,7 +204,7 @@ class Fitter:
         if search.stage != "done":
             return job
         finding = conclude(
-            self._plan, job.choice, self._searcher(job.choice, job.light), search, self._source.names
+            self._plan, job.choice, self._searcher(job.choice, job.light), search, self._source
         )
         return replace(job, finding=finding)
 

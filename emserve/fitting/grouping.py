@@ -1,126 +1,144 @@
-"""Rows gathered into sequences or items, however they are interleaved. Memory grows only with their number."""
+"""Rows gathered into sequences or items, however they are interleaved.
 
+The rows go to scratch files. Memory grows only with the number of units, and with the longest of them.
+"""
+
+from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from emserve.em.arrays import Array
 from emserve.em.data import Rows
 from emserve.errors import InvalidRequest, Notice
 from emserve.families.encoding import Encoder
-from emserve.fitting.gaps import GapSurvey
+from emserve.fitting.gaps import Cadence, GapSurvey
 from emserve.fitting.scratch import scratch_array
-from emserve.fitting.source import Source, spread_over
-from emserve.tables.cells import as_levels, as_times, is_time
+from emserve.fitting.source import Source
+from emserve.fitting.units import number_units
+from emserve.limits import Limits
+from emserve.tables.cells import as_times, is_numeric, one_array, without_codes
 from emserve.tables.columns import quoted
 from emserve.tables.table import Table
 
 SORTED_AT_ONCE = 2**18
+FEWEST_SAMPLED = 8  # units, where there are as many
 
 
 class GroupedSource(Source):
     """Units come in order of first appearance, and their rows in order of time."""
 
-    def __init__(self, table: Table, encoder: Encoder, unit: str, folder: Path | None) -> None:
+    def __init__(
+        self,
+        table: Table,
+        encoder: Encoder,
+        unit: str,
+        folder: Path | None,
+        limits: Limits | None = None,
+        cadence: Cadence | None = None,
+    ) -> None:
+        """Gaps are judged by `cadence`, by default the table's own."""
         self.n_rows, self.encoder, self._unit = table.n_rows, encoder, unit
-        self._numbers: dict[str | None, int] = {}
-        self.lengths = self._count(table)
-        self.names = list(self._numbers)
+        units = number_units(table, encoder.layout, unit, folder)
+        self.names, self.lengths = units.names, units.lengths
+        if limits is not None:
+            subject = f"The longest {unit}'s number of rows"
+            limits.enforce("max_sequence_rows", self.longest_unit, subject, "Split it into several")
         self._starts = np.append(0, np.cumsum(self.lengths))
         self._layers = scratch_array((self.n_layers, self.n_rows), folder)
         self.input_rows = scratch_array((self.n_rows,), folder, int)  # where each row stood in the table
-        self.notices: list[Notice] = []
-        times, dated = self._scatter(table, folder)
-        if times is not None:
-            self._sort(times, dated)
+        self._gaps = GapSurvey(cadence)
+        self._times: Array | None = None
+        self._dated = False
+        self._scatter(table, units.of_rows, folder)
+        if self._times is not None:
+            self._sort(self._times)
         if encoder.training and encoder.layout.weight_column is not None:
             self._check_weights()
 
-    def _units(self, batch: pa.Table, first_row: int) -> Array:
-        name = self.encoder.layout.group_column
-        if name is None:
-            return np.full(batch.num_rows, self._numbers.setdefault(None, 0))
-        keys = as_levels(batch[name]).combine_chunks().dictionary_encode()
-        if keys.null_count:
-            row = first_row + keys.is_null().index(True).as_py() + 1
-            raise InvalidRequest(
-                "missing_key",
-                f"Column {quoted(name)} names no {self._unit} in row {row}. Fill it in, or remove the row.",
-            )
-        numbers = [self._numbers.setdefault(key, len(self._numbers)) for key in keys.dictionary.to_pylist()]
-        return np.array(numbers)[keys.indices.to_numpy()]
-
-    def _count(self, table: Table) -> Array:
-        name = self.encoder.layout.group_column
-        if name is None:
-            self._numbers[None] = 0
-            return np.array([self.n_rows])
-        lengths, first_row = np.zeros(0, dtype=int), 0
-        for batch in table.batches([name]):
-            counts = np.bincount(self._units(batch, first_row), minlength=len(self._numbers))
-            counts[: len(lengths)] += lengths
-            lengths, first_row = counts, first_row + batch.num_rows
-        return lengths
-
-    def _scatter(self, table: Table, folder: Path | None) -> tuple[Array | None, bool]:
-        """Put each row in its unit's stretch, in the table's order. Gives their times, and if they are dates."""
+    def _scatter(self, table: Table, unit_of_row: Array, folder: Path | None) -> None:
+        """Put each row in its unit's stretch, in the table's order."""
         layout = self.encoder.layout
-        cursors, first_row, times, dated = self._starts[:-1].copy(), 0, None, False
-        for batch in table.batches([*layout.inputs(self.encoder.training), *layout.keys]):
-            units = self._units(batch, first_row)
+        column, cursors, first = layout.time_column, self._starts[:-1].copy(), 0
+        inputs = [name for name in layout.inputs(self.encoder.training) if name in table.names]
+        for batch in table.batches([*inputs, column] if column else inputs):
+            units = unit_of_row[first : first + batch.num_rows]
             order = np.argsort(units, kind="stable")
+            ordered = units[order]
             places = np.empty_like(order)
-            places[order] = (
-                cursors[units[order]] + np.arange(len(units)) - np.searchsorted(units[order], units[order])
-            )
-            cursors += np.bincount(units, minlength=len(cursors))
+            places[order] = cursors[ordered] + np.arange(len(units)) - np.searchsorted(ordered, ordered)
+            np.add.at(cursors, units, 1)
             layers = np.zeros((self.n_layers, len(units)))
-            self.stack(self.encoder.encode(batch, first_row), layers)
+            self.stack(self.encoder.encode(batch, first), layers)
             self._layers[:, places] = layers
-            self.input_rows[places] = first_row + np.arange(len(units))
-            if layout.time_column is not None:
-                keys = as_times(batch[layout.time_column], layout.time_column, first_row=first_row)
-                if times is None:
-                    times = scratch_array((self.n_rows,), folder, keys.dtype)
-                    dated = is_time(batch[layout.time_column].type) or abs(keys[0]) > 1e13
-                times[places] = keys
-            first_row += len(units)
-        return times, dated
+            self.input_rows[places] = first + np.arange(len(units))
+            if column is not None:
+                cells = without_codes(one_array(batch[column]), layout.missing_codes.get(column, ()))
+                times = as_times(cells, column, first_row=first)
+                if self._times is None:
+                    self._times = scratch_array((self.n_rows,), folder, times.dtype)
+                    self._dated = times.dtype.kind == "i" and not is_numeric(cells.type)
+                self._times[places] = times
+            first += len(units)
 
-    def _sort(self, times: Array, dated: bool) -> None:
-        name = self.encoder.layout.time_column or ""
-        survey = GapSurvey(dated)
-        edges = self.edges(SORTED_AT_ONCE)
-        for start, stop in pairwise(edges):
-            units = np.searchsorted(self._starts, np.arange(start, stop), side="right")
-            order = start + np.lexsort((times[start:stop], units))
-            for layer in (*self._layers, self.input_rows, times):
-                layer[start:stop] = layer[order]
+    def _sort(self, times: Array) -> None:
+        for start, stop in pairwise(self.edges(SORTED_AT_ONCE)):
+            lengths = self.lengths[self.units_of(start, stop)]
+            units = np.arange(len(lengths)).repeat(lengths)
             follows = start + np.flatnonzero(units[1:] == units[:-1])
-            if len(repeats := follows[times[follows] == times[follows + 1]]):
+            if (times[follows] > times[follows + 1]).any():
+                order = start + np.lexsort((times[start:stop], units))
+                for layer in (*self._layers, self.input_rows, times):
+                    layer[start:stop] = layer[order]
+            earlier, later = times[follows], times[follows + 1]
+            if len(repeats := follows[earlier == later]):
                 first, second = self.input_rows[repeats[0] : repeats[0] + 2] + 1
                 raise InvalidRequest(
                     "repeated_time",
-                    f"Rows {first} and {second} have the same {quoted(name)} within one sequence, but one row is "
-                    "one step. Remove one, or name the sequence_column that tells them apart.",
+                    f"Rows {first} and {second} have the same {quoted(self.encoder.layout.time_column or '')} "
+                    "within one sequence, but one row is one step. Remove one, or name the sequence_column "
+                    "that tells them apart.",
                 )
-            survey.add(times[follows], times[follows + 1], self.input_rows[follows + 1])
-        self.notices += survey.notices(name)
+            self._gaps.add(earlier, later, self.input_rows[follows + 1], self._dated)
 
     def _check_weights(self) -> None:
-        weights = self.unstack(self._layers).weights
-        uneven = np.minimum.reduceat(weights, self._starts[:-1]) < np.maximum.reduceat(
-            weights, self._starts[:-1]
-        )
+        weights, firsts = self.unstack(self._layers).weights, self._starts[:-1]
+        uneven = np.minimum.reduceat(weights, firsts) < np.maximum.reduceat(weights, firsts)
         if uneven.any():
+            row = self.input_rows[firsts[uneven.argmax()]] + 1
             raise InvalidRequest(
                 "uneven_weights",
-                f"Weights vary within the {self._unit} that holds row {self.input_rows[self._starts[uneven.argmax()]] + 1}. "
+                f"Weights vary within the {self._unit} that holds row {row}. "
                 f"A weight repeats a whole {self._unit}, so give all its rows the same.",
                 field="model.weight_column",
             )
+
+    @property
+    def longest_unit(self) -> int:
+        return int(self.lengths.max())
+
+    def notices(self) -> list[Notice]:
+        return self._gaps.notices(self.encoder.layout.time_column or "")
+
+    def ends(self) -> dict[str, Any]:
+        cadence = self._gaps.cadence
+        return {
+            "names": self.names.to_pylist(),
+            "last_times": None if self._times is None else self._times[self._starts[1:] - 1].tolist(),
+            "cadence": cadence and asdict(cadence),
+        }
+
+    def follow_on(self, units: Array, last_times: Array) -> Array:
+        """Note any gap since these units' earlier rows. Gives the table's rows that begin too early to follow."""
+        if self._times is None:
+            return np.empty(0, dtype=int)
+        times, rows = self._times[self._starts[units]], self.input_rows[self._starts[units]]
+        after = times > last_times
+        dated = self._dated and last_times.dtype.kind == "i"
+        self._gaps.add(last_times[after], times[after], rows[after], dated)
+        return rows[~after]
 
     def edges(self, block_rows: int) -> Array:
         firsts = np.searchsorted(self._starts, np.arange(0, self.n_rows, block_rows))
@@ -136,19 +154,27 @@ class GroupedSource(Source):
         return self.unstack(self._layers[:, start:stop], self.lengths[self.units_of(start, stop)])
 
     def sample(self, n_rows: int, windows: int) -> Rows:
-        """Whole units, or from long ones a few windows, the first of which is the unit's beginning."""
+        """Whole units that have weight, or from long ones a few windows, the first at the unit's beginning."""
         if n_rows >= self.n_rows:
             return self.rows(0, self.n_rows)
-        typical = min(self.n_rows / len(self.lengths), n_rows / min(len(self.lengths), 8))
-        units = spread_over(len(self.lengths), max(round(n_rows / typical), 1))
-        longest = max(n_rows // min(len(units), 8), 1)
-        pieces = []
-        for start, length in zip(self._starts[units], self.lengths[units], strict=True):
-            count = max(windows // len(units), 1) if length > longest else 1
-            size = max(min(length, longest) // count, 1)
-            pieces += [
-                start + int(offset) + np.arange(size) for offset in np.linspace(0, length - size, count)
-            ]
-        return self.unstack(
-            self._layers.take(np.concatenate(pieces), axis=1), np.array([len(p) for p in pieces])
-        )
+        weighted = np.flatnonzero(self.unstack(self._layers).weights[self._starts[:-1]])
+        shuffled = weighted[np.random.default_rng(0).permutation(len(weighted))]
+        # No unit takes more than its share, unless the others are too short to make up the rest.
+        most = n_rows // FEWEST_SAMPLED
+        while most < n_rows and np.minimum(self.lengths[weighted], most).sum() < n_rows:
+            most += most // 4 + 1
+        taken = np.minimum(self.lengths[shuffled], min(most, n_rows)).cumsum()
+        units = np.sort(shuffled[: np.searchsorted(taken, n_rows) + 1])
+
+        lengths = self.lengths[units]
+        counts = np.where(lengths > most, max(windows * min(most, n_rows) // n_rows, 1), 1)
+        sizes = np.maximum(np.minimum(lengths, min(most, n_rows)) // counts, 1)
+        strides = (lengths - sizes) // np.maximum(counts - 1, 1)
+        firsts = self._starts[units].repeat(counts) + strides.repeat(counts) * _ranks(counts)
+        sizes = sizes.repeat(counts)
+        return self.unstack(self._layers[:, firsts.repeat(sizes) + _ranks(sizes)].copy(order="C"), sizes)
+
+
+def _ranks(counts: Array) -> Array:
+    """0 up to each count, end to end."""
+    return np.arange(counts.sum()) - (np.cumsum(counts) - counts).repeat(counts)

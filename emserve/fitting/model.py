@@ -17,7 +17,8 @@ from emserve.errors import InvalidRequest, Notice
 from emserve.families.encoding import decode, fill_cells
 from emserve.families.layout import Layout
 from emserve.families.registry import parse_model
-from emserve.fitting.scoring import Fields, Scoring, check_continuation
+from emserve.fitting.continuation import Ends, check_continuation
+from emserve.fitting.scoring import Fields, Scoring
 from emserve.limits import Limits
 from emserve.tables.table import Table
 
@@ -47,6 +48,7 @@ class Model:
         self.input_columns = spec.input_columns(self._layout)
         self._family = spec.build(self._layout, frozenset())
         self._parameters = self._family.parse(self.parameters)
+        self._ends = Ends(document["sequences"]) if document["sequences"] else None
         quantiles = document["density_quantiles"]
         self._quantiles = quantiles and (
             np.array(quantiles["log_density"]),
@@ -58,10 +60,7 @@ class Model:
 
     def _scoring(self, table: Table, resume: bool | None, training: bool = False) -> Scoring:
         check_continuation(self._family, self._layout, False if training else resume)
-        scoring = Scoring(self._family, self._layout, table, training)
-        if resume:
-            scoring.carry_on(self.document["sequences"])
-        return scoring
+        return Scoring(self._family, self._layout, table, training, self._ends, bool(resume))
 
     def _infer(self, rows: Rows, carried: bool = False) -> Fields:
         """The fields of the rows, or else the states at the sequences' ends."""
@@ -81,7 +80,7 @@ class Model:
             for stretch, fields in scoring.apply(self._infer, per_item):
                 columns = self._columns(fields, stretch.start)
                 if per_item and scoring.groups:
-                    columns = {"item": pa.array(scoring.groups.names[stretch], pa.string()), **columns}
+                    columns = {"item": scoring.groups.names[stretch].cast(pa.string()), **columns}
                 if keep:
                     columns["kept"] = scoring.kept(keep, stretch)
                 yield pa.table(columns)
@@ -144,23 +143,22 @@ class Model:
     def forecast(
         self, steps: int, table: Table | None = None, resume: bool | None = None, coverage: float = 0.95
     ) -> dict[str, Any]:
-        if self._family.unit != "sequence":
+        if self._ends is None:
             raise unsupported("forecast")
+        warnings: list[Notice] = []
         if table is None:
             if resume is False:
                 detail = "Without data, a forecast continues the training sequences. Leave out continue, or send data."
                 raise InvalidRequest("unsupported", detail, field="continue")
-            stored, warnings = self.document["sequences"], []
-            names, carried = (
-                stored["names"],
-                {name: np.array(value) for name, value in stored["states"].items()},
-            )
+            names, carried = self._ends.names, self._ends.states
         else:
             scoring = self._scoring(table, resume)
             assert scoring.groups is not None
             ends = scoring.apply(lambda rows: self._infer(rows, carried=True), per_unit=True)
             carried = arrays.join([fields for _, fields in ends])
-            names, warnings = scoring.groups.names, scoring.notices()
+            names, warnings = scoring.groups.names.to_pylist(), scoring.notices()
+            for states in carried.values():
+                _refuse_overflow(states.reshape(len(names), -1), 0, "Sequence")
         way_out = "Ask for fewer steps, or send only some sequences as data"
         Limits().enforce(
             "max_reply_rows", steps * len(names), "The number of steps over all sequences", way_out
@@ -176,11 +174,11 @@ class Model:
         }
 
 
-def _refuse_overflow(values: Array, first_row: int) -> None:
+def _refuse_overflow(values: Array, first_row: int, unit: str = "Row") -> None:
     if not (finite := np.isfinite(values)).all():
         raise InvalidRequest(
             "value_out_of_range",
-            f"Row {first_row + finite.all(axis=1).argmin() + 1} has a value so large that its square overflows, "
+            f"{unit} {first_row + finite.all(axis=1).argmin() + 1} has a value so large that its square overflows, "
             "so it cannot be scored. Correct it, or make it missing.",
         )
 

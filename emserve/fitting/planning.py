@@ -17,10 +17,10 @@ from emserve.families.catalog import Catalog
 from emserve.families.layout import Layout
 from emserve.families.registry import DEFAULT_FAMILY, parse_model
 from emserve.families.spec import ModelSpec, bad_model
-from emserve.fitting.grouping import GroupedSource
 from emserve.fitting.model import Model
 from emserve.fitting.plan import Plan, build_family
 from emserve.fitting.row_source import open_source
+from emserve.fitting.source import Source
 from emserve.limits import Limits
 from emserve.schemas.requests import FitRequest, Options
 from emserve.tables.table import Table
@@ -40,15 +40,13 @@ def plan_fit(request: FitRequest, table: Table, limits: Limits, warm_start: Mode
         used = {*layout.inputs(training=True), *layout.keys}
         codes = {c.name: c.missing_codes for c in table.columns if c.missing_codes and c.name in used}
         layout = replace(layout, missing_codes=codes)
-        source = open_source(table, layout, spec.unit, training=True)
-        if isinstance(source, GroupedSource):
-            subject = f"The longest {spec.unit}'s number of rows"
-            limits.enforce("max_sequence_rows", source.lengths.max(), subject, "Split it into several")
-            catalog.notices += source.notices
+        source = open_source(table, layout, spec.unit, training=True, limits=limits)
+        catalog.notices += source.notices()
         sample = source.sample(MAX_SAMPLE_ROWS, windows=1)
+        layout = spec.measured(layout, sample, catalog)
         grid = _grid(spec, layout, sample, catalog)
         _check_bootstrap(spec, layout, options)
-        _enforce_cost(spec, layout, grid, options, table.n_rows, limits)
+        _enforce_cost(spec, layout, grid, options, source, limits)
         if init or options.fixed:
             _check_init(spec, layout, grid, options, init)
     return Plan(
@@ -102,7 +100,8 @@ def _grid(spec: ModelSpec, layout: Layout, sample: Rows, catalog: Catalog) -> Gr
         raise bad_model(
             "n_components", f"n_components is {asked[0]}, but the label column has {fewest} classes."
         )
-    wanted = asked or range(fewest, max(fewest, min(MAX_AUTO_COMPONENTS, limits.max_components)) + 1)
+    furthest = min(MAX_AUTO_COMPONENTS, limits.max_components, spec.most_automatic(layout, sample))
+    wanted = asked or range(fewest, max(fewest, furthest) + 1)
     sizes = tuple(k for k in wanted if k <= most)
     if not sizes:
         detail = (
@@ -124,7 +123,7 @@ def _grid(spec: ModelSpec, layout: Layout, sample: Rows, catalog: Catalog) -> Gr
 
 
 def _check_bootstrap(spec: ModelSpec, layout: Layout, options: Options) -> None:
-    reason = spec.no_bootstrap
+    reason = spec.bootstrap_obstacle(layout, options.fixed)
     if layout.single_sequence:
         reason = "it resamples whole sequences, and the data has only one. Name a sequence_column"
     if options.bootstrap and reason:
@@ -132,16 +131,19 @@ def _check_bootstrap(spec: ModelSpec, layout: Layout, options: Options) -> None:
 
 
 def _enforce_cost(
-    spec: ModelSpec, layout: Layout, grid: Grid, options: Options, n_rows: int, limits: Limits
+    spec: ModelSpec, layout: Layout, grid: Grid, options: Options, source: Source, limits: Limits
 ) -> None:
     """Rough estimates, meant to refuse only what is out of all proportion."""
+    n_rows = source.n_rows
     sizes = grid.sizes[:8] if grid.auto_sizes else grid.sizes
     largest = spec.candidate(Choice(sizes[-1], grid.structures[-1])).build(layout, frozenset())
     n_starts = search_effort(largest, n_rows, options.n_starts, light=False).n_starts
     numbers = sum(prod(slot.shape) for slot in largest.slots.values())
     n_bytes = 8 * numbers * (20 * n_starts + 4 * (options.bootstrap or 0))
     way_out = "Use fewer columns, components or starts, or a diagonal covariance"
-    limits.enforce("max_fit_bytes", n_bytes, "The fit's estimated memory in bytes", way_out)
+    if (unit_bytes := largest.row_bytes * source.longest_unit) > n_bytes:
+        way_out = "Split the longest sequence into several, or use fewer components"
+    limits.enforce("max_fit_bytes", n_bytes + unit_bytes, "The fit's estimated memory in bytes", way_out)
 
     passes = options.max_iter if options.tol == 0 else min(options.max_iter, TYPICAL_PASSES)
     n_runs = len(sizes) * (min(3, len(grid.structures)) if grid.auto_structures else len(grid.structures))

@@ -13,6 +13,7 @@ from emserve.families.layout import Layout
 from emserve.fitting.grouping import GroupedSource
 from emserve.fitting.scratch import scratch_array
 from emserve.fitting.source import Source, spread_over
+from emserve.limits import Limits
 from emserve.tables.source import row_group_rows
 from emserve.tables.table import Table
 
@@ -20,10 +21,19 @@ CACHE_BYTES = 16 * 2**30
 
 
 def open_source(
-    table: Table, layout: Layout, unit: str, training: bool, folder: Path | None = None
+    table: Table,
+    layout: Layout,
+    unit: str,
+    training: bool,
+    folder: Path | None = None,
+    limits: Limits | None = None,
 ) -> Source:
     encoder = Encoder(layout, training)
-    return RowSource(table, encoder, folder) if unit == "row" else GroupedSource(table, encoder, unit, folder)
+    return (
+        RowSource(table, encoder, folder)
+        if unit == "row"
+        else GroupedSource(table, encoder, unit, folder, limits)
+    )
 
 
 class RowSource(Source):

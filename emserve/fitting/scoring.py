@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,56 +12,75 @@ from emserve.em import arrays
 from emserve.em.arrays import Array
 from emserve.em.data import Rows
 from emserve.em.family import Family
-from emserve.errors import InvalidRequest, Notice
+from emserve.errors import Notice
 from emserve.families.encoding import Encoder
 from emserve.families.layout import Layout
+from emserve.fitting.continuation import Ends
 from emserve.fitting.grouping import GroupedSource
 from emserve.fitting.scratch import scratch_array
+from emserve.limits import Limits
 from emserve.tables.columns import quoted
 from emserve.tables.table import Table
 
 Fields = dict[str, Array]
 NUMBERS_PER_PIECE = 2**20
 
+_limits = cache(Limits)  # reading the environment would cost as much as scoring a row
+
 
 class Scoring:
-    def __init__(self, family: Family, layout: Layout, table: Table, training: bool = False) -> None:
-        if layout.single_sequence and layout.group_column not in table.names:
-            layout = replace(layout, group_column=None)
-        if table.n_rows == 1 and layout.time_column not in table.names:
-            layout = replace(layout, time_column=None)
+    def __init__(
+        self,
+        family: Family,
+        layout: Layout,
+        table: Table,
+        training: bool = False,
+        ends: Ends | None = None,
+        resume: bool = False,
+    ) -> None:
         self._family, self._table = family, table
+        self._notices: list[Notice] = []
+        if family.unit == "sequence":
+            layout = self._without_absent_keys(layout, resume)
         self._names = [
             name for name in layout.inputs(training) if name in table.names or name not in layout.optional
         ]
         table.places([*self._names, *layout.keys])
         table.refuse_strays([*self._names, *layout.keys], layout.missing_codes)
         self._encoder = Encoder(layout, training)
-        self.groups = None if family.unit == "row" else GroupedSource(table, self._encoder, family.unit, None)
+        self.groups: GroupedSource | None = None
         self._carried: Fields = {}
+        if family.unit != "row":
+            cadence = ends.cadence if ends else None
+            self.groups = GroupedSource(table, self._encoder, family.unit, None, _limits(), cadence)
+            if ends and resume:
+                self._carried, notices = ends.carried_into(self.groups)
+                self._notices += notices
 
-    def carry_on(self, sequences: dict[str, Any]) -> None:
-        """Start each sequence from the stored end of the training sequence of its name."""
-        assert self.groups is not None
-        names = self.groups.names
-        if len(names) == 1 and None in (names[0], sequences["names"][0]):
-            places = np.zeros(1, dtype=int)
-        else:
-            known = {name: place for place, name in enumerate(sequences["names"])}
-            places = np.array([known.get(name, -1) for name in names])
-        for name, states in sequences["states"].items():
-            self._carried[name] = np.array([states[place] for place in places])
-            self._carried[name][places < 0] = np.nan
-        if len(new := np.flatnonzero(places < 0)):
+    def _without_absent_keys(self, layout: Layout, resume: bool) -> Layout:
+        """Keys may be left out where they could say nothing, or where no other column might be one misspelt."""
+        names, several = self._table.names, self._table.n_rows > 1
+        bare = set(names) <= set(layout.names)
+        absent = []
+        if layout.group_column and layout.group_column not in names:
+            if layout.single_sequence:
+                layout = replace(layout, group_column=None)
+            elif not resume and (bare or not several):
+                absent.append(layout.group_column)
+                layout = replace(layout, group_column=None)
+        if layout.time_column and layout.time_column not in names and (bare or not several):
+            absent.append(layout.time_column)
+            layout = replace(layout, time_column=None)
+        if absent and several:
             detail = (
-                f"{len(new):,} of the sequences, such as {quoted(str(names[new[0]]))}, were not in the training "
-                "data, so they start afresh."
+                f"The data has no {' or '.join(map(quoted, absent))}, so its rows are taken as they come."
             )
-            self.groups.notices.append(Notice("new_sequence", detail))
+            self._notices.append(Notice("file_order", detail))
+        return layout
 
     def notices(self) -> list[Notice]:
         """Complete once every block has been through."""
-        return [*(self.groups.notices if self.groups else ()), *self._encoder.notices()]
+        return [*self._notices, *(self.groups.notices() if self.groups else ()), *self._encoder.notices()]
 
     def apply(
         self, function: Callable[[Rows], Fields], per_unit: bool = False
@@ -104,17 +123,3 @@ class Scoring:
         else:
             cells = self._table.read(names, stretch.start, stretch.stop)
         return pa.StructArray.from_arrays([column.combine_chunks() for column in cells.columns], names)
-
-
-def check_continuation(family: Family, layout: Layout, resume: bool | None) -> None:
-    if resume and family.unit != "sequence":
-        raise InvalidRequest(
-            "unsupported", "Only sequence families can continue. Leave it out.", field="continue"
-        )
-    if resume is None and layout.single_sequence:
-        raise InvalidRequest(
-            "continue_required",
-            'The fit had one sequence. Say "continue": true if these rows follow its last row, or false if they '
-            "begin a new sequence.",
-            field="continue",
-        )

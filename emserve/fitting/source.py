@@ -1,19 +1,19 @@
 """A table as encoded rows, cut into blocks of whole units."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from emserve.em.arrays import Array
 from emserve.em.data import Rows
+from emserve.errors import Notice
 from emserve.families.encoding import Encoder
 
 
 class Source(ABC):
     n_rows: int
     encoder: Encoder
-    names: Sequence[str | None] = ()  # of the sequences or items
 
     @abstractmethod
     def edges(self, block_rows: int) -> Array:
@@ -26,6 +26,17 @@ class Source(ABC):
     @abstractmethod
     def sample(self, n_rows: int, windows: int) -> Rows:
         """About that many rows, the same each time; all of them, in order, if there are no more."""
+
+    def notices(self) -> list[Notice]:
+        return []
+
+    def ends(self) -> dict[str, Any]:
+        """What a model keeps of its training sequences, beside their last states."""
+        return {}
+
+    @property
+    def longest_unit(self) -> int:
+        return 1
 
     @property
     def n_layers(self) -> int:

@@ -187,7 +187,7 @@ def test_fitting_a_sample_recovers_the_parameters(name):
     model = {
         key: value
         for key, value in truth.result["model"].items()
-        if key not in ("sequence_column", "time_column")
+        if key not in ("sequence_column", "time_column") or value in engine.table_of(sample).names
     }
     refit = fit(name, sample, model, n_starts=2, tol=1e-6)
     family = refit.plan.build(Choice(refit.plan.grid.sizes[0], refit.plan.grid.structures[0]))

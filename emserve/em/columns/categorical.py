@@ -14,7 +14,6 @@ from emserve.em.data import Variable
 from emserve.em.emission import Accumulate
 from emserve.em.slots import Slot, bad_init, parse_slot
 
-NEW_LEVELS_SHARE = 0.01  # of the probability, at the start, for the levels that `init` does not know
 _POWER_ITERATIONS = 3
 
 
@@ -78,9 +77,9 @@ class Categorical(Part):
         return {name: simplex.raise_to_floor(parameters[name]) for name in self.slots}
 
     def _logarithms(self, parameters: Parameters) -> Array:
-        """[S, K, levels]. A zero, which a leap or a fixed value may bring, must not make Q infinite."""
+        """[S, K, levels]"""
         flat = [parameters[name].reshape(*parameters[name].shape[:2], -1) for name in self.slots]
-        return np.log(np.maximum(np.concatenate(flat, axis=-1), 1e-300))
+        return simplex.finite_log(np.concatenate(flat, axis=-1))
 
     def prepare(self, parameters: Parameters, log_weights: Array) -> tuple[Array, Array]:
         logarithms = self._logarithms(parameters)
@@ -141,8 +140,5 @@ class Categorical(Part):
             raise bad_init(f"{path}.levels", "must be a list of distinct strings")
         slot = Slot((self.n_components, len(known)), "simplex", 0)
         table = parse_slot(f"{path}.probabilities", slot, given["probabilities"])
-        if n_new := len(levels) - len(known):
-            added = np.full((1, self.n_components, n_new), NEW_LEVELS_SHARE / n_new)
-            table = np.concatenate([table * (1 - NEW_LEVELS_SHARE), added], axis=-1)
         name, place = self._places[column]
-        return {name: (place, table)}
+        return {name: (place, simplex.with_new_levels(table, len(levels)))}

@@ -235,8 +235,12 @@ class ColumnEmission(Emission):
     def typical(self, parameters: Parameters) -> Array:
         return self._by_column(lambda group: group.part.typical(group.own(parameters)).T).T
 
+    def cumulative(self, parameters: Parameters, column: int, values: Array) -> Array:
+        group, place = self._homes[self.variables[column].name]
+        own = group.own(parameters)
+        return group.part.cumulative(values, *(own[field][0, :, place, None] for field in group.part.fields))
+
     def level_probabilities(self, parameters: Parameters) -> dict[str, Array]:
-        """Each categorical column's [K, levels]."""
         return {
             variable.name: table
             for group in self._groups

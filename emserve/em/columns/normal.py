@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import ndtr
 
 from emserve.em.arrays import Array, Parameters, Statistics, Sums
 from emserve.em.columns.part import Part, standardized
@@ -63,6 +64,10 @@ class Gaussian(Part):
 
     def typical(self, parameters: Parameters) -> Array:
         return parameters[self._mean][0]
+
+    def cumulative(self, values: Array, *fields: Array) -> Array:
+        means, variances = fields
+        return ndtr((values - means) / np.sqrt(variances))
 
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
         means, variances = (parameters[field][0, components].T for field in self.fields)

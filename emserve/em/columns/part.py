@@ -72,6 +72,10 @@ class Part(ABC):
     @abstractmethod
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array: ...
 
+    def cumulative(self, values: Array, *fields: Array) -> Array:
+        """[K, n] for one numeric column, from its fields [K, 1]."""
+        raise NotImplementedError
+
     def export(self, parameters: Parameters, column: int) -> dict[str, Any]:
         return {
             field: (parameters[field][0, :, column] + self._offset(field, column)).tolist()

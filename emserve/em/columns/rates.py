@@ -11,7 +11,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import gammaln
+from scipy.special import gammainc, gammaln, pdtr
 
 from emserve.em import gamma
 from emserve.em.arrays import Array, Parameters, Statistics
@@ -104,6 +104,9 @@ class Poisson(_Linear):
     def typical(self, parameters: Parameters) -> Array:
         return parameters["rate"][0]
 
+    def cumulative(self, values: Array, *fields: Array) -> Array:
+        return np.where(values < 0, 0, pdtr(np.floor(values), *fields))
+
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
         return rng.poisson(parameters["rate"][0, components].T).astype(float)
 
@@ -133,6 +136,9 @@ class Exponential(_Linear):
 
     def typical(self, parameters: Parameters) -> Array:
         return 1 / parameters["rate"][0]
+
+    def cumulative(self, values: Array, *fields: Array) -> Array:
+        return -np.expm1(-fields[0] * np.maximum(values, 0))
 
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
         return rng.exponential(self.typical(parameters)[components].T)
@@ -185,6 +191,10 @@ class Gamma(_Linear):
 
     def typical(self, parameters: Parameters) -> Array:
         return parameters["shape"][0] / parameters["rate"][0]
+
+    def cumulative(self, values: Array, *fields: Array) -> Array:
+        shapes, rates = fields
+        return gammainc(shapes, rates * np.maximum(values, 0))
 
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
         shapes, rates = (parameters[field][0, components].T for field in self.fields)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtr
 
 from emserve.em import linalg
 from emserve.em.arrays import Array, Parameters, Statistics, Sums
@@ -212,6 +213,11 @@ class GaussianEmission(Emission):
             )
             values[:, components == k] = noise + parameters["means"][0, k, :, None]
         return values
+
+    def cumulative(self, parameters: Parameters, column: int, values: Array) -> Array:
+        spreads = parameters[self.spread][0, :, column]
+        variances = spreads if self.structure.diagonal else spreads[:, column]
+        return ndtr((values - parameters["means"][0, :, column, None]) / np.sqrt(variances)[:, None])
 
     def typical(self, parameters: Parameters) -> Array:
         return parameters["means"][0]

@@ -1,0 +1,275 @@
+"""A hidden Markov model of any emission:  p(x, z) = π(z_1) Π_t A(z_(t-1), z_t) Π_t f(x_t; θ_(z_t)).
+
+A probability of exactly 0 in π or A is part of the structure and stays. Every other is kept above a tiny floor,
+so no estimate ever turns into such a zero, and a refit on new data can still raise it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from emserve.em import arrays, partitions, simplex
+from emserve.em.arrays import Array, Parameters, Statistics, Sums, weighted_log
+from emserve.em.data import Rows
+from emserve.em.emission import Accumulate, Emission
+from emserve.em.family import Family, Outlook, Start, block_rows_for
+from emserve.em.markov import outlook, paths
+from emserve.em.markov.algebra import Algebra, Logarithmic, Scaled
+from emserve.em.markov.lanes import lay_out
+from emserve.em.markov.posterior import Chain, chain_sums, infer_states, relative_densities
+from emserve.em.markov.starts import Guesser, guessed_chain
+from emserve.em.slots import Slot, parse_slots, refuse_unknown
+from emserve.errors import Notice
+
+KEPT_NUMBERS = 2**24  # of the emission's work; a longer sequence does that work again for its statistics
+NEVER = 0.05  # an expected count below this is as good as none
+IMPOSSIBLE = -1e300  # stands for log 0 in JSON
+
+
+@dataclass(frozen=True)
+class MarkovBlock:
+    chain: Chain
+    emitted: list[Any]  # for each chunk
+
+
+class HiddenMarkov(Family):
+    unit = "sequence"
+    sample_windows = 40
+
+    def __init__(self, emission: Emission) -> None:
+        k = emission.n_components
+        self.emission = emission
+        self.variables = emission.variables
+        self.n_components = k
+        self.fixed = emission.fixed
+        self._chain_slots = {
+            "initial": Slot((k,), "simplex", k - 1),
+            "transitions": Slot((k, k), "simplex", k * (k - 1), component_axes=(0, 1)),
+        }
+        self.slots = {**self._chain_slots, **emission.slots}
+        # The more sequences and starts go abreast, the fewer calls a row costs.
+        self.block_rows = min(16 * block_rows_for(emission.row_width + 4 * k), 2**16)
+        self._chunk_rows = max(block_rows_for(emission.row_width + 4 * k) // 2, 2048)
+        self.row_cost = emission.row_cost + 25 * k + k * k / 4 + 20
+        self.step_cost = emission.step_cost + 10_000
+        self.row_bytes = 8 * (5 * k + 2 * len(self.variables) + 10)
+        self.unimodal = k == 1 and emission.unimodal
+
+    def pack(self, rows: Rows) -> MarkovBlock:
+        assert rows.lengths is not None
+        lanes, n = lay_out(rows.lengths, self.n_components), len(rows)
+        size = -(-n // -(-n // self._chunk_rows))
+        chunks = [slice(first, min(first + size, n)) for first in range(0, n, size)]
+        weights = rows.weights[lanes.rows]
+        emitted = [
+            self.emission.pack(Rows(rows.values.take(lanes.rows[chunk], axis=1), weights[chunk]))
+            for chunk in chunks
+        ]
+        return MarkovBlock(Chain(lanes, weights, chunks), emitted)
+
+    def start(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
+        return self._fit_to(
+            rows, starts, Guesser(self.emission.embed(rows), rows, self.n_components).partition
+        )
+
+    def vary(self, rows: Rows, optimum: Parameters, starts: Sequence[Start]) -> Parameters | None:
+        if self.n_components == 1:
+            return None
+        smoothed = self._states(optimum, rows, path=False)["probabilities"].T
+        scores = self.emission.evaluate(self._emitting(optimum), self.emission.pack(rows))[0][0]
+        scores += np.log(0.9 * smoothed + 0.1 * smoothed.mean(axis=1, keepdims=True) + 1e-300)
+        guesser = Guesser(self.emission.embed(rows), rows, self.n_components)
+        return self._fit_to(rows, starts, guesser.moves(scores))
+
+    def _fit_to(self, rows: Rows, starts: Sequence[Start], partition: partitions.Partition) -> Parameters:
+        emitted, fitted = self.emission.pack(rows), []
+        for guesses in partitions.in_batches(partition, starts, self._chunk_rows // len(rows)):
+            initial, transitions = guessed_chain(rows, guesses)
+            emitting = self.emission.fit_to(rows, emitted, guesses)
+            del emitting["sizes"]
+            fitted.append({"initial": initial, "transitions": transitions, **emitting})
+        return arrays.join(fitted)
+
+    def project(self, parameters: Parameters) -> Parameters:
+        free = {name: parameters[name] for name in self._chain_slots if name not in self.fixed}
+        floored = {name: simplex.raise_to_floor(value, possible=value > 0) for name, value in free.items()}
+        return {**parameters, **floored, **self.emission.project(parameters)}
+
+    def _emitting(self, parameters: Parameters) -> Any:
+        return self.emission.prepare(parameters, np.zeros(parameters["initial"].shape))
+
+    def prepare(self, parameters: Parameters, source: Parameters | None = None) -> tuple[Parameters, Any]:
+        return parameters, self._emitting(parameters)
+
+    def expect(self, prepared: tuple[Parameters, Any], block: MarkovBlock) -> Sums:
+        sums, inexact = self._expect(Scaled, prepared, block)
+        if inexact.any():
+            exact, _ = self._expect(Logarithmic, self.prepare(arrays.take(prepared[0], inexact)), block)
+            sums = {name: value.copy() for name, value in sums.items()}
+            for name, value in exact.items():
+                sums[name][inexact] = value
+        return sums
+
+    def _expect(
+        self, algebra: type[Algebra], prepared: tuple[Parameters, Any], block: MarkovBlock
+    ) -> tuple[Sums, Array]:
+        (parameters, emitting), chain = prepared, block.chain
+        kept: dict[int, Accumulate] = {}
+        emitted: Sums = {}
+
+        def log_densities_of(number: int) -> Array:
+            scores, accumulate = self.emission.evaluate(emitting, block.emitted[number])
+            if chain.chunks[number].start * self.emission.row_width < KEPT_NUMBERS:
+                kept[number] = accumulate
+            return scores
+
+        def take(number: int, posterior: Array) -> None:
+            accumulate = kept.pop(number, None) or self.emission.evaluate(emitting, block.emitted[number])[1]
+            emitted.update(
+                {name: emitted.get(name, 0) + value for name, value in accumulate(posterior).items()}
+            )
+
+        initial = parameters["initial"]
+        densities, peaks = relative_densities(algebra, chain, np.log(initial)[..., None], log_densities_of)
+        sums, inexact = chain_sums(algebra(parameters["transitions"]), chain, densities, peaks, take)
+        sums["firsts"] *= initial > 0
+        return {**emitted, **sums}, inexact
+
+    def collect(self, parameters: Parameters, sums: Sums) -> Statistics:
+        own = {name: sums[name] for name in ("log_likelihood", "firsts", "moves")}
+        return {**own, **self.emission.collect(parameters, sums)}
+
+    def maximize(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        chain = {
+            name: previous[name]
+            if name in self.fixed
+            else simplex.floored_shares(statistics[counts], previous[name], possible=previous[name] > 0)
+            for name, counts in (("initial", "firsts"), ("transitions", "moves"))
+        }
+        return {**chain, **self.emission.maximize(statistics, previous)}
+
+    def expected_log_joint(self, statistics: Statistics, parameters: Parameters) -> Array:
+        return (
+            weighted_log(statistics["firsts"], parameters["initial"]).sum(axis=1)
+            + weighted_log(statistics["moves"], parameters["transitions"]).sum(axis=(1, 2))
+            + self.emission.expected_log_density(statistics, parameters)
+        )
+
+    def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
+        return self.emission.degenerate(statistics, parameters)
+
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        notices = self.emission.diagnose(statistics, parameters)
+        unused = statistics["sizes"][0] < NEVER
+        if unused.any():
+            detail = f"No row is in {_named(unused)}, so the data says nothing of it. Use fewer components."
+            notices.append(Notice("unused_state", detail))
+        # Where the structure leaves one way on, there is nothing to estimate.
+        has_choice = (parameters["transitions"][0] > 0).sum(axis=1) > 1
+        final = (statistics["moves"][0].sum(axis=1) < NEVER) & has_choice & ~unused
+        if final.any() and "transitions" not in self.fixed:
+            detail = (
+                f"Only the last rows of sequences are in {_named(final)}, so the data does not determine the "
+                "transitions from there, and forecasts that rest on them are guesses. Use longer sequences, "
+                "or fewer components."
+            )
+            notices.append(Notice("not_identified", detail))
+        return notices
+
+    def prominence(self, statistics: Statistics, parameters: Parameters) -> Array:
+        return statistics["sizes"]
+
+    def distances(self, parameters: Parameters, reference: Parameters) -> Array:
+        """A state is known by what it emits."""
+        if emitting := {name: value for name, value in reference.items() if name in self.emission.slots}:
+            return super().distances(parameters, emitting)
+        return 1 - np.eye(self.n_components)
+
+    def export(self, parameters: Parameters) -> dict[str, Any]:
+        chain = {name: parameters[name][0].tolist() for name in self._chain_slots}
+        return {**chain, **self.emission.export(parameters)}
+
+    def parse(self, given: dict[str, Any]) -> Parameters:
+        refuse_unknown(given, [*self._chain_slots, *self.emission.public_names])
+        return {**parse_slots(self._chain_slots, given), **self.emission.parse(given)}
+
+    def slots_named(self, name: str) -> list[str]:
+        return [name] if name in self._chain_slots else self.emission.slots_named(name)
+
+    def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
+        return self._states(parameters, rows, path=True)
+
+    def _states(self, parameters: Parameters, rows: Rows, path: bool) -> dict[str, Array]:
+        block, emitting, transitions = self.pack(rows), self._emitting(parameters), parameters["transitions"]
+        lanes = block.chain.lanes
+        log_initial = np.log(parameters["initial"])[..., None]
+        if (carried := rows.carried.get("carried_log_filtered")) is not None:
+            ahead = Logarithmic(transitions).propagate(
+                np.where(carried <= IMPOSSIBLE, -np.inf, carried).T[None]
+            )
+            log_initial = np.where(np.isnan(carried[:, 0]), log_initial, ahead)
+        log_densities, peaks = relative_densities(
+            Logarithmic,
+            block.chain,
+            log_initial,
+            lambda n: self.emission.evaluate(emitting, block.emitted[n])[0],
+        )
+        # A row whose density overflows must not take the others with it, so that the refusal can name it.
+        broken = ~np.isfinite(peaks[0])
+        log_densities[..., broken] = 0
+        fields = {"label": paths.likeliest_path(transitions, log_densities, lanes)} if path else {}
+        found = infer_states(transitions, log_densities, lanes)
+        del log_densities
+        found.smoothed[:, broken] = np.nan
+        last = np.maximum(found.log_filtered[:, lanes.tails].T, IMPOSSIBLE)
+        if broken.any():
+            last[np.logical_or.reduceat(lanes.in_row_order(broken), rows.first_rows)] = np.nan
+        return {
+            **fields,
+            "probabilities": lanes.in_row_order(found.smoothed.T),
+            "filtered_probabilities": lanes.in_row_order(
+                np.exp(found.log_filtered, out=found.log_filtered).T
+            ),
+            "log_density": lanes.in_row_order(found.log_density + peaks[0]),
+            "carried_log_filtered": last,
+        }
+
+    def impute(self, parameters: Parameters, rows: Rows) -> Array:
+        smoothed = self._states(parameters, rows, path=False)["probabilities"]
+        return self.emission.impute(parameters, self.emission.pack(rows), smoothed.T)
+
+    def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
+        states = paths.random_path(parameters["initial"][0], parameters["transitions"][0], n, rng)
+        return Rows(self.emission.sample(parameters, states, rng), np.ones(n), lengths=np.array([n]))
+
+    def forecast(
+        self, parameters: Parameters, carried: dict[str, Array], steps: int, coverage: float
+    ) -> Outlook:
+        ahead = outlook.states_ahead(
+            np.exp(carried["carried_log_filtered"]), parameters["transitions"][0], steps
+        )
+        return outlook.outlook_of(self.emission, parameters, ahead, coverage)
+
+    def typical(self, parameters: Parameters) -> Array:
+        return self.emission.typical(parameters)
+
+    def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
+        transitions, states = parameters["transitions"][0], range(self.n_components)
+        leaving = np.where(np.eye(len(states), dtype=bool), 0, transitions).sum(axis=1)
+        stays = [float(1 / p) if p > len(states) * simplex.PROBABILITY_FLOOR else None for p in leaving]
+        return [
+            {
+                "title": "Transitions",
+                "columns": ["state", "initial", *(f"to {k}" for k in states), "mean stay in steps"],
+                "rows": [
+                    [str(k), float(parameters["initial"][0, k]), *transitions[k].tolist(), stays[k]]
+                    for k in states
+                ],
+            }
+        ]
+
+
+def _named(states: Array) -> str:
+    return f"state{'s' * int(states.sum() > 1)} {', '.join(map(str, np.flatnonzero(states)))}"

@@ -1,0 +1,26 @@
+import numpy as np
+
+from emserve.em.arrays import draw
+from tests.families.case import Case, with_holes
+
+
+def votes(rng, n_items=200, per_item=6, skills=(0.75, 0.3, 0.6, 0.45, 0.65)):
+    """Some raters see an item twice, and some never. The rows are shuffled."""
+    truth = rng.choice(3, n_items, p=[0.5, 0.3, 0.2])
+    item = rng.permutation(np.arange(n_items).repeat(per_item))
+    rater = rng.integers(len(skills), size=len(item))
+    skill = np.asarray(skills)[rater, None]
+    vote = draw(skill * np.eye(3)[truth[item]] + (1 - skill) / 3, rng)
+    return {"item": item, "rater": np.char.add("r", rater.astype(str)), "vote": np.array(list("abc"))[vote]}
+
+
+def gappy_votes(rng):
+    return with_holes(rng, votes(rng), share=0.1, names=["rater", "vote"])
+
+
+MODEL = {"family": "dawid_skene", "item_column": "item", "rater_column": "rater", "vote_column": "vote"}
+
+CASES = [
+    Case("dawid_skene", MODEL, votes, recovery_rows=100_000, recovery_tolerance=0.04),
+    Case("dawid_skene_missing", MODEL, gappy_votes, recovery_rows=100_000, recovery_tolerance=0.04),
+]
