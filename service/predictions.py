@@ -57,7 +57,8 @@ def predictions_reply(
         fields = json_columns(_within_limits(predictions.batches, table.n_rows, backend.limits))
         return reply({"fit_id": fit_id, **fields, "warnings": predictions.warnings}, headers=headers)
 
-    chunks = (csv_chunks if format == "csv" else parquet_chunks)(predictions.batches)
+    batches = predictions.batches
+    chunks = csv_chunks(batches) if format == "csv" else parquet_chunks(batches, predictions.warnings)
     head = bytearray()
     while len(head) < HELD_BACK_BYTES and (chunk := next(chunks, None)) is not None:
         head += chunk

@@ -10,6 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any, NoReturn
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import typer
 
 from emserve.cli import client_report as report
@@ -20,6 +22,7 @@ from emserve.client.fit import UNFINISHED, Fit
 from emserve.client.model import kept_names, replacing
 from emserve.client.payload import FileOptions, payload_of
 from emserve.errors import Conflict, EmserveError, FitFailed, InvalidRequest, Notice, QueueFull, Unavailable
+from emserve.tables.writing import csv_chunks
 
 FAILED, REFUSED, TRY_LATER, INTERRUPTED = 1, 2, 3, 130
 # The service words these for callers of the API.
@@ -92,7 +95,6 @@ def predict(
     resume: bool | None,
 ) -> None:
     output = None if str(output) == "-" else output
-    format = "parquet" if output and output.suffix.lower() in (".parquet", ".pq") else "csv"
     # The table is spooled, so a request that fails halfway writes nothing.
     with _session(url) as client, TemporaryFile() as spool, ExitStack() as files:
         fit = client.get_fit(name)
@@ -104,26 +106,26 @@ def predict(
             raise InvalidRequest("same_file", f"{output} is the input. Name another file with --output.")
         sink = files.enter_context(files.enter_context(replacing(output)).open("wb")) if output else None
         payload = files.enter_context(payload_of(_source(file, file_options), file_options)) if file else None
-        _, warnings = fit._download(spool, format, payload, kept_names(keep), resume)
-        spool.seek(0)
+        _, warnings = fit._download(spool, payload, kept_names(keep), resume)
         _warn(warnings)
-        if sink:
+        if sink and output and output.suffix.lower() in (".parquet", ".pq"):
+            spool.seek(0)
             shutil.copyfileobj(spool, sink)
         else:
-            _print_table(spool)
+            _write_csv(spool, sink or sys.stdout.buffer)
 
 
 def _print_json(value: Any) -> None:
     typer.echo(json.dumps(value, indent=2))
 
 
-def _print_table(table: IO[bytes]) -> None:
-    if sys.stdout.isatty():  # a kept cell could hold a terminal's escape codes
-        for line in table:
-            typer.echo(printable(line.decode().removesuffix("\n")))
-    else:
-        shutil.copyfileobj(table, sys.stdout.buffer)
-        sys.stdout.flush()
+def _write_csv(parquet: IO[bytes], sink: IO[bytes]) -> None:
+    """The service's own CSV cannot carry the warnings about a large table's later rows."""
+    for chunk in csv_chunks(map(pa.table, pq.ParquetFile(parquet, pre_buffer=False).iter_batches())):
+        if sink.isatty():  # a kept cell could hold a terminal's escape codes
+            chunk = "\n".join(map(printable, chunk.decode().split("\n"))).encode()
+        sink.write(chunk)
+    sink.flush()
 
 
 def fits(url: str | None, filters: dict[str, Any], limit: int, *, as_json: bool) -> None:

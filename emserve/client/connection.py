@@ -56,7 +56,7 @@ class Connection:
         try:
             return reply.json()
         except ValueError:
-            raise self._foreign(reply) from None
+            raise self.foreign(reply) from None
 
     def items(self, path: str, limit: int | None = None, **query: Any) -> Iterator[dict[str, Any]]:
         """The items of a list, up to `limit`, over as many pages as that takes."""
@@ -129,10 +129,11 @@ class Connection:
             problem = reply.json()
             code, detail = problem["code"], problem["detail"]
         except (ValueError, KeyError, TypeError):
-            return self._foreign(reply)
+            return self.foreign(reply)
         return ERRORS.get(reply.status_code, EmserveError)(code, detail, field=problem.get("field"))
 
-    def _foreign(self, reply: httpx.Response) -> EmserveError:
+    def foreign(self, reply: httpx.Response) -> EmserveError:
+        """For a reply that is not emserve's, such as a proxy's page."""
         moved = f" to {reply.headers['Location']}" if reply.has_redirect_location else ""
         return ERRORS.get(reply.status_code, EmserveError)(
             "unexpected_reply",

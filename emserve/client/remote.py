@@ -14,6 +14,7 @@ from emserve.client.dataset import Dataset, notices, temporary, upload
 from emserve.client.model import Model
 from emserve.client.payload import File, Inline, Payload
 from emserve.errors import Notice
+from emserve.tables.writing import WARNINGS_KEY
 
 
 class RemoteModel(Model):
@@ -47,21 +48,24 @@ class RemoteModel(Model):
     def _predict(
         self, payload: Payload | None, keep: list[str], resume: bool | None
     ) -> tuple[pa.Table, str, list[Notice]]:
-        fit_id, warnings = self._download(sink := io.BytesIO(), "parquet", payload, keep, resume)
+        fit_id, warnings = self._download(sink := io.BytesIO(), payload, keep, resume)
         return read_parquet(sink.getbuffer()), fit_id, warnings
 
     def _download(
-        self, sink: IO[bytes], format: str, payload: Payload | None, keep: list[str], resume: bool | None
+        self, sink: IO[bytes], payload: Payload | None, keep: list[str], resume: bool | None
     ) -> tuple[str, list[Notice]]:
-        """Write predictions to `sink`: with no payload, those of the training rows."""
-        send, query = self._connection.send, self._query | {"format": format, "keep": keep}
+        """Write predictions to `sink` as Parquet: with no payload, those of the training rows."""
+        send, query = self._connection.send, self._query | {"format": "parquet", "keep": keep}
         if payload is None:
             reply = send("GET", f"{self._path}/predictions", query=query | {"continue": resume}, sink=sink)
         else:
             with self._data(payload) as data:
                 body = {"data": data, "continue": resume}
                 reply = send("POST", f"{self._path}/predict", query=query, body=body, sink=sink)
-        return reply.headers["Emserve-Fit-Id"], notices(json.loads(reply.headers["Emserve-Warnings"]))
+        if "Emserve-Fit-Id" not in reply.headers:
+            raise self._connection.foreign(reply)
+        warnings = pq.read_metadata(sink).metadata[WARNINGS_KEY]
+        return reply.headers["Emserve-Fit-Id"], notices(json.loads(warnings))
 
     def _impute(self, payload: Payload, resume: bool | None) -> dict[str, Any]:
         with self._data(payload) as data:

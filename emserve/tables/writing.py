@@ -1,7 +1,9 @@
 """Tables on their way out, as CSV, Parquet or JSON."""
 
 import io
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import csv
 
+from emserve.errors import Notice
 from emserve.tables.cells import is_time, one_array
 from emserve.tables.dates import spell_times
 from emserve.tables.numbers import PLAIN_NUMBER, keep_where, matches
 
 KEPT = "kept"
+WARNINGS_KEY = b"emserve.warnings"
 
 # Spreadsheets also find a formula after spaces, and take the full-width signs.
 _FORMULA = r"^(?:[\t\r\n]|[\s\p{Z}]*[-=+@－＝＋＠])"
@@ -75,7 +79,8 @@ class _Drain(io.RawIOBase):
         return b"".join(parts)
 
 
-def parquet_chunks(batches: Iterable[pa.Table]) -> Iterator[bytes]:
+def parquet_chunks(batches: Iterable[pa.Table], warnings: Sequence[Notice] = ()) -> Iterator[bytes]:
+    """`warnings` may grow as the batches are made. They go in the footer, which is written last."""
     drain, writer = _Drain(), None
     for table in map(_flat, batches):
         if writer is None:
@@ -84,6 +89,7 @@ def parquet_chunks(batches: Iterable[pa.Table]) -> Iterator[bytes]:
         writer.write_table(table.cast(writer.schema))
         yield drain.take()
     if writer is not None:
+        writer.add_key_value_metadata({WARNINGS_KEY: json.dumps([asdict(warning) for warning in warnings])})
         writer.close()
         yield drain.take()
 
