@@ -1,0 +1,37 @@
+"""Calm and turbulent regimes in a series of daily returns. Start a service first: `emserve up`."""
+
+import numpy as np
+
+import emserve
+
+# Simulated, so that the answer can be checked: 1,500 working days, whose regime lasts for weeks.
+random = np.random.default_rng(0)
+is_turbulent = np.zeros(1500, dtype=bool)
+for day in range(1, len(is_turbulent)):
+    is_turbulent[day] = random.random() < (0.95 if is_turbulent[day - 1] else 0.015)
+history = {
+    "date": np.busday_offset("2019-01-01", np.arange(len(is_turbulent))),
+    "return": random.normal(0, np.where(is_turbulent, 2.5, 0.7)),
+}
+
+with emserve.Client() as client:
+    fit = client.fit(
+        history, {"family": "hmm", "n_components": [1, 2, 3], "covariance": "full"}, name="regimes"
+    )
+    volatility = np.sqrt(fit.parameters["variances"][:, 0])
+    duration = 1 / (1 - fit.parameters["transitions"].diagonal())
+    for state, (spread, days) in enumerate(zip(volatility, duration, strict=True)):
+        print(f"Regime {state}: volatility {spread:.1f}%, lasting {days:.0f} days on average")
+
+    turbulent = volatility.argmax()
+    right = (fit.predictions()["label"] == turbulent) == is_turbulent
+    print(f"The most likely path is right on {right.mean():.0%} of the days")
+
+    # New days carry on from the end of the history. Filtered probabilities use no later day.
+    news = {"date": np.busday_offset(history["date"][-1], [1, 2, 3]), "return": [0.2, -4.8, 3.9]}
+    scores = fit.predict(news, resume=True, keep="date")
+    for date, probabilities in zip(scores["date"], scores["filtered_probabilities"], strict=True):
+        print(f"{date}: turbulent with probability {probabilities[turbulent]:.2f}")
+
+    outlook = fit.forecast(5, news, resume=True)["sequences"][0]
+    print(f"The next day's 95% interval is {outlook['lower'][0, 0]:.1f}% to {outlook['upper'][0, 0]:.1f}%")

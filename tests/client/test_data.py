@@ -1,0 +1,122 @@
+"""Every kind of `data`, in fitting and in prediction."""
+
+import datetime
+import decimal
+import json
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import emserve
+
+FORMS = {
+    "pandas": lambda frame: frame,
+    "shuffled index": lambda frame: frame.set_axis(np.random.default_rng(0).permutation(len(frame))),
+    "nullable": lambda frame: frame.convert_dtypes(),
+    "objects": lambda frame: frame.astype(object),
+    "polars": lambda frame: pl.DataFrame(frame.to_dict("list")),
+    "array": lambda frame: frame.to_numpy(),
+    "big-endian array": lambda frame: frame.to_numpy().astype(">f8"),
+    "structured array": lambda frame: frame.to_records(index=False),
+    "records": lambda frame: frame.to_dict("records"),
+    "rows": lambda frame: list(frame.to_numpy()),
+    "columns": lambda frame: frame.to_dict("list"),
+}
+
+
+@pytest.fixture(scope="module")
+def frame(faithful):
+    return pd.read_csv(faithful)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_files_fit_and_predictions(client, geyser, frame, form):
+    data = FORMS[form](frame)
+    assert client.fit(data, {"n_components": 2}).result["parameters"] == geyser.result["parameters"]
+    assert geyser.predict(data) == geyser.predictions()
+
+
+def test_few_rows_go_inline_and_many_as_a_temporary_parquet_file(proxy, geyser, frame, no_new_datasets):
+    model = emserve.Client(proxy.url).model(geyser.id)
+    few = model.predict(frame.to_numpy())
+    assert [route for route, _ in proxy.requests] == [f"POST /v1/fits/{geyser.id}/predict"]
+    many = model.predict(np.tile(frame, (400, 1)))  # more rows than a JSON reply may have
+    assert dict(proxy.requests)["POST /v1/datasets"].startswith(b"PAR1")
+    np.testing.assert_allclose(many["probabilities"], np.tile(few["probabilities"], (400, 1)), rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [{"eruptions": 2.0, "waiting": np.nan}],
+        [{"eruptions": decimal.Decimal(2), "waiting": pd.NA, "at": datetime.datetime(2025, 1, 2)}],
+        np.ma.masked_equal([[2.0, -1]], -1),
+        pd.DataFrame({"eruptions": np.float32([2]), "waiting": pd.array([None], "Int64")}),
+        pl.DataFrame({"eruptions": [2], "waiting": [float("nan")]}),
+    ],
+)
+def test_each_librarys_missing_value_is_missing(geyser, data):
+    expected = geyser.impute([[2, None]])["waiting"]
+    assert 50 < expected[0] < 60
+    assert geyser.impute(data)["waiting"] == expected
+
+
+@pytest.mark.parametrize("n_rows", [3, 30_000])
+@pytest.mark.parametrize("cell", [np.inf, "oops"])
+def test_a_bad_cell_is_refused_with_its_row(geyser, n_rows, cell, no_new_datasets):
+    frame = pd.DataFrame({"eruptions": 2.0, "waiting": [50, cell] + [60] * (n_rows - 2)})
+    with pytest.raises(emserve.InvalidRequest, match=r"'waiting'.*row 2\b"):
+        geyser.predict(frame)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([], "no rows"),
+        (pd.DataFrame({"eruptions": []}), "no rows"),
+        (np.ones((2, 2, 2)), "3 dimensions"),
+        (np.ones((2, 3)), "3 values for 2 columns"),
+        (np.ones((30_000, 3)), "3 values for 2 columns"),
+        ({"eruptions": 2, "waiting": 50}, r"\[record\]"),
+        ({"eruptions": [2], "waiting": [50, 60]}, "differ in length"),
+        (pd.DataFrame([[1, 2]], columns=["a", "a"]), "'a'"),
+        ([{"eruptions": 2, "wating": 50}], "no column 'waiting'"),
+    ],
+)
+def test_what_is_no_table_for_the_model_is_refused(geyser, data, message):
+    with pytest.raises(emserve.InvalidRequest, match=message):
+        geyser.predict(data)
+
+
+def test_a_named_or_dated_index_is_a_column(client, geyser, frame):
+    rows = frame.head(3)
+    assert geyser.predict(rows.rename_axis("id"), keep="id")["id"].tolist() == [0, 1, 2]
+    days = pd.date_range("2025-03-01", periods=3)
+    assert (geyser.predict(rows.set_axis(days), keep="index")["index"] == days).all()
+    monthly = client.upload(rows.set_axis(pd.period_range("2025-01", periods=3, freq="M", name="month")))
+    assert (monthly.columns[0]["name"], monthly.columns[0]["type"]) == ("month", "datetime")
+
+
+def test_file_options_reach_the_reader(client, geyser, tmp_path):
+    path = tmp_path / "odd.csv"
+    path.write_text("eruptions;waiting\n2,125;-99\n")
+    expected = geyser.predict([[2.125, None]])
+    with pytest.raises(emserve.InvalidRequest, match="decimal"):
+        geyser.predict(path)
+    assert geyser.predict(path, decimal=",", missing=-99) == expected
+    assert geyser.predict([[2.125, -99]], missing=["-99"]) == expected
+    dataset = client.upload(path, decimal=",", missing="waiting:-99")
+    assert geyser.predict(dataset) == expected
+    assert "-99" in json.dumps([warning.detail for warning in dataset.warnings])
+    with pytest.raises(emserve.InvalidRequest, match="at upload"):
+        geyser.predict(dataset, decimal=",")
+
+
+def test_every_warning_of_a_prediction_arrives(client):
+    """They are more than the reply's header holds."""
+    answers = np.random.default_rng(0).choice(["yes", "no"], (40, 30))
+    fit = client.fit(answers, {"family": "latent_class", "n_components": 1})
+    warnings = fit.predict([["maybe"] * 30]).warnings
+    assert [warning.code for warning in warnings] == ["unseen_level"] * 30

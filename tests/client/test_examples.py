@@ -1,0 +1,40 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(proxy, monkeypatch, capsys):
+    def run_example(name):
+        monkeypatch.setenv("EMSERVE_URL", proxy.url)
+        names = runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out, names
+
+    return run_example
+
+
+def test_a_segment_keeps_its_number_when_it_becomes_the_largest(run):
+    shown, _ = run("segments.py")
+    shares = re.findall(r"segment 2: (\d+)%", shown)
+    assert [int(share) for share in shares] == pytest.approx([10, 50], abs=3)
+    (first, first_fit), (second, second_fit) = re.findall(r"is in segment (\d), says (\w+)", shown)
+    assert first == second == "2" and first_fit != second_fit
+
+
+@pytest.mark.parametrize("faults", [[], [503] * 3], ids=["service up", "service down"])
+def test_unlikely_measurements_are_flagged(run, proxy, faults):
+    proxy.faults = {"POST /v1/fits/penguin-measurements/predict": list(faults)}
+    shown, _ = run("anomalies.py")
+    assert re.findall(r": (\w+)$", shown, re.MULTILINE) == ["accepted", "suspicious", "suspicious"]
+    assert not any(proxy.faults.values())
+
+
+def test_the_simulated_regimes_are_found(run):
+    shown, names = run("regimes.py")
+    assert names["volatility"] == pytest.approx([0.7, 2.5], rel=0.1)
+    assert names["right"].mean() > 0.95
+    assert shown.count("turbulent with probability 1.00") == 2
