@@ -1,6 +1,7 @@
 """Errors and warnings: raised in the core, sent as problem+json, and raised again by the client."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class EmserveError(Exception):
         self.code = code
         self.detail = detail
         self.field = field
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets the error cross from a pool's process to its parent."""
+        return type(self), (self.code, self.detail), self.__dict__
 
 
 class Unauthorized(EmserveError):

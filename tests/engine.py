@@ -1,10 +1,10 @@
 """Fits run in this process, through the same planning and rounds as a worker's."""
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import orjson
 import pyarrow as pa
 
 from emserve.fitting.fitter import Fitter
@@ -53,7 +53,7 @@ class Fitted:
     @cached_property
     def model(self):
         (entry,) = [entry for entry in self.records.candidates if entry["candidate"] == self.candidate]
-        return Model(orjson.loads(orjson.dumps(entry["document"])))
+        return Model(json.loads(json.dumps(entry["document"], allow_nan=False)))
 
     @property
     def parameters(self):

@@ -36,7 +36,7 @@ def search_effort(family: Family, n_rows: int, n_starts: int | None, light: bool
             n_starts = max(n_starts // LIGHT_SHARE, 6)
     n_moves = int(np.clip(n_starts // 2, 6, 100))
     if light:
-        return Effort(n_starts, n_moves, generations=2 + family.n_components // 4, passes=30, carried=1)
+        return Effort(n_starts, n_moves, generations=2 + family.n_components // 4, passes=20, carried=1)
     carried = 3 if screened == n_rows else 2
     passes = 300 if screened == n_rows else 80
     return Effort(n_starts, n_moves, generations=6 + family.n_components // 2, passes=passes, carried=carried)

@@ -62,7 +62,7 @@ class Explorer:
         family = self.family
         if is_complete(family.slots, self.given):
             return flatten(family.slots, family.project(self.given))
-        started = family.start(self.sample, self._starts(first, count))
+        started = family.start_around(self.sample, self._starts(first, count), self.given)
         if self.given:
             singles = [arrays.take(started, [index]) for index in range(count)]
             if family.classes is None:
@@ -131,7 +131,8 @@ class Explorer:
         parents = sound[:PARENTS] if len(sound) else np.arange(1)
         # Half of the moves come from the best; the rest are shared among the next.
         counts = np.bincount(np.resize([0, 1, 0, 2], self.effort.n_moves) % len(parents))
-        points, origins = [], []
+        points = []
+        origins: list[float] = []
         for parent, count in zip(parents, counts, strict=False):
             optimum = unflatten(self.family.slots, state.elite.current[[parent]])
             if np.isfinite(state.elite.log_likelihood[parent]):

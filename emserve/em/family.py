@@ -65,7 +65,7 @@ class Family(ABC):
 
     def informative(self, rows: Rows) -> Array:
         """[n] (items: [units]) whether each counts towards n. Single rows that do not are given weight 0."""
-        observed = ~np.isnan(rows.values).all(axis=0)
+        observed = np.asarray(~np.isnan(rows.values).all(axis=0))
         return observed if rows.labels is None else observed | (rows.labels >= 0)
 
     def n_values(self, statistics: Statistics, n: float) -> float:

@@ -46,4 +46,4 @@ def find_heap(family: Family, rows: Rows, pair: Runs) -> Heap | None:
                 f"in column {variable.name!r}, and this fit blurs that heap. If the value is a default or a "
                 "fault, upload it as a missing code; otherwise fit those rows apart.",
             )
-    return notice and Heap(notice, float(advantage / rows.weights.sum()))
+    return Heap(notice, float(advantage / rows.weights.sum())) if notice else None

@@ -1,6 +1,7 @@
 """Linear algebra on stacks of matrices. A bad matrix gives NaN, so that one start cannot fail its batch."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def inverse(stack: Array) -> Array:
 
 def eigh(stack: Array) -> tuple[Array, Array]:
     """Ascending eigenvalues and their vectors."""
-    finite = np.isfinite(stack).all(axis=(-2, -1))
+    finite = np.asarray(np.isfinite(stack).all(axis=(-2, -1)))
     values, vectors = np.linalg.eigh(np.where(finite[..., None, None], stack, 0.0))
     return np.where(finite[..., None], values, np.nan), vectors
 
@@ -56,9 +57,19 @@ def log_determinant(covariances: Array) -> Array:
 
 def whitening(covariances: Array) -> tuple[Array, Array]:
     """Lower triangular W with WᵀW = Σ⁻¹, and log det Σ. The inversion is free of the columns' units."""
-    factor = cholesky(covariances)
+    return _whitening(covariances.tobytes(), covariances.shape)
+
+
+@lru_cache(
+    maxsize=2
+)  # an M-step's covariances are whitened for its Q, for the next E-step, and for that one's H
+def _whitening(covariances: bytes, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    factor = cholesky(np.frombuffer(covariances).reshape(shape))
     pivots = diagonal(factor)
-    return inverse(factor / pivots[..., None]) / pivots[..., None, :], 2 * np.log(pivots).sum(axis=-1)
+    whitener = inverse(factor / pivots[..., None]) / pivots[..., None, :]
+    log_determinants = np.asarray(2 * np.log(pivots).sum(axis=-1))
+    whitener.flags.writeable = log_determinants.flags.writeable = False
+    return whitener, log_determinants
 
 
 def unexplained_shares(covariances: Array) -> Array:
@@ -79,10 +90,10 @@ def floor_shares(covariances: Array, floor: Array) -> tuple[Array, Array]:
 
 def below_floor(covariances: Array, floor: Array) -> Array:
     """Which matrices fail Σ ≻ diag(floor)."""
-    # A look at the diagonal first spares most of the search for matrices that Cholesky refuses.
-    excess = covariances - np.diag(floor)
-    below = ~(diagonal(excess) > 0).all(axis=-1)
-    below[~below] = ~np.isfinite(diagonal(cholesky(excess[~below]))).all(axis=-1)
+    # Σ_j floor_j (Σ⁻¹)_jj bounds the largest eigenvalue of floor Σ⁻¹, and clears most matrices at no cost.
+    below = ~((whitening(covariances)[0] ** 2 * floor).sum(axis=(-2, -1)) < 1)
+    if below.any():
+        below[below] = ~(floor_shares(covariances[below], floor)[0][..., -1] < 0.5)
     return below
 
 

@@ -53,6 +53,7 @@ class Mixture(Family):
         self.row_cost = emission.row_cost + 10 * k + 10
         self.step_cost = emission.step_cost
         self.unimodal = k == 1 and emission.unimodal
+        self._served: tuple[Parameters, Any] | None = None
 
     def pack(self, rows: Rows) -> MixtureBlock:
         allowed = None
@@ -135,7 +136,10 @@ class Mixture(Family):
 
     def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
         block = self.pack(rows)
-        scores, _ = self.emission.evaluate(self.prepare(parameters), block.emitted)
+        # A served model passes the same parameters every time, and for one row preparing them costs the most.
+        if (served := self._served) is None or served[0] is not parameters:
+            served = self._served = parameters, self.prepare(parameters)
+        scores, _ = self.emission.evaluate(served[1], block.emitted)
         totals, log_density = normalize(scores, block.allowed)
         probabilities = (scores[0] / totals).T
         log_marginal = log_density[0]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from emserve.em import arrays
+from emserve.em import arrays, quasi_newton
 from emserve.em.acceleration import extrapolate
 from emserve.em.arrays import Array, Statistics, Sums, choose
 from emserve.em.family import Family
@@ -61,6 +61,7 @@ class Runs:
     gain: Array  # of the last iteration if it was plain, else NaN
     remaining: Array  # the estimated gain still to come
     calm: Array
+    history: Array  # of the quasi-Newton accelerator, else empty
 
     def __len__(self) -> int:
         return len(self.number)
@@ -119,6 +120,7 @@ def begin(points: Array, numbers: Array) -> Runs:
         gain=unknown,
         remaining=unknown,
         calm=zeros,
+        history=np.empty((size, 0)),
     )
 
 
@@ -173,13 +175,9 @@ def advance(family: Family, rules: Rules, runs: Runs, sums: Sums) -> tuple[Runs,
         **_convergence(runs, accepted, log_likelihood, rules.tol * sums["size"]),
     )
 
-    stop = np.where(iteration >= rules.max_iter, MAX_ITER, GOING)
-    if rules.tol > 0:
-        stop[moved.calm >= CALM_ITERATIONS] = CONVERGED
     # By default the next point is the plain M-step from θ_t: also after a probe or a leap that failed.
     upcoming = replace(
         moved,
-        stop=stop,
         point=moved.fallback,
         phase=np.full(len(runs), STEP),
         source=moved.current,
@@ -188,6 +186,12 @@ def advance(family: Family, rules: Rules, runs: Runs, sums: Sums) -> tuple[Runs,
     )
     if rules.accelerate:
         upcoming = _accelerated(family, runs, upcoming, accepted, proposal, proposal_terms)
+        if family.terrain:
+            upcoming = _steered(family, runs, upcoming, accepted, rules.tol * sums["size"])
+    stop = np.where(iteration >= rules.max_iter, MAX_ITER, GOING)
+    if rules.tol > 0:
+        stop[upcoming.calm >= CALM_ITERATIONS] = CONVERGED
+    upcoming = replace(upcoming, stop=stop)
     failed = ~accepted & (phase <= STEP)
     if failed.any():
         upcoming = _after_failure(family, runs, upcoming, failed, statistics)
@@ -218,14 +222,14 @@ def _accelerated(
     # The guard is on the ELBO that follows, not on ℓ at the probe, which may lie outside the structure.
     probed = before.phase == PROBE
     leaping = probed & (proposal_terms.sum(axis=1) >= runs.log_likelihood)
-    point = choose(leaping, proposal, runs.point)
+    point = np.where(leaping[:, None], proposal, runs.point)
     phase = np.where(leaping, LEAP, STEP)
     refused = (probed & ~leaping) | ((before.phase == LEAP) & ~accepted)
     reach = np.where(refused, np.maximum(runs.reach / 8, 2), runs.reach)
     slowness = runs.slowness.copy()
 
     ready = np.flatnonzero(accepted & (before.phase == STEP))
-    if len(ready):
+    if len(ready) and not family.terrain:
         path = (before.current[ready], runs.current[ready], proposal[ready])
         probes, wanted = extrapolate(family.slots, path, reach[ready])
         useful = (wanted > 1.25) & np.isfinite(probes).all(axis=1)
@@ -243,6 +247,30 @@ def _accelerated(
         terms=choose(leaping, proposal_terms, runs.terms),
         reach=reach,
         slowness=slowness,
+    )
+
+
+def _steered(family: Family, before: Runs, runs: Runs, accepted: Array, wanted: Array) -> Runs:
+    """Probe ahead of every run that has just moved. None has converged while its probe promises a gain."""
+    assert family.terrain is not None
+    history = runs.history if runs.history.size else quasi_newton.empty_history(family.terrain, runs.point)
+    refused = (before.phase >= PROBE) & ~accepted & (runs.phase == STEP)
+    reach = np.where(before.phase == START, 0.5, np.where(refused, before.reach / 4, before.reach))
+    if not accepted.any():
+        return replace(runs, history=history, reach=reach)
+    course = quasi_newton.steer(
+        family.terrain, family.slots, family.fixed, runs.statistics, runs.current, history, reach,
+        leapt=before.phase == LEAP,
+    )  # fmt: skip
+    probing = accepted & (runs.iteration > 1) & (course.promise > 0) & np.isfinite(course.probes).all(axis=1)
+    restless = accepted & (course.promise > np.maximum(wanted, 4e-15 * abs(runs.log_likelihood)))
+    return replace(
+        runs,
+        point=choose(probing, course.probes, runs.point),
+        phase=np.where(probing, PROBE, runs.phase),
+        history=choose(accepted, course.history, history),
+        reach=np.where(accepted, course.reach, reach),
+        calm=np.where(restless, 0, runs.calm),
     )
 
 

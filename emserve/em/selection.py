@@ -5,7 +5,7 @@ from math import inf, log
 
 PATIENCE = 3  # sizes tried beyond the best one
 ALL_STRUCTURES_UP_TO = 6  # components, where the data is cheap
-FOLLOWED = 3  # structures followed from one size to the next otherwise
+FOLLOWED = 3  # leading structures that go on to the next size otherwise, beside the two that always do
 CONTENDERS = 3
 WITHIN_REACH = 15.0  # of the best criterion: a fuller search might close such a gap
 
@@ -57,6 +57,11 @@ def penalty(criterion: str, n_parameters: int, n: float) -> float:
     return n_parameters * (2.0 if criterion == "aic" else log(n))
 
 
+def handicap(n_parameters: int, n_values: float) -> float:
+    """The criteria hold for large samples. With under three values a parameter, noise beats their penalty."""
+    return 2.0 * n_parameters if 3 * n_parameters > n_values else 0.0
+
+
 def next_wave(grid: Grid, scores: list[Score]) -> list[Choice]:
     """Candidates not yet tried. Sizes are walked upwards; then the best one's neighbours are filled in."""
     ranked = sorted(scores, key=lambda score: score.rank)
@@ -82,9 +87,14 @@ def _frontier(grid: Grid, ranked: list[Score]) -> list[Choice]:
     if k <= reached:
         return []
     structures = grid.structures_of(k)
-    if grid.auto_structures and k > 1 and (grid.costly or k > ALL_STRUCTURES_UP_TO):
+    is_past_best = grid.auto_sizes and reached > 2 and ranked[0].choice.k < reached
+    if (
+        grid.auto_structures
+        and k > 1
+        and (grid.costly or is_past_best or (grid.auto_sizes and k > ALL_STRUCTURES_UP_TO))
+    ):
         leaders = [score.choice.structure for score in ranked if score.choice.k == reached]
-        followed = {*leaders[: FOLLOWED - 1], *grid.structures_of_one[-1:], structures[-1]}
+        followed = {*leaders[: 1 if grid.costly else FOLLOWED], *grid.structures_of_one[-1:], structures[-1]}
         structures = tuple(structure for structure in structures if structure in followed)
     return [Choice(k, structure) for structure in structures]
 

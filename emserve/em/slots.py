@@ -107,6 +107,8 @@ def parse_slot(name: str, slot: Slot, given: Any) -> Array:
     if value.shape != slot.shape:
         found = "".join(f"[{size}]" for size in value.shape) or "a single value"
         raise bad_init(name, f"must have the shape {expected}, not {found}")
+    if value.dtype == object and all(type(cell) in (int, float) and abs(cell) < 1e308 for cell in value.flat):
+        value = value.astype(float)  # whole numbers beyond 64 bits, as JavaScript writes 1e20
     if value.dtype.kind not in "iuf" or not np.isfinite(value).all():
         raise bad_init(name, "must hold only finite numbers")
     return _within_geometry(name, slot.geometry, value.astype(float))[None] - slot.offset

@@ -178,9 +178,9 @@ class StudentEmission(GaussianEmission):
 
 
 class StudentMixture(Mixture):
-    def match(self, parameters: Parameters, reference: Parameters) -> Array:
+    def distances(self, parameters: Parameters, reference: Parameters) -> Array:
         """Degrees of freedom are estimated too loosely to tell components apart."""
-        return super().match(
+        return super().distances(
             parameters, {name: value for name, value in reference.items() if name != FREEDOM}
         )
 

@@ -108,8 +108,8 @@ class Encoder:
     @cached_property
     def _levels(self) -> dict[str | None, pa.Array]:
         layout = self.layout
-        levels = {layout.label_column: layout.classes, **{v.name: v.levels for v in layout.variables}}
-        return {name: pa.array(known, pa.string()) for name, known in levels.items() if known is not None}
+        levels = [(layout.label_column, layout.classes), *((v.name, v.levels) for v in layout.variables)]
+        return {name: pa.array(known, pa.string()) for name, known in levels if known is not None}
 
     def _codes(self, cells: pa.ChunkedArray, name: str) -> Array:
         levels = as_levels(cells, missing_codes=self.layout.missing_codes.get(name, ()))

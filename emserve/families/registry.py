@@ -28,7 +28,7 @@ _Specs = (
 AnyModel = Annotated[_Specs, Field(discriminator="family")]
 
 FAMILIES: dict[str, type[ModelSpec]] = {
-    get_args(spec.model_fields["family"].annotation)[0]: spec for spec in get_args(_Specs) or [_Specs]
+    get_args(spec.model_fields["family"].annotation)[0]: spec for spec in get_args(_Specs)
 }
 
 parse_model = TypeAdapter[ModelSpec](AnyModel).validate_python

@@ -73,7 +73,7 @@ def absorb(plan: Plan, state: State, job: Job) -> tuple[State, Records]:
     finding, criterion = job.finding, plan.options.criterion
     score = Score(job.number, job.choice, inf, sound=False, thorough=not job.light)
     if finding:
-        value = finding.result[criterion]
+        value = finding.result[criterion] + finding.handicap
         score = replace(score, criterion=value, sound=finding.sound)
         if finding.heap and (
             not state.heap or value - 2 * finding.heap.advantage * finding.n < state.heap[0]

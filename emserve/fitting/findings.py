@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from emserve.em import runs
+from emserve.em import runs, selection
 from emserve.em.arrays import Array, Parameters
 from emserve.em.description import shares_below, statistics_of
 from emserve.em.exploration import SAME_OPTIMUM
@@ -49,6 +49,7 @@ class Finding:
     notices: list[Notice]
     document: dict[str, Any]
     sound: bool
+    handicap: float  # added to the criterion when candidates are ranked
     n: float
     point: Array  # [1, P] the parameters, in the document's order
     heap: Heap | None
@@ -111,8 +112,18 @@ def conclude(
     if stop_reason in _STOPS:
         notices.append(_STOPS[stop_reason])
     notices += _doubts(family, parameters, explorer.given, result, family.n_values(statistics, n))
-    sound = bool(runs.soundness(family, best)[0])
-    return Finding(int(best.number[0]), result, notices, document, sound, n, search.best, search.heap)
+    sound, handicap = bool(runs.soundness(family, best)[0]), 0.0
+    if plan.grid.is_sweep and (
+        handicap := selection.handicap(family.n_parameters, n * len(family.variables))
+    ):
+        detail = (
+            f"With {family.n_parameters} parameters for so little data, the criterion rewards chance patterns, "
+            f"so this candidate was ranked as if it were {handicap:.0f} higher. Use more rows."
+        )
+        notices.append(Notice("few_rows", detail))
+    return Finding(
+        int(best.number[0]), result, notices, document, sound, handicap, n, search.best, search.heap
+    )
 
 
 def _doubts(

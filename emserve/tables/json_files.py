@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pydantic_core import from_json  # orjson would round integers past 64 bits
+from pydantic_core import from_json  # keeps every digit of a long integer
 
 from emserve.limits import MIB, Limits
 from emserve.tables.inline import row_names, rows_to_table

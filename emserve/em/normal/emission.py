@@ -125,7 +125,7 @@ class GaussianEmission(Emission):
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
         flat, sparse = self._collapses(statistics, parameters)
-        return (flat | sparse).any(axis=1)
+        return np.asarray((flat | sparse).any(axis=1))
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         flat, sparse = (flags[0] for flags in self._collapses(statistics, parameters))
@@ -161,7 +161,7 @@ class GaussianEmission(Emission):
                 linalg.eigh(np.nan_to_num(linalg.inverse(spread) * np.sqrt(np.outer(floor, floor))))[1][:, -1]
                 ** 2
             )
-        names = [repr(self.variables[j].name) for j in np.flatnonzero(parts >= 0.2 * parts.max())]
+        names = [repr(self.variables[j].name) for j in np.flatnonzero(parts >= 0.2 * parts.max()).tolist()]
         return f"column {names[0]}" if len(names) == 1 else f"columns {', '.join(names)}"
 
     def covariances(self, parameters: Parameters) -> Array:

@@ -101,7 +101,8 @@ class FullFeatures:
 
 class FullCentred:
     # Below this share of its component's largest weight, a row cannot change a sum of doubles.
-    NEGLIGIBLE = 1e-40
+    NEGLIGIBLE = 1e-24
+    PANEL = 32
     WIDE = 2**15  # numbers per component from which it pays to go through the components one by one
 
     def __init__(self, normals: Normals, x: Array, observed: Array | None) -> None:
@@ -112,7 +113,13 @@ class FullCentred:
 
     def log_densities(self) -> Array:
         normals = self._normals
-        whitened = normals.whitening @ self._offsets
+        assert normals.whitening is not None
+        whitened = np.empty_like(self._offsets)
+        for top in range(0, whitened.shape[2], self.PANEL):  # the whitening is triangular
+            panel, left = slice(top, top + self.PANEL), slice(top + self.PANEL)
+            np.matmul(
+                normals.whitening[..., panel, left], self._offsets[:, :, left], out=whitened[:, :, panel]
+            )
         log_densities = np.einsum("skdn,skdn->skn", whitened, whitened)
         log_densities *= -0.5
         log_densities += (normals.log_normalizers + normals.log_weights)[..., None]

@@ -66,7 +66,9 @@ class Structure:
     def estimate(self, counts: Array, scatters: Array, previous: Array, floor: Array) -> tuple[Array, Array]:
         """An estimate within the structure and the floor, and [S, K] where the floor held it up."""
         spreads = self._unconstrained(counts, scatters, previous)
-        held_up = ~(spreads > floor).all(axis=-1) if self.diagonal else linalg.below_floor(spreads, floor)
+        held_up = np.asarray(
+            ~(spreads > floor).all(axis=-1) if self.diagonal else linalg.below_floor(spreads, floor)
+        )
         if len(starts := np.flatnonzero(held_up.any(axis=1))):
             spreads[starts] = self._on_floor(counts[starts], scatters[starts], previous[starts], floor)
         return spreads, held_up

@@ -1,0 +1,17 @@
+"""Runs the named benchmarks, or all but the long ones. They need the machine to themselves."""
+
+import importlib
+import sys
+
+from benchmarks.report import missed
+
+USUAL = ["gaussian", "search", "latent_class", "hmm", "state_space", "load", "dashboard"]
+LONG = ["optima", "scaling", "coverage"]
+
+names = sys.argv[1:] or USUAL
+if unknown := set(names) - {*USUAL, *LONG}:
+    sys.exit(f"No benchmark is named {', '.join(sorted(unknown))}. There are: {', '.join(USUAL + LONG)}.")
+for name in names:
+    print(f"\n{name}", flush=True)
+    importlib.import_module(f"benchmarks.{name}").main()
+sys.exit(f"\nTargets missed: {len(missed)}" if missed else 0)

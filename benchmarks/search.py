@@ -1,0 +1,73 @@
+"""Whole default fits: how soon they end, and how high."""
+
+import time
+from importlib.resources import files
+
+import numpy as np
+from sklearn.mixture import GaussianMixture
+
+from benchmarks.report import report
+from benchmarks.timing import compare, running_service, upload
+
+
+def ellipses(n, d, k, seed):
+    """Clusters of unequal sizes and random shapes, which partly overlap."""
+    rng = np.random.default_rng(seed)
+    labels = rng.choice(k, n, p=rng.dirichlet(np.full(k, 5)))
+    shapes = rng.normal(size=(k, d, d)) / np.sqrt(d) + 0.5 * np.eye(d)
+    return 2 * rng.normal(size=(k, d))[labels] + np.matvec(shapes[labels], rng.normal(size=(n, d)))
+
+
+def round_trip(stack, seed):
+    x = ellipses(200_000, 8, 8, seed)
+    started = time.perf_counter()
+    ours = stack.fit({"data": upload(stack, x), "model": {"n_components": 8}})["result"]["log_likelihood"]
+    midway = time.perf_counter()
+    peer = GaussianMixture(8, n_init=10, random_state=0).fit(x)
+    compare(
+        f"Round trip {seed}: upload 200,000 × 8, fit K=8, reply",
+        midway - started,
+        time.perf_counter() - midway,
+        5,
+    )
+    lead = ours - peer.score(x) * len(x)
+    report(f"Round trip {seed}: our ℓ less scikit-learn's", f"{lead:+.2f}", "≥ 0", lead >= 0)
+
+
+def acceleration(stack):
+    ratios = []
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        x = (
+            rng.normal(size=(20_000, 2))
+            + np.array([[0, 0], [1.5, 0], [0.5, 1.5]])[rng.integers(3, size=20_000)]
+        )
+        request = {"data": upload(stack, x), "model": {"n_components": 3}}
+        fast, slow = (
+            stack.fit({**request, "options": {"n_starts": 1, "max_iter": 50_000, "accelerate": each}})[
+                "result"
+            ]
+            for each in (True, False)
+        )
+        assert fast["converged"] and slow["converged"]
+        if fast["log_likelihood"] > slow["log_likelihood"] - 0.05:
+            ratios.append(slow["n_passes"] / fast["n_passes"])
+    figure = f"{np.median(ratios):.1f}× ({min(ratios):.1f}–{max(ratios):.1f}, {len(ratios)} of 5)"
+    report("Fewer passes to the optimum, clusters 1.5 widths apart", figure, "5×", np.median(ratios) >= 5)
+
+
+def old_faithful(stack):
+    data = {"dataset_id": stack.upload((files("emserve") / "data" / "faithful.csv").read_bytes())["id"]}
+    started = time.perf_counter()
+    model = stack.fit({"data": data})["result"]["model"]
+    elapsed = time.perf_counter() - started
+    figure = f"{elapsed:.1f} s, {model['n_components']} × {model['covariance']}"
+    report("Old Faithful with only data", figure, "seconds", elapsed < 10)
+
+
+def main():
+    with running_service() as stack:
+        old_faithful(stack)
+        for seed in range(3):
+            round_trip(stack, seed)
+        acceleration(stack)
