@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
 
-from emserve.errors import Conflict, NotFound
+from emserve.errors import Conflict, InvalidRequest, NotFound
 from emserve.schemas.requests import ForecastRequest, PredictRequest, SampleRequest
 from emserve.schemas.responses import Rows
 from emserve.schemas.results import Forecast, Prediction, Summary
@@ -72,6 +72,9 @@ async def get_predictions(
 ) -> Response:
     """Score a stored data set. CSV and Parquet stream at any size."""
     fitted, training = await fetch_fitted(caller, fit_id, candidate), dataset_id is None
+    if training and resume:
+        detail = "The training rows cannot follow themselves. Leave out `continue`, or pass ?dataset_id=."
+        raise InvalidRequest("invalid_request", detail, field="continue")
 
     def score() -> Response:
         try:

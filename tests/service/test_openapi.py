@@ -5,6 +5,8 @@ from pathlib import Path
 
 import jsonschema
 
+from emserve.schemas.responses import Fit, Parameters
+from emserve.schemas.results import Forecast, Prediction, Summary
 from tests.service.helpers import FAITHFUL, quick_request
 from tests.stack import EMSERVE
 
@@ -34,14 +36,22 @@ def test_the_examples_work_one_after_another(api):
             assert api.http.post(f"/v1/fits/{fit['id']}/{action}", json=body).status_code == 200
 
 
-def test_each_familys_example_fits_its_schema_and_succeeds(api):
+def test_each_familys_example_succeeds_and_gives_replies_on_the_schema(api):
     shown = examples(api.get("/openapi.json"), "/v1/fits")
     families = api.items("/v1/families")
     assert families
     for family in families:
         assert shown[family["family"]] == family["example"]
         jsonschema.validate(family["example"]["model"], family["schema"])
-        assert api.fit(family["example"])["result"]["model"]["family"] == family["family"]
+        fit = api.fit(family["example"])
+        assert Fit.model_validate(fit, extra="forbid").result.model["family"] == family["family"]
+        path = f"/v1/fits/{fit['id']}"
+        Prediction.model_validate(api.get(f"{path}/predictions"), extra="forbid")
+        Summary.model_validate(api.get(f"{path}/summary"), extra="forbid")
+        Parameters.model_validate(api.get(f"{path}/parameters", iteration=0), extra="forbid")
+        forecast = api.http.post(f"{path}/forecast", json={"steps": 2})
+        if forecast.status_code != 422:
+            Forecast.model_validate(forecast.json(), extra="forbid")
 
 
 def test_the_manual_lists_every_route(api):
@@ -70,17 +80,20 @@ def with_real_ids(schema, fit):
 
 def test_generated_requests_get_no_5xx_and_no_reply_off_its_schema(make_stack):
     stack = make_stack().start()
-    request = quick_request(data={"dataset_id": stack.upload(FAITHFUL)["id"]})
-    fit = stack.fit(request)
+    fit = stack.fit(quick_request(data={"dataset_id": stack.upload(FAITHFUL)["id"]}))
     stack.kill(stack.workers[0])
-    # The alias keeps the fit from being deleted, and the queued fit its data set.
-    stack.http.put("/v1/aliases/kept-from-deletion", json={"fit_id": fit["id"]})
-    stack.submit(request)
     schema = stack.folder / "openapi.json"
     schema.write_text(json.dumps(with_real_ids(stack.get("/openapi.json"), fit)))
     command = [SCHEMATHESIS, "run", schema, "--url", stack.url, "--checks", CHECKS, "--seed", "1"]
     command += ["--phases", "examples,fuzzing", "--max-examples", "20", "--suppress-health-check", "all"]
     command += ["--generation-database", "none", "--no-color"]
-    run = subprocess.run(command, cwd=stack.folder, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-2000:]
-    assert '"status": 500' not in stack.log()
+    for selection in (
+        "--exclude-method",
+        "--include-method",
+    ):  # deleting comes last, or it would take the ids
+        run = subprocess.run(
+            [*command, selection, "DELETE"], cwd=stack.folder, capture_output=True, text=True
+        )
+        assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-2000:]
+    for route in ("/v1/fits", "/v1/fits/{fit_id}/predict", "/v1/fits/{fit_id}/sample"):
+        assert f'"method": "POST", "route": "{route}", "status": 20' in stack.log()

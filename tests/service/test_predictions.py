@@ -152,6 +152,7 @@ def test_a_sample_has_n_rows_and_follows_its_seed(api, geyser):
 def test_a_mixture_cannot_forecast_or_continue(api, geyser):
     problem(post(api, geyser, "forecast", {"steps": 3}), 422)
     problem(post(api, geyser, "predict", ONE_ROW | {"continue": True}), 422)
+    problem(api.http.get(f"/v1/fits/{geyser['id']}/predictions?continue=true"), 422)
 
 
 def test_summary_shares_out_the_rows(api, geyser):
