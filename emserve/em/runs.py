@@ -22,6 +22,7 @@ START, STEP, PROBE, LEAP = range(4)  # θ_0; an M-step; an extrapolation; the M-
 STOP_REASONS = (None, "converged", "max_iter", "max_seconds", "degenerate", "bound_violated", "pruned")
 GOING, CONVERGED, MAX_ITER, MAX_SECONDS, DEGENERATE, BOUND_VIOLATED, PRUNED = range(7)
 
+TOTALS = ("size", "log_jacobian")  # among a pass's sums: of the data alone, and the same for every start
 ROUNDING = 1e-9  # the bound holds to within this × (1 + |ℓ| + |H|)
 CALM_ITERATIONS = 3  # in a row, which spans a whole cycle of the accelerator
 MAX_SLOWNESS = 1e4
@@ -128,7 +129,7 @@ def advance(family: Family, rules: Rules, runs: Runs, sums: Sums) -> tuple[Runs,
     """Take the sums of a pass at `runs.point`. Every run given must still be going."""
     slots, phase = family.slots, runs.phase
     here = unflatten(slots, runs.point)
-    statistics = family.collect(here, sums)
+    statistics = family.collect(here, {name: sums[name] for name in sums if name not in TOTALS})
     probing = phase == PROBE
 
     # An extrapolation may have left the structure, so its M-step starts from θ_t.
@@ -233,6 +234,10 @@ def _accelerated(
         path = (before.current[ready], runs.current[ready], proposal[ready])
         probes, wanted = extrapolate(family.slots, path, reach[ready])
         useful = (wanted > 1.25) & np.isfinite(probes).all(axis=1)
+        if foreseen := family.foresee(runs.statistics, unflatten(family.slots, runs.current)):
+            ahead = unflatten(family.slots, choose(useful, probes, proposal[ready]))
+            probes = flatten(family.slots, ahead | arrays.take(foreseen, ready))
+            useful = np.isfinite(probes).all(axis=1)
         point[ready[useful]] = probes[useful]
         phase[ready[useful]] = PROBE
         slowness[ready] = np.fmin(np.fmax(wanted, 0.8 * slowness[ready]), MAX_SLOWNESS)

@@ -58,8 +58,8 @@ def penalty(criterion: str, n_parameters: int, n: float) -> float:
 
 
 def handicap(n_parameters: int, n_values: float) -> float:
-    """The criteria hold for large samples. With under three values a parameter, noise beats their penalty."""
-    return 2.0 * n_parameters if 3 * n_parameters > n_values else 0.0
+    """The criteria hold for large samples. With under five values a parameter, noise beats their penalty."""
+    return 2.0 * n_parameters if 5 * n_parameters > n_values else 0.0
 
 
 def next_wave(grid: Grid, scores: list[Score]) -> list[Choice]:
