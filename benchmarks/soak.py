@@ -25,7 +25,7 @@ from tests.stack import Stack
 SETTINGS = {"lease_seconds": 3, "turn_seconds": 1, "threads": 1, "max_attempts": 1000}
 WORKERS = 2
 LONG_SHARE = 0.15
-KILL_INTERVAL_SECONDS = (2, 6)
+KILL_INTERVAL_SECONDS = (1, 5)
 UNFINISHED_AT_ONCE = 8
 
 
@@ -63,10 +63,17 @@ def count_unfinished(stack):
         return connection.scalar(select(func.count()).select_from(schema.jobs))
 
 
-def kill_one(stack, redis, rng):
-    victim = rng.choice(["worker", "worker", "api", "redis"])
+def shuffled_victims(rng):
+    """Every kind comes up in each four kills, so that a short soak meets them too."""
+    while True:
+        yield "worker"
+        yield from rng.sample(["worker", "api", "redis"], 3)
+
+
+def kill(victim, stack, redis, rng):
     if victim == "worker":
-        stack.kill(rng.choice(stack.workers))
+        busy = {worker.pid for worker in stack.live_workers() if worker.fit_id}
+        stack.kill(rng.choice([worker for worker in stack.workers if worker.pid in busy] or stack.workers))
         stack.start_worker(wait=False)
     elif victim == "api":
         stack.kill(stack.api)
@@ -74,16 +81,16 @@ def kill_one(stack, redis, rng):
     else:
         redis.stop()
         redis.start()
-    return victim
 
 
 def run_in_a_storm(stack, redis, requests, rng, seconds):
     """Submit as a careful client would, under kills that go on until all has ended or time is up."""
-    ids, kills = [], Counter()
-    deadline, kill_at = time.monotonic() + seconds, time.monotonic() + 1
+    ids, kills, victims = [], Counter(), shuffled_victims(rng)
+    deadline, kill_at = time.monotonic() + seconds, time.monotonic() + 0.5
     while (len(ids) < len(requests) or count_unfinished(stack)) and time.monotonic() < deadline:
         if time.monotonic() > kill_at:
-            kills[kill_one(stack, redis, rng)] += 1
+            kill(victim := next(victims), stack, redis, rng)
+            kills[victim] += 1
             kill_at = time.monotonic() + rng.uniform(*KILL_INTERVAL_SECONDS)
         if len(ids) < len(requests) and count_unfinished(stack) < UNFINISHED_AT_ONCE:
             with suppress(httpx.TransportError):
@@ -95,10 +102,10 @@ def run_in_a_storm(stack, redis, requests, rng, seconds):
     return ids, kills
 
 
-def soak(stack, redis, n_fits, seed, seconds):
+def soak(stack, redis, n_fits, seed, seconds, n_rows=100_000):
     rng = random.Random(seed)
     stack.start(WORKERS)
-    requests = mixed_requests(n_fits, stack.upload(clusters_csv(100_000, seed))["id"], rng)
+    requests = mixed_requests(n_fits, stack.upload(clusters_csv(n_rows, seed))["id"], rng)
     calm_ids = [stack.submit(request) for request in requests]
     for fit_id in calm_ids:
         stack.wait(fit_id, seconds)
