@@ -112,6 +112,10 @@ class Family(ABC):
     def expected_log_joint(self, statistics: Statistics, parameters: Parameters) -> Array:
         """Q [S], with all its constants."""
 
+    def foresee(self, statistics: Statistics, parameters: Parameters) -> Parameters:
+        """Where slots that EM moves too slowly for SQUAREM are heading. They go into the probe, behind its guard."""
+        return {}
+
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
         """[S] whether the likelihood owes something to a collapse. Any sound run beats such a one."""
         return np.zeros(len(statistics["log_likelihood"]), dtype=bool)

@@ -134,7 +134,7 @@ class Searcher:
         prominence = family.prominence(ended.take([0]).statistics, best)
         if prominence is not None and family.classes is None and not self.explorer.given:
             order = np.argsort(-prominence[0], kind="stable")
-        best = permute(family.slots, best, order)
+        best = family.orient(permute(family.slots, best, order), self.explorer.given)
         edges = density_edges(family, best, self.explorer.sample)
         return replace(
             search,

@@ -11,6 +11,7 @@ from emserve.families.hmm import Hmm
 from emserve.families.latent_class import LatentClass
 from emserve.families.regression_mixture import RegressionMixture
 from emserve.families.spec import ModelSpec
+from emserve.families.state_space import StateSpace
 from emserve.families.student_t_mixture import StudentTMixture
 
 DEFAULT_FAMILY = "gaussian_mixture"
@@ -23,6 +24,7 @@ _Specs = (
     | Hmm
     | DawidSkene
     | FactorAnalysis
+    | StateSpace
 )  # fmt: skip
 
 AnyModel = Annotated[_Specs, Field(discriminator="family")]

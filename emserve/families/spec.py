@@ -47,6 +47,18 @@ class ModelSpec(Body):
         """How many components the data can bear, and what sets that bound."""
         return 2**31, "nothing"
 
+    def most_automatic(self, layout: Layout, sample: Rows) -> int:
+        """How far "auto" may go, where that is short of what may be asked for."""
+        return 2**31
+
+    def measured(self, layout: Layout, sample: Rows, catalog: Catalog) -> Layout:
+        """The layout, with whatever can be known only from rows in their sequences' order."""
+        return layout
+
+    def bootstrap_obstacle(self, layout: Layout, fixed: list[str]) -> str | None:
+        """Why standard errors would mean nothing for this request."""
+        return self.no_bootstrap
+
     def structures(self, layout: Layout, sample: Rows, catalog: Catalog) -> tuple[list[Any], list[Any], bool]:
         """The structures to try; those of them that differ with one component; whether they may be pruned."""
         return [None], [None], False

@@ -31,4 +31,4 @@ def snapshot_parameters(plan: Plan, snapshot: bytes, model: Model | None) -> dic
     parameters = unflatten(family.slots, np.frombuffer(snapshot, "<f8", offset=_HEADER.size)[None])
     if model is not None:
         parameters = permute(family.slots, parameters, np.array(model.document["order"]))
-    return family.export(parameters)
+    return family.export(family.orient(parameters, family.parse(plan.init)))

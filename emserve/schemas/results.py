@@ -110,5 +110,9 @@ class Prediction(_Reply):
     density_quantile: list[float | None] | None = None
     mean: list[float | None] | None = None
     scores: list[list[float]] | None = None
+    smoothed: list[list[float]] | None = None
+    """State space: each column's signal given the whole sequence, without the observation noise."""
+    smoothed_sd: list[list[float]] | None = None
+    """The standard deviation of `smoothed`."""
     kept: dict[str, list[Any]] | None = None
     warnings: list[Notice] = []

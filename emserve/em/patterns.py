@@ -1,0 +1,13 @@
+"""Rows that lack the same cells share their matrices."""
+
+import numpy as np
+
+from emserve.em.arrays import Array
+
+
+def find_patterns(seen: Array) -> tuple[Array, Array]:
+    """The distinct rows of a mask [n, d], and which of them each row is."""
+    packed = np.ascontiguousarray(np.packbits(seen, axis=1))
+    keys = packed.view(f"V{packed.shape[1]}")[:, 0]
+    _, firsts, numbers = np.unique(keys, return_index=True, return_inverse=True)
+    return seen[firsts], numbers

@@ -1,0 +1,87 @@
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from emserve.em.data import Rows
+from emserve.em.family import Family
+from emserve.em.kalman.family import StateSpaceModel, numbers_per_row
+from emserve.em.kalman.starts import forecast_errors
+from emserve.families.catalog import Catalog, unless_numeric
+from emserve.families.examples import example_data
+from emserve.families.layout import Layout
+from emserve.families.spec import Sequences, bad_model
+
+MOST_AUTOMATIC = 6
+VALUES_PER_PARAMETER = 5  # the fewest with which "auto" tries a larger state
+# Shares of a column's spread and of its level, below which an error is rounding.
+LEAST_ERRORS = (1e-6, 1e-10)
+
+
+class StateSpace(Sequences):
+    """Trends, smoothing, gaps and forecasts: a hidden state of `n_components` numbers moves linearly, with noise."""
+
+    family: Literal["state_space"]
+
+    @classmethod
+    def example_request(cls) -> dict[str, Any]:
+        return {
+            "data": example_data("faithful.csv", ["waiting"], every=3),
+            "model": {"family": "state_space", "n_components": 1},
+        }
+
+    def resolve(self, catalog: Catalog) -> tuple[Self, Layout]:
+        layout = self.claim_roles(catalog)
+        columns = catalog.choose(self.columns, unless_numeric)
+        # The model has no intercept, so centring would change it.
+        variables = tuple(catalog.numeric(column, centred=False) for column in columns)
+        return self.resolved(catalog, replace(layout, variables=variables))
+
+    def measured(self, layout: Layout, sample: Rows, catalog: Catalog) -> Layout:
+        """A column's scale becomes the error of a one-step forecast: its spread says little of a trend's noise."""
+        d, n_rows = len(layout.variables), catalog.table.n_rows
+        if n_rows <= d:
+            detail = f"{n_rows} rows cannot estimate the noise covariance of {d} columns. Use fewer columns."
+            raise bad_model("columns", detail)
+        if layout.single_sequence:
+            k = max(self.sizes(layout) or [self.most_automatic(layout, sample)])
+            n_bytes = 8 * n_rows * numbers_per_row(min(k, catalog.limits.max_components), d)
+            way_out = "Set a smaller n_components, split the sequence into several"
+            catalog.limits.enforce(
+                "max_fit_bytes", n_bytes, "The smoother's estimated memory in bytes", way_out
+            )
+        variables = tuple(
+            replace(v, scale=max(error, LEAST_ERRORS[0] * v.scale, LEAST_ERRORS[1] * abs(v.mean)))
+            if error >= 0
+            else v
+            for v, error in zip(layout.variables, forecast_errors(sample).tolist(), strict=True)
+        )
+        return replace(layout, variables=variables)
+
+    def implied_size(self, init: dict[str, Any]) -> int | None:
+        matrix = init.get("observation_matrix")
+        if isinstance(matrix, list) and matrix and isinstance(matrix[0], list):
+            return len(matrix[0])
+        return super().implied_size(
+            {name: value for name, value in init.items() if not name.startswith("observation")}
+        )
+
+    def most_automatic(self, layout: Layout, sample: Rows) -> int:
+        n_values = np.count_nonzero(~np.isnan(sample.values))
+        counts = [
+            StateSpaceModel(layout.variables, k, layout.single_sequence).n_parameters
+            for k in range(2, MOST_AUTOMATIC + 1)
+        ]
+        return 1 + sum(count * VALUES_PER_PARAMETER <= n_values for count in counts)
+
+    def bootstrap_obstacle(self, layout: Layout, fixed: list[str]) -> str | None:
+        seen_whole = max(self.sizes(layout) or [MOST_AUTOMATIC]) <= len(layout.variables)
+        if "observation_matrix" in fixed and (seen_whole or "transition_matrix" in fixed):
+            return None
+        return (
+            "the state's basis is free, so the parameters have no one value. Fix observation_matrix, and "
+            "transition_matrix too if the state has more entries than there are columns"
+        )
+
+    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+        return StateSpaceModel(layout.variables, self.k, layout.single_sequence, fixed)
