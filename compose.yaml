@@ -66,7 +66,7 @@ services:
   s3: # SeaweedFS, which makes the bucket at the first upload
     image: chrislusf/seaweedfs:4.18
     restart: unless-stopped
-    command: server -s3 -ip=s3 -ip.bind=0.0.0.0
+    command: server -s3 -dir=/data -ip=s3 -ip.bind=0.0.0.0
     environment:
       AWS_ACCESS_KEY_ID: emserve
       AWS_SECRET_ACCESS_KEY: ${S3_SECRET:-emserve-secret}

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from sqlalchemy import func, select, update
 
-from emserve.errors import Conflict, EmserveError, NotFound, Notice, QueueFull
+from emserve.errors import Conflict, EmserveError, NotFound, Notice, QueueFull, Unavailable
 from emserve.limits import Limits
 from emserve.store import scheduling, schema, transitions
 from emserve.store.database import now, reading, writing
@@ -248,3 +248,24 @@ def test_nul_characters_and_huge_numbers_are_no_errors(engine):
     assert rows(engine, query) == [(1,)]
     with pytest.raises(NotFound):
         transitions.cancel(engine, "a", "fit_\0")
+
+
+def test_a_full_database_is_a_clear_error_and_keeps_no_part_of_the_fit(make_stack):
+    engine = make_stack().engine
+    with reading(
+        engine
+    ) as connection:  # the pool has this one connection, and SQLite caps it at its size now
+        connection.exec_driver_sql("PRAGMA max_page_count = 1")
+    with pytest.raises(Unavailable, match="disk is full"):
+        submit(engine, name="n" * 100_000)
+    assert rows(engine, select(schema.datasets)) == []
+
+
+def test_postgresql_frees_the_locks_of_a_process_frozen_in_a_transaction(make_stack):
+    engine = make_stack("postgres", lease_seconds=1).engine
+    fit_id = submit(engine)
+    with pytest.raises(Unavailable), writing(engine) as frozen:
+        transitions.lock_fit(frozen, "a", fit_id)
+        taken = claim(engine)
+        frozen.execute(update(schema.fits).values(status="failed"))
+    assert (taken.fit_id, stored(engine, fit_id).status) == (fit_id, "running")
