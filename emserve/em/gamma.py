@@ -1,10 +1,14 @@
-"""The gamma distribution of shape a and mean 1:  log p(u) = c(a) + a (log u − u + 1) − log u."""
+"""Log-densities with a gamma function in them, written so that their terms do not cancel.
+
+The gamma distribution of shape a and mean 1 has  log p(u) = c(a) + a (log u − u + 1) − log u.
+"""
 
 import numpy as np
 from scipy.special import digamma, gammaln, zeta
 
 from emserve.em.arrays import LOG_2PI, Array
 
+MAX_LOG_RATIO = 200.0  # of a Poisson rate to a count: the density is 0 long before, and sums stay finite
 _STIRLING_FROM = 100.0
 _NEWTON_STEPS = 3
 
@@ -24,3 +28,13 @@ def best_shape(spread: Array, most: float) -> Array:
         excess = np.log(shape) - digamma(shape) - spread
         shape = 1 / (1 / shape + excess / (shape - shape**2 * zeta(2, shape)))
     return np.minimum(shape, most)
+
+
+def poisson_log_density(log_rates: Array, counts: Array) -> Array:
+    """x log λ − λ − log x!, about λ = x."""
+    pivots = np.maximum(counts, 1)
+    logs = np.log(pivots)
+    ratios = np.minimum(log_rates - logs, MAX_LOG_RATIO)
+    return (
+        counts * ratios - pivots * np.expm1(ratios) + np.where(counts > 0, log_constant(pivots) - logs, -1.0)
+    )

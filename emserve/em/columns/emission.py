@@ -12,7 +12,7 @@ from emserve.em.arrays import Array, Parameters, Statistics, Sums
 from emserve.em.columns.categorical import Categorical
 from emserve.em.columns.normal import Gaussian, Lognormal
 from emserve.em.columns.part import Part
-from emserve.em.columns.rates import Exponential, Gamma, Poisson
+from emserve.em.columns.rates import Exponential, Gamma, poisson_part
 from emserve.em.data import Rows, Variable
 from emserve.em.emission import Accumulate, Emission
 from emserve.em.slots import bad_init, refuse_unknown
@@ -21,7 +21,7 @@ from emserve.errors import Notice
 PARTS: dict[str, Callable[[Sequence[Variable], int], Part]] = {
     "categorical": Categorical,
     "gaussian": Gaussian,
-    "poisson": Poisson,
+    "poisson": poisson_part,
     "exponential": Exponential,
     "gamma": Gamma,
     "lognormal": Lognormal,

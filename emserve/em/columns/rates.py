@@ -9,12 +9,13 @@ So one matrix product gives all the log-densities, another the statistics, and Q
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import gammainc, gammaln, pdtr
 
 from emserve.em import gamma
-from emserve.em.arrays import Array, Parameters, Statistics
+from emserve.em.arrays import Array, Parameters, Statistics, Sums
 from emserve.em.columns.part import Part, standardized
 from emserve.em.data import Variable
 from emserve.em.emission import Accumulate
@@ -22,6 +23,7 @@ from emserve.em.normal.forms import weigh_rows
 from emserve.em.slots import Slot
 
 MIN_POISSON_RATE = 1e-10
+LARGE_COUNT = 1e4
 MAX_GAMMA_SHAPE = 1e6  # beyond it, the features' terms cancel
 
 
@@ -109,6 +111,52 @@ class Poisson(_Linear):
 
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
         return rng.poisson(parameters["rate"][0, components].T).astype(float)
+
+
+class LargePoisson(Poisson):
+    """The linear form loses eps × x per cell. This one is dearer, and takes its sums about each component's rate."""
+
+    def __init__(self, variables: Sequence[Variable], k: int) -> None:
+        super().__init__(variables, k)
+        self.row_width, self.row_cost = 2 * k * len(variables), 15 * k * len(variables)
+
+    def pack(self, values: Array) -> Array:
+        return np.stack([np.nan_to_num(values), ~np.isnan(values)])
+
+    def prepare(self, parameters: Parameters, log_weights: Array) -> Any:
+        return parameters["rate"][..., None], log_weights[..., None]
+
+    def evaluate(self, prepared: Any, block: Array) -> tuple[Array, Accumulate]:
+        (rates, log_weights), (x, observed) = prepared, block
+        cells = gamma.poisson_log_density(np.log(rates), x) * observed  # [S, K, m, n]
+
+        def accumulate(responsibilities: Array) -> Sums:
+            return {
+                "counts": responsibilities @ observed.T,
+                "excesses": np.matvec((x - rates) * observed, responsibilities),
+                "values": np.matvec(cells, responsibilities),
+            }
+
+        return cells.sum(axis=2) + log_weights, accumulate
+
+    def collect(self, parameters: Parameters, sums: Sums) -> Statistics:
+        return {**sums, "origins": parameters["rate"]}
+
+    def maximize(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        rates = statistics["origins"] + statistics["excesses"] / statistics["counts"]
+        return self.project({"rate": np.where(statistics["counts"] > 0, rates, previous["rate"])})
+
+    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
+        logs = np.log(parameters["rate"] / statistics["origins"])
+        gains = statistics["excesses"] * logs + statistics["counts"] * statistics["origins"] * (
+            logs - np.expm1(logs)
+        )
+        return (statistics["values"] + gains).sum(axis=(1, 2))
+
+
+def poisson_part(variables: Sequence[Variable], k: int) -> Poisson:
+    large = any(variable.mean + variable.scale > LARGE_COUNT for variable in variables)
+    return LargePoisson(variables, k) if large else Poisson(variables, k)
 
 
 class Exponential(_Linear):

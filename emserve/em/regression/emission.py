@@ -99,7 +99,9 @@ class Regression(Emission):
         return log_densities + prepared.log_weights[..., None]
 
     def collect(self, parameters: Parameters, sums: Sums) -> Statistics:
-        return {name: sums[name] for name in ("sizes", "gram", *self.summed)} | {"origin": parameters["coefficients"]}
+        return {name: sums[name] for name in ("sizes", "gram", *self.summed)} | {
+            "origin": parameters["coefficients"]
+        }
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         if "coefficients" in self.fixed:

@@ -8,9 +8,9 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import expit, gammaln
+from scipy.special import expit
 
-from emserve.em import linalg
+from emserve.em import gamma, linalg
 from emserve.em.arrays import Array, Parameters, Statistics, Sums, choose
 from emserve.em.data import Rows, Variable
 from emserve.em.emission import Accumulate
@@ -21,7 +21,6 @@ LONGEST_STEP = 2.0  # in η, as a root mean square over the component's rows; mo
 START_STEPS = 5
 # Along some direction, a separated component's rows hold less information than this, in all or for each.
 SEPARATED_TOTAL, SEPARATED_PER_ROW = 1e-2, 1e-6
-MAX_LOG_RATIO = 200.0  # the density is 0 long before, and sums over rows stay finite
 
 
 class GeneralizedRegression(Regression):
@@ -125,14 +124,10 @@ class PoissonRegression(GeneralizedRegression):
         return parameters
 
     def log_densities(self, linear: Array, y: Array) -> Array:
-        """y η − exp η − log y!, written about η = log y, since the terms cancel for large counts."""
-        pivots = np.maximum(y, 1)
-        logs = np.log(pivots)
-        ratios = np.minimum(linear - logs, MAX_LOG_RATIO)
-        return y * ratios - pivots * np.expm1(ratios) + (y * logs - pivots - gammaln(y + 1))
+        return gamma.poisson_log_density(linear, y)
 
     def derivatives(self, linear: Array, y: Array, log_densities: Array) -> tuple[Array, Array]:
-        means = np.exp(np.minimum(linear, MAX_LOG_RATIO))
+        means = np.exp(np.minimum(linear, gamma.MAX_LOG_RATIO))
         return y - means, means
 
 

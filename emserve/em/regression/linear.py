@@ -13,6 +13,7 @@ from emserve.errors import Notice
 
 # The new residuals' squares follow from the old by subtraction, which is accurate only down to this share.
 MOST_SHRINKAGE = 1e-5
+THIN = 9.0  # a ratio of variances
 START_SHARE = 0.01  # of one row: any more, and no start could be a tight line
 
 
@@ -22,8 +23,6 @@ class LinearRegression(Regression):
     def __init__(self, variables: Sequence[Variable], k: int, fixed: frozenset[str] = frozenset()) -> None:
         super().__init__(variables, k, fixed, unit=variables[-1].scale)
         self.slots["variances"] = Slot((k,), "positive", k, self.response.scale**2)
-        # Among many rows, a few always lie close to some line.
-        self._rows_needed = min(k, 2) * len(self.design.terms) + 1
 
     def mean_of(self, linear: Array) -> Array:
         return linear
@@ -77,18 +76,40 @@ class LinearRegression(Regression):
         """Magnified guesses leave less say to the row's worth of all the data that each component gets."""
         return super().fit_to(rows, block, responsibilities / START_SHARE)
 
+    def _rows_needed(self, statistics: Statistics, parameters: Parameters) -> Array:
+        """[S, K]. A thin line inside a wider component needs more: in any cloud, a few rows happen to line up."""
+        coefficients, variances = parameters["coefficients"], parameters["variances"]
+        gaps = coefficients[:, :, None] - coefficients[:, None]  # [S, K, other, terms]
+        mean_squares = np.vecdot(gaps @ statistics["gram"], gaps) / statistics["sizes"][..., None]
+        wider = variances[:, None] > THIN * variances[..., None]
+        inside = (wider & (mean_squares < 9 * variances[:, None])).any(axis=-1)
+        return np.where(inside, 6, min(self.n_components, 2)) * len(self.design.terms) + 1
+
     def _collapses(self, statistics: Statistics, parameters: Parameters) -> tuple[Array, Array]:
         """[S, K] twice: on the floor; too few rows for a variance of its own."""
         estimated = "variances" not in self.fixed
         flat = parameters["variances"] <= self.response.floor
-        return flat & estimated, (np.round(statistics["sizes"]) < self._rows_needed) & estimated
+        sparse = np.round(statistics["sizes"]) < self._rows_needed(statistics, parameters)
+        return flat & estimated, sparse & estimated
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
         flat, sparse = self._collapses(statistics, parameters)
+        if flat.any():
+            flat &= ~self._lawful(statistics, parameters)
         return (flat | sparse).any(axis=1)
+
+    def _lawful(self, statistics: Statistics, parameters: Parameters) -> Array:
+        """[S, K] many rows along a real slope. To fit them exactly is a finding, such as a tariff, and no accident."""
+        sizes, gram, slopes = statistics["sizes"], statistics["gram"], parameters["coefficients"][..., 1:]
+        spreads = (
+            quadratic(gram[..., 1:, 1:], slopes) / sizes - (np.vecdot(gram[..., 0, 1:], slopes) / sizes) ** 2
+        )
+        many = sizes >= np.maximum(10 * len(self.design.terms), 0.1 * sizes.sum(axis=1, keepdims=True))
+        return many & (spreads > (10 * self.response.step) ** 2)
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         flat, sparse = (flags[0] for flags in self._collapses(statistics, parameters))
+        needed = self._rows_needed(statistics, parameters)[0]
         details = [
             f"Component {k} fits column {self.response.name!r} exactly: its variance rests on the floor that the "
             "data's precision sets, so the likelihood flatters it. Look for repeated values or a predictor that "
@@ -96,7 +117,7 @@ class LinearRegression(Regression):
             for k in np.flatnonzero(flat)
         ] + [
             f"Component {k} estimates its line and variance from {statistics['sizes'][0, k]:.1f} rows, and needs "
-            f"{self._rows_needed}. Use fewer components or predictors."
+            f"{needed[k]}. Use fewer components or predictors."
             for k in np.flatnonzero(sparse & ~flat)
         ]
         return super().diagnose(statistics, parameters) + [

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import digamma
+from scipy.special import digamma, zeta
 
 from emserve.em import gamma, linalg
 from emserve.em.arrays import Array, Parameters, Statistics, Sums
 from emserve.em.data import Rows, Variable
 from emserve.em.emission import Accumulate
-from emserve.em.mixture import Mixture
 from emserve.em.normal import kernel
 from emserve.em.normal.emission import GaussianEmission
 from emserve.em.normal.structures import Structure
@@ -31,6 +30,17 @@ START_FREEDOM = 10.0
 class StudentBlock:
     normal: kernel.NormalBlock
     n_observed: Array  # [n], or [1] if no cell is missing
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What depends on a row only through p is tabulated, [S, K, d + 1]."""
+
+    normals: kernel.Prepared
+    a: Array  # [S, K, 1] ν / 2
+    constants: Array  # log Γ(a + p/2) − log Γ(a) − (p/2) log a
+    peak_log_scales: Array  # E log u where δ = 0
+    least_variances: Array  # of u − log u, where E u = 1
 
 
 class StudentEmission(GaussianEmission):
@@ -50,17 +60,13 @@ class StudentEmission(GaussianEmission):
         counted = rows.values[:, :1] if normal.observed is None else rows.values
         return StudentBlock(normal, (~np.isnan(counted)).sum(axis=0))
 
-    def embed(self, rows: Rows) -> Array:
-        """Outliers set neither the centre nor the scale, and are drawn in, so that seeds are not spent on them."""
-        points = np.zeros(rows.values.shape)
-        for place, cells, scale in zip(points, rows.values, self.scales, strict=True):
-            if (seen := ~np.isnan(cells)).any():
-                gaps = cells[seen] - np.median(cells[seen])
-                place[seen] = np.arcsinh(gaps / (4 * np.median(abs(gaps)) or scale))
-        return points
-
     def neutral(self) -> Parameters:
-        return {**super().neutral(), FREEDOM: np.full((1, self.n_components), START_FREEDOM)}
+        """As good as Gaussian: heavy tails here would discount a distant cluster's own rows."""
+        return {**super().neutral(), FREEDOM: np.full((1, self.n_components), 1e30)}
+
+    def fit_to(self, rows: Rows, block: Any, responsibilities: Array) -> Parameters:
+        parameters = super().fit_to(rows, block, responsibilities)
+        return {**parameters, FREEDOM: np.full(parameters[FREEDOM].shape, START_FREEDOM)}
 
     def project(self, parameters: Parameters) -> Parameters:
         return {
@@ -69,51 +75,48 @@ class StudentEmission(GaussianEmission):
         }
 
     def prepare(self, parameters: Parameters, log_weights: Array) -> Any:
-        """Whatever depends on a row only through p is tabulated, [S, K, d + 1]."""
-        a, half_p = parameters[FREEDOM][..., None] / 2, np.arange(len(self.variables) + 1) / 2
-        # log Γ(a + p/2) − log Γ(a) − (p/2) log a, without its cancellation
-        constants = (
-            gamma.log_constant(a) - gamma.log_constant(a + half_p) + (a + half_p) * np.log1p(half_p / a)
-        )
-        return (
+        a = parameters[FREEDOM][..., None] / 2
+        half_p = np.arange(len(self.variables) + 1) / 2
+        shapes = a + half_p
+        return Prepared(
             super().prepare(parameters, log_weights),
             a,
-            constants - half_p,
-            digamma(a + half_p) - np.log(a),
+            gamma.log_constant(a) - gamma.log_constant(shapes) + shapes * np.log1p(half_p / a) - half_p,
+            digamma(shapes) - np.log(a),
+            zeta(2, shapes) - 1 / shapes,
         )
 
     def evaluate(self, prepared: Any, block: Any) -> tuple[Array, Accumulate]:
-        normals, a, constants, peak_logs = prepared
-        evaluation, p = kernel.Evaluation(normals, block.normal), block.n_observed
-        normalizers, posterior_shapes = evaluation.log_normalizers(), a + p / 2
+        evaluation, a, p = kernel.Evaluation(prepared.normals, block.normal), prepared.a, block.n_observed
+        normalizers, shapes = evaluation.log_normalizers(), a + p / 2
         stretches = np.maximum(normalizers - evaluation.log_densities(), 0) / a  # δ / ν
         log_stretches = np.log1p(stretches)
 
         def accumulate(responsibilities: Array) -> Sums:
-            weights = responsibilities * (posterior_shapes / a) / (1 + stretches)
-            logs = responsibilities * (peak_logs.take(p, axis=-1) - log_stretches)  # r × E log u
-            sums = evaluation.moments(weights, responsibilities)
-            sums["sizes"], sums["log_scales"] = responsibilities.sum(axis=-1), logs.sum(axis=-1)
-            sums["scales"] = weights.sum(axis=-1)
-            # Each cell in z or x brings ½ log u. With correlations that is every cell; without, the observed.
-            sums["cell_log_scales"] = sums["log_scales"] * len(self.variables)
-            sums["divisors"] = sums["sizes"]
-            if self.structure.diagonal:
-                sums["divisors"] = sums["sizes"][..., None].repeat(len(self.variables), axis=-1)
-                if block.normal.observed is not None:
-                    sums["cell_log_scales"] = (logs * p).sum(axis=-1)
-                    sums["divisors"] = responsibilities @ block.normal.observed.T.astype(float)
-            return sums
+            scales = (shapes / a) / (1 + stretches)  # E u
+            log_scales = prepared.peak_log_scales.take(p, axis=-1) - log_stretches  # E log u
+            sizes, observed = responsibilities.sum(axis=-1), block.normal.observed
+            sums = evaluation.moments(responsibilities * scales, responsibilities)
+            # Q has ½ log u for each cell, less the prior's log u. With correlations the missing cells count too.
+            sums["divisors"], n_cells = sizes, len(self.variables)
+            if self.structure.diagonal and observed is None:
+                sums["divisors"] = sizes[..., None].repeat(n_cells, axis=-1)
+            elif self.structure.diagonal:
+                sums["divisors"], n_cells = responsibilities @ observed.T.astype(float), p
+            scales -= 1
+            variances = scales**2 / shapes + prepared.least_variances.take(p, axis=-1)
+            return sums | {
+                "sizes": sizes,
+                "constants": np.vecdot(responsibilities, log_scales * (n_cells / 2 - 1)),
+                "dispersions": np.vecdot(responsibilities, scales - log_scales),  # of u − 1 − log u
+                "dispersion_variances": np.vecdot(responsibilities, variances),
+            }
 
-        return normalizers + constants.take(p, axis=-1) - posterior_shapes * log_stretches, accumulate
+        return normalizers + prepared.constants.take(p, axis=-1) - shapes * log_stretches, accumulate
 
     def collect(self, parameters: Parameters, sums: Sums) -> Statistics:
-        return {
-            **super().collect(parameters, sums),
-            "divisors": sums["divisors"],
-            "dispersions": sums["scales"] - sums["sizes"] - sums["log_scales"],  # Σ r E(u − 1 − log u)
-            "constants": sums["cell_log_scales"] / 2 - sums["log_scales"],
-        }
+        names = ("divisors", "constants", "dispersions", "dispersion_variances")
+        return super().collect(parameters, sums) | {name: sums[name] for name in names}
 
     def divisors(self, statistics: Statistics) -> Array:
         return statistics["divisors"]
@@ -175,16 +178,3 @@ class StudentEmission(GaussianEmission):
         means, a = parameters["means"], parameters[FREEDOM][0, components] / 2
         noise = super().sample({**parameters, "means": np.zeros(means.shape)}, components, rng)
         return means[0, components].T + noise / np.sqrt(rng.gamma(a, 1 / a))
-
-
-class StudentMixture(Mixture):
-    def distances(self, parameters: Parameters, reference: Parameters) -> Array:
-        """Degrees of freedom are estimated too loosely to tell components apart."""
-        return super().distances(
-            parameters, {name: value for name, value in reference.items() if name != FREEDOM}
-        )
-
-    def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
-        rows = [[k, freedom] for k, freedom in enumerate(parameters[FREEDOM][0].tolist())]
-        title = f"Tails ({MIN_FREEDOM:g} is the heaviest; {MAX_FREEDOM:g} is as good as Gaussian)"
-        return [{"title": title, "columns": ["component", "degrees of freedom"], "rows": rows}]

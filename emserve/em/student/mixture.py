@@ -1,0 +1,75 @@
+"""What a mixture of Student-t components needs beyond its emission: starts that outliers cannot spoil, and speed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import digamma, zeta
+
+from emserve.em import arrays
+from emserve.em.arrays import Array, Parameters, Statistics
+from emserve.em.data import Rows
+from emserve.em.family import Start
+from emserve.em.mixture import Mixture
+from emserve.em.student.emission import FREEDOM, MAX_FREEDOM, MIN_FREEDOM
+
+STARTS_IN_TURN = 6  # with the outliers, then as many without: the kinds of partition repeat after so many
+LONGEST_LEAP = 4.0  # as a factor on the degrees of freedom
+
+
+def far_out(cells: Array) -> Array:
+    """Which cells lie beyond the middle 90% by more than its width: about 5 standard deviations, if normal."""
+    if np.isnan(cells).all():
+        return np.zeros(len(cells), dtype=bool)
+    low, high = np.nanquantile(cells, [0.05, 0.95])
+    return ((cells < 2 * low - high) | (cells > 2 * high - low)) & (low < high)
+
+
+class StudentMixture(Mixture):
+    def start(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
+        return self._with_and_without_outliers(super().start, rows, starts)
+
+    def vary(self, rows: Rows, optimum: Parameters, starts: Sequence[Start]) -> Parameters | None:
+        vary = super().vary
+        if self.n_components == 1:
+            return None
+        return self._with_and_without_outliers(lambda some, chosen: vary(some, optimum, chosen), rows, starts)
+
+    @staticmethod
+    def _with_and_without_outliers(
+        make: Callable[[Rows, Sequence[Start]], Any], rows: Rows, starts: Sequence[Start]
+    ) -> Parameters:
+        """Distant rows would draw the seeds and swell the scales, unless they are a small cluster. Try both."""
+        kept = ~np.any([far_out(cells) for cells in rows.values], axis=0)
+        if kept.all() or rows.weights[kept].sum() < rows.weights.sum() / 2:
+            return make(rows, starts)
+        turns = np.array([start.number // STARTS_IN_TURN % 2 for start in starts])
+        made = [
+            make(some, [starts[index] for index in np.flatnonzero(turns == turn)])
+            for turn, some in enumerate((rows.select(kept), rows))
+            if turn in turns
+        ]
+        return arrays.take(arrays.join(made), np.argsort(np.argsort(turns, kind="stable")))
+
+    def foresee(self, statistics: Statistics, parameters: Parameters) -> Parameters:
+        """A Newton step on ℓ in 1 / ν, where it is nearly quadratic. EM needs about ν² iterations to get there."""
+        if FREEDOM in self.fixed:
+            return {}
+        a, sizes = parameters[FREEDOM] / 2, statistics["sizes"]
+        slope = sizes * (np.log(a) - digamma(a)) - statistics["dispersions"]  # ∂ℓ/∂a
+        information = sizes * (zeta(2, a) - 1 / a) - statistics["dispersion_variances"]  # Louis's formula
+        # Where ℓ is not concave, go uphill as far as is allowed.
+        shrinkage = 1 - slope / np.maximum(a * information - 2 * slope, 1e-300)
+        freedom = 2 * a / np.clip(shrinkage, 1 / LONGEST_LEAP, LONGEST_LEAP)
+        return {FREEDOM: np.clip(freedom, MIN_FREEDOM, MAX_FREEDOM)}
+
+    def distances(self, parameters: Parameters, reference: Parameters) -> Array:
+        """Degrees of freedom are estimated too loosely to tell components apart."""
+        return super().distances(
+            parameters, {name: value for name, value in reference.items() if name != FREEDOM}
+        )
+
+    def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
+        rows = [[k, freedom] for k, freedom in enumerate(parameters[FREEDOM][0].tolist())]
+        title = f"Tails ({MIN_FREEDOM:g} is the heaviest; {MAX_FREEDOM:g} is as good as Gaussian)"
+        return [{"title": title, "columns": ["component", "degrees of freedom"], "rows": rows}]
