@@ -67,6 +67,6 @@ def criterion_chart(fit: Row[Any], candidates: Rows) -> Chart | None:
     in_view = charts.padded(min(values), place(leading)[1], sorted(values)[len(values) // 2])
     layout = {
         "xaxis": charts.axis(f"K, the {part_noun(fit.family)} count", dtick=max(sizes) // 12 + 1),
-        "yaxis": charts.axis(f"{criterion.upper()} (lower is better)", range=in_view),
+        "yaxis": charts.score_axis(f"{criterion.upper()} (lower is better)", in_view),
     }
     return Chart(f"{criterion.upper()} against K", traces, layout, legend, height=300)

@@ -53,6 +53,7 @@ class Chart:
     legend: list[Key] = field(default_factory=list)
     height: int = 320
     is_small: bool = False  # shares its row with others
+    shows_title: bool = False  # most are named well enough by their axes
 
     @property
     def figure(self) -> str:
@@ -88,19 +89,29 @@ def dots(x: Any, y: Any, ink: str, tip: str | None = None, **style: Any) -> Trac
     return {"x": x, "y": y, "mode": "markers", "marker": {"color": ink, "size": 6, **style}, **hover(tip)}
 
 
-def joined_dots(x: Any, y: Any, k: int, name: str, tip: str) -> Trace:
-    trace = line(x, y, colour(k), width=1.5) | dots(x, y, colour(k), size=7, symbol=symbol(k))
-    del trace["hoverinfo"]
-    return trace | hover(tip) | {"mode": "lines+markers", "meta": [name]}
+def staggered(n_rows: int, place: int, count: int) -> Any:
+    """Heights on a named axis for one of `count` series, a little apart so that equal values all show."""
+    return np.arange(n_rows) + min(0.15 * count, 0.7) * ((place + 0.5) / count - 0.5)
 
 
 def error_bars(estimates: Any, intervals: Any, ink: str) -> Trace:
     lower, upper = np.asarray(intervals).T
-    return {"array": upper - estimates, "arrayminus": estimates - lower, "color": ink, "thickness": 1.5}
+    return {
+        "array": upper - estimates,
+        "arrayminus": estimates - lower,
+        "color": ink,
+        "thickness": 1.5,
+        "width": 3,
+    }
 
 
 def axis(title: str, **settings: Any) -> dict[str, Any]:
     return {"title": {"text": shorten(title, 44)}, **settings}
+
+
+def score_axis(title: str, ends: list[float]) -> dict[str, Any]:
+    """Likelihoods and criteria differ in their last digits, so their ticks are written out."""
+    return axis(title, range=ends, exponentformat="none", separatethousands=True)
 
 
 def named_axis(title: str, names: Sequence[str], downwards: bool = False) -> dict[str, Any]:
@@ -112,17 +123,17 @@ def named_axis(title: str, names: Sequence[str], downwards: bool = False) -> dic
         tickvals=list(range(0, len(names), every)),
         ticktext=[shorten(name, 22) for name in names[::every]],
         range=ends[::-1] if downwards else ends,
-        showgrid=False,
+        showgrid=downwards,
         fixedrange=True,
     )
 
 
-def padded(*values: Any) -> list[float]:
+def padded(*values: Any, share: float = 0.06) -> list[float]:
     """An axis's range around the values."""
     cells = np.concatenate([np.ravel(each) for each in values])
     cells = cells[np.isfinite(cells)]
     low, high = (float(cells.min()), float(cells.max())) if len(cells) else (0.0, 1.0)
-    margin = 0.06 * (high - low) or 1e-3 * abs(high) or 1.0
+    margin = share * (high - low) or 1e-3 * abs(high) or 1.0
     return [low - margin, high + margin]
 
 
@@ -152,6 +163,6 @@ def heatmap(
         "texttemplate": Template("%{z:.2f}" if has_room else ""),
         **hover("%{text}: %{z:.3f}"),
     }
-    bare = {"showline": False, "ticks": ""}
+    bare = {"showgrid": False}
     layout = {"xaxis": named_axis(*columns) | bare, "yaxis": named_axis(*rows, downwards=True) | bare}
-    return Chart(title, [trace], layout, height=max(200, 80 + 22 * len(rows[1])), is_small=True)
+    return Chart(title, [trace], layout, height=max(180, 80 + 18 * len(rows[1])), shows_title=True)

@@ -43,7 +43,7 @@ def as_python(base_url: str, request: dict[str, Any]) -> str:
     arguments = [f"client.get_dataset({request['data']['dataset_id']!r})"]
     for name, value in request.items():
         if name != "data":
-            literal = pformat(value, width=88, compact=True, sort_dicts=False)
+            literal = pformat(value, width=64, compact=True, sort_dicts=False)
             arguments.append(f"{name}=" + literal.replace("\n", "\n" + " " * (5 + len(name))))
     listed = "".join(f"    {argument},\n" for argument in arguments)
     return (

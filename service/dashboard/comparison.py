@@ -62,7 +62,7 @@ def traces_chart(project: Project, fits: Rows) -> Chart | None:
             charts.dots(x[-1:], y[-1:], charts.colour(k), tip, symbol=charts.symbol(k), size=8) | named
         )
     heights = charts.padded(*(heights_in_view(climb, last) for climb in climbs.values()))
-    layout = {"xaxis": iteration_axis(last), "yaxis": charts.axis("Log-likelihood", range=heights)}
+    layout = {"xaxis": iteration_axis(last), "yaxis": charts.score_axis("Log-likelihood", heights)}
     legend = [charts.component_key(k, _name(fits[k])) for k in climbs]
     return Chart("Traces", traces, layout, legend)
 
@@ -74,7 +74,7 @@ def criteria_chart(fits: Rows) -> Chart | None:
     traces, tip = [], "%{meta[0]}<br>%{text} %{x:,.2f}"
     names = [name.upper() for name in CRITERIA]
     for place, (k, fit) in enumerate(scored.items()):
-        heights = [row + 0.6 * ((place + 0.5) / len(scored) - 0.5) for row in range(len(CRITERIA))]
+        heights = charts.staggered(len(CRITERIA), place, len(scored))
         values = [fit.result[name] for name in CRITERIA]
         trace = charts.dots(values, heights, charts.colour(k), tip, symbol=charts.symbol(k), size=11)
         traces.append(trace | {"meta": [_name(fit)], "text": names})

@@ -28,6 +28,7 @@ LABELS = {
 }  # fmt: skip
 HELP = {
     "n_components": "A number, several such as 2, 3, 4, or auto. The best by the criterion wins.",
+    "covariance": "By default, full for one K, and otherwise the best of all.",
     "criterion": "Chooses among the candidates.",
     "seed": "The same seed gives the same result.",
     "max_iter": "For each run.",

@@ -22,7 +22,7 @@ POLICY = {
     "default-src": "'none'",
     "script-src": "'self'",
     "style-src": "'self' 'unsafe-inline'",  # plotly writes its own styles into the page
-    "img-src": "'self'",
+    "img-src": "'self' data:",  # and paints a heat map as an image
     "connect-src": "'self'",
     "form-action": "'self'",
     "base-uri": "'none'",

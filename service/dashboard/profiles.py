@@ -14,14 +14,14 @@ from emserve.tables.columns import Column
 from emserve.tables.table import Table
 from service.dashboard.wording import number, shorten
 
-BINS, LEVELS, PREVIEW_ROWS = 24, 12, 10
+BINS, LEVELS, PREVIEW_ROWS = 24, 4, 10
 
 
 @dataclass(frozen=True)
 class Profile:
     column: Column
     bars: list[tuple[str, float]]  # what each stands for, and its share of the sample
-    ends: tuple[str, str]  # written under the bars
+    ends: tuple[str, str] | None  # of a histogram; the commonest levels have none
 
     @property
     def is_numeric(self) -> bool:
@@ -42,12 +42,12 @@ def preview(table: Table, columns: list[Column]) -> list[tuple[Any, ...]]:
 
 def _profile(column: Column, cells: pa.ChunkedArray) -> Profile:
     if not len(cells):
-        return Profile(column, [], ("", ""))
+        return Profile(column, [], None)
     if column.type in ("text", "boolean"):
         counts = pc.value_counts(as_levels(cells))
         commonest = counts.take(pc.array_sort_indices(counts.field("counts"), "descending")[:LEVELS])
         bars = [(shorten(each["values"], 60), each["counts"] / len(cells)) for each in commonest.to_pylist()]
-        return Profile(column, bars, (f"Commonest: {shorten(bars[0][0], 24)}", ""))
+        return Profile(column, bars, None)
 
     is_time = column.type == "datetime"
     values = (as_times if is_time else as_numbers)(cells, column.name).astype(float)

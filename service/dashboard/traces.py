@@ -119,7 +119,7 @@ def _staircase(climb: Climb, rivals: list[Climb]) -> Chart:
     if rivals:
         legend.append(Key("Other runs", FAINT, "━"))
     heights = charts.padded(heights_in_view(climb, last))
-    layout = {"xaxis": iteration_axis(last), "yaxis": charts.axis("Log-likelihood", range=heights)}
+    layout = {"xaxis": iteration_axis(last), "yaxis": charts.score_axis("Log-likelihood", heights)}
     return Chart("Bound and likelihood", traces, layout, legend, height=270)
 
 
@@ -127,9 +127,10 @@ def _gains(climb: Climb) -> Chart:
     x, fast = climb.iteration[1:], climb.accelerated[1:]
     gains = np.diff(climb.log_likelihood) / np.diff(climb.iteration)
     gaps = (climb.log_likelihood - climb.elbo)[1:]
-    gains, gaps = (np.where(each > 0, each, np.nan) for each in (gains, gaps))  # a log axis has no zero
+    rounding = 1e-15 * abs(climb.log_likelihood[-1])  # which a log axis would blow up into a pattern
+    gains, gaps = (np.where(each > rounding, each, np.nan) for each in (gains, gaps))
     tip = "Iteration %{x}<br>%{meta[0]} %{y:.3g}"
-    marked = {"mode": "lines+markers", "marker": {"size": 4 if len(x) < 60 else 2}}
+    marked = {"mode": "lines+markers", "marker": {"size": 4 if len(x) < 30 else 2}}
     traces = [
         charts.line(x, gaps, ACCENT, tip, width=1.5) | marked | {"meta": ["KL gap"]},
         charts.line(x, gains, INK, tip, width=1.5) | marked | {"meta": ["Gain"]},
@@ -137,7 +138,7 @@ def _gains(climb: Climb) -> Chart:
     ]
     layout = {
         "xaxis": iteration_axis(int(x[-1])),
-        "yaxis": charts.axis("Nats (log scale)", type="log", exponentformat="power", nticks=5),
+        "yaxis": charts.axis("Nats (log scale)", type="log", tickformat=".0e", nticks=5),
     }
     legend = [Key("Gain in ℓ", INK, "━"), Key("KL gap", ACCENT, "━")]
     return Chart("Gain per iteration", traces, layout, legend, height=170)

@@ -41,21 +41,26 @@ def _profiles(scene: Scene, distributions: dict[str, Any]) -> Chart:
     traces = []
     for k, title in enumerate(scene.names):
         x = np.array([distributions[name]["probabilities"][k][level] for name, level in rows])
-        y = np.arange(len(rows)) + 0.3 * ((k + 0.5) / len(scene.names) - 0.5)  # so that equal dots all show
-        trace = charts.joined_dots(x, y, k, shorten(title, 60), "%{meta[0]}<br>%{text}: %{x:.1%}")
+        y = charts.staggered(len(rows), k, len(scene.names))
+        trace = charts.dots(
+            x, y, charts.colour(k), "%{meta[0]}<br>%{text}: %{x:.1%}", size=9, symbol=charts.symbol(k)
+        )
+        if len(rows) == len(distributions):  # a line through the levels of one column would mean nothing
+            trace |= {
+                "mode": "lines+markers",
+                "line": {"color": charts.tint(charts.colour(k), 0.45), "width": 1.5},
+            }
         if scene.intervals:
             bounds = [
                 scene.intervals["distributions"][name]["probabilities"][k][level] for name, level in rows
             ]
             trace["error_x"] = charts.error_bars(x, bounds, charts.colour(k))
-        traces.append(trace | {"text": tips})
+        traces.append(trace | {"text": tips, "meta": [shorten(title, 60)]})
     layout = {
         "xaxis": charts.axis("Probability within the class", range=[-0.03, 1.03], tickformat=".0%"),
         "yaxis": charts.named_axis("", labels, downwards=True),
     }
-    return Chart(
-        "Class profiles", traces, layout, height=max(200, 70 + min(46 * len(rows), max(330, 18 * len(rows))))
-    )
+    return Chart("Class profiles", traces, layout, height=70 + len(rows) * (36 if len(rows) < 12 else 22))
 
 
 def _levels_shown(scene: Scene, distribution: dict[str, Any]) -> list[int]:

@@ -32,7 +32,9 @@ LOG_DENSITIES: dict[str, Callable[..., Array]] = {
     "poisson": lambda x, rate: xlogy(x, rate) - rate - gammaln(x + 1),
     "exponential": lambda x, rate: np.log(rate) - rate * x,
     "gamma": lambda x, shape, rate: shape * np.log(rate) + xlogy(shape - 1, x) - rate * x - gammaln(shape),
-    "lognormal": lambda x, log_mean, log_variance: _gaussian(np.log(x), log_mean, log_variance) - np.log(x),
+    "lognormal": lambda x, log_mean, log_variance: _gaussian(
+        x, log_mean, log_variance
+    ),  # its cells come as logs
 }
 
 
@@ -84,8 +86,10 @@ def density_chart(scene: Scene, j: int, distribution: dict[str, Any] | None, is_
 
 def _edges(cells: Array, step: float) -> Array:
     """Bins hold a whole number of the steps in which values were recorded, or their heights would alternate."""
-    n_bins = int(np.clip(2.5 * np.sqrt(len(cells)), 8, MOST_BINS))
+    n_bins = int(np.clip(1.5 * np.sqrt(len(cells)), 16, MOST_BINS))
     width = np.ptp(cells) / n_bins or max(abs(cells[0]), 1.0)
-    if step > 0:
+    if 0 < np.ptp(cells) < MOST_BINS * step:
+        width = step
+    elif step > 0:
         width = np.ceil(width / step) * step
     return cells.min() - step / 2 + width * np.arange((np.ptp(cells) + step / 2) // width + 2)

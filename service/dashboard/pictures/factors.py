@@ -21,7 +21,7 @@ def draw(scene: Scene) -> Picture:
     heat = charts.heatmap(
         "Loadings", loadings[page, : len(factors)], ("", columns), ("Factor", factors), True
     )
-    drawn = [replace(heat, height=max(heat.height, 300))]
+    drawn = [replace(heat, height=max(heat.height, 220))]
     if len(factors) > 1 and (scores := scene.infer(scene.sample).get("scores")) is not None:
         across, up = scene.pick("x", "Across", scene.names), scene.pick("y", "Up", scene.names, default=1)
         layout = {
@@ -29,5 +29,5 @@ def draw(scene: Scene) -> Picture:
             "yaxis": charts.axis(scene.names[up], zeroline=True),
         }
         traces = scene.scatter(scores[:, across], scores[:, up], None)
-        drawn.append(Chart("Scores", traces, layout, height=300, is_small=True))
+        drawn.append(Chart("Scores", traces, layout, height=260, shows_title=True))
     return Picture(drawn, f"Loadings are shown as correlations of column and factor. {scene.sample_note}")

@@ -1,5 +1,7 @@
 """Dawid–Skene: how each rater votes, given the truth."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from service.dashboard import charts
@@ -17,7 +19,8 @@ def draw(scene: Scene) -> Picture:
         accuracy = matrix.diagonal() @ scene.parameters["weights"]
         title = f"Rater {shorten(rater, 30)}: {accuracy:.0%} right"
         shown = matrix[: len(classes), : len(classes)]
-        drawn.append(charts.heatmap(title, shown, ("True class", classes), ("Vote", classes)))
+        chart = charts.heatmap(title, shown, ("True class", classes), ("Vote", classes))
+        drawn.append(replace(chart, is_small=len(classes) <= 5))
     caption = "Each row is how a rater votes on items of one class. A perfect rater has only the diagonal."
     if len(scene.names) > MOST_CLASSES:
         caption += f" These are the first {MOST_CLASSES} classes."

@@ -9,6 +9,7 @@ from service.dashboard.pictures.scene import Picture, Scene, title_of
 from service.dashboard.wording import shorten
 
 MOST_TERMS = 24
+JITTER = 0.05
 _MEANS = {"poisson": np.exp, "bernoulli": expit}
 
 
@@ -24,6 +25,8 @@ def draw(scene: Scene) -> Picture:
         notes.append("Each line is a component's mean response.")
         if len(terms) > 1:
             notes.append("Other predictors are held at their mean, or their first level.")
+        if scene.model["distribution"] == "bernoulli":
+            notes.append("Rows are spread a little around 0 and 1.")
         notes.append(scene.sample_note)
     if len(terms) > 1 or not slopes or scene.intervals:
         drawn.append(_coefficients(scene))
@@ -32,21 +35,21 @@ def draw(scene: Scene) -> Picture:
 
 def _lines(scene: Scene, response: int, across: int, slopes: dict[int, int]) -> Chart:
     rows, coefficients = scene.sample, np.array(scene.parameters["coefficients"])
-    x = np.linspace(*scene.extent(rows, across), num=80)  # type: ignore[call-overload]
+    x = np.linspace(*scene.extent(rows, across), num=120)  # type: ignore[call-overload]
     design = np.zeros((coefficients.shape[1], len(x)))
     design[0] = 1
     for j, term in slopes.items():
         design[term] = x if j == across else scene.variables[j].centre + scene.variables[j].mean
     with np.errstate(over="ignore"):
         means = _MEANS.get(scene.model["distribution"], np.positive)(coefficients @ design)
-    traces = scene.scatter(
-        scene.cells(rows, across), scene.cells(rows, response), scene.infer(rows).get("label")
-    )
+    y, heights = scene.cells(rows, response), scene.extent(rows, response)
+    if scene.model["distribution"] == "bernoulli":  # or equal rows would show as one
+        y, heights = y + np.random.default_rng(0).uniform(-JITTER, JITTER, len(y)), [-0.1, 1.1]
+    traces = scene.scatter(scene.cells(rows, across), y, scene.infer(rows).get("label"))
     for k, mean in enumerate(means):
         trace = charts.line(x, mean, charts.colour(k), "%{meta[0]}<br>%{x:.4~g}: %{y:.4~g}", width=2.5)
         traces.append(trace | {"meta": [shorten(scene.names[k], 60)]})
     titles = [title_of(scene.variables[j]) for j in (across, response)]
-    heights = [-0.06, 1.06] if scene.model["distribution"] == "bernoulli" else scene.extent(rows, response)
     layout = {
         "xaxis": charts.axis(titles[0], range=x[[0, -1]]),
         "yaxis": charts.axis(titles[1], range=heights),
@@ -59,7 +62,7 @@ def _coefficients(scene: Scene) -> Chart:
     terms, traces = scene.parameters["terms"][page], []
     for k, coefficients in enumerate(scene.parameters["coefficients"]):
         x, ink = np.array(coefficients[page]), charts.colour(k)
-        y = np.arange(len(terms)) + 0.6 * ((k + 0.5) / len(scene.names) - 0.5)
+        y = charts.staggered(len(terms), k, len(scene.names))
         trace = charts.dots(x, y, ink, "%{meta[0]}<br>%{text}: %{x:.4~g}", size=8, symbol=charts.symbol(k))
         if scene.intervals:
             trace["error_x"] = charts.error_bars(x, scene.intervals["coefficients"][k][page], ink)

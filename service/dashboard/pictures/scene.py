@@ -111,7 +111,7 @@ class Scene:
         variable, cells = self.variables[j], self.cells(rows, j)
         if np.isnan(cells).all():
             cells = variable.centre + variable.mean + 2.5 * variable.scale * np.array([-1, 1])
-        return charts.padded(cells)
+        return charts.padded(cells, share=0.1)
 
     def infer(self, rows: Rows) -> dict[str, Array]:
         """The prediction fields under this snapshot, or none where they cannot be had."""

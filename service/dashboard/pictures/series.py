@@ -22,7 +22,7 @@ Z_95 = 1.959964
 
 @dataclass(frozen=True)
 class Stretch:
-    """One column over the beginning of one sequence."""
+    """One column over a stretch of one sequence."""
 
     rows: Rows
     j: int
@@ -48,7 +48,9 @@ def draw_states(scene: Scene) -> Picture:
         traces.append(trace | {"meta": [name]})
     series = Chart(title_of(scene.variables[stretch.j]), traces, stretch.layout, height=280)
     return Picture(
-        [series, matrix], f"Colours follow the likeliest path of states. {stretch.note}", scene.legend
+        [series, matrix],
+        f"Colours follow the likeliest path of states through the steps shown. {stretch.note}",
+        scene.legend,
     )
 
 
@@ -81,25 +83,25 @@ def _stretch(scene: Scene) -> Stretch | None:
     if scene.table is None:
         return None
     layout = scene.plan.layout
-    n_rows = HEAD_ROWS if layout.keys else POINTS
-    head = scene.table.read([*layout.inputs(training=True), *layout.keys], 0, n_rows)
+    head = scene.table.read([*layout.inputs(training=True), *layout.keys], 0, HEAD_ROWS)
     source = GroupedSource(MemoryTable(head), Encoder(layout, training=True), "sequence", None)
     j = scene.pick("y", "Column", [title_of(variable) for variable in scene.variables])
-    unit = scene.pick("sequence", "Sequence", [str(name) for name in source.names[:MOST_SEQUENCES].to_pylist()])
+    unit = scene.pick(
+        "sequence", "Sequence", [str(name) for name in source.names[:MOST_SEQUENCES].to_pylist()]
+    )
     start, length = int(source.lengths[:unit].sum()), int(source.lengths[unit])
-    shown = min(length, POINTS)
-    rows = source.rows(start, start + length).select(slice(shown), np.array([shown]))
+    steps = np.arange(length)[scene.pick_page("Steps", length, POINTS)]
+    rows = source.rows(start, start + length).select(steps, np.array([len(steps)]))
 
-    times, across = np.arange(1, shown + 1), charts.axis("Step")
+    times, across = steps + 1, charts.axis("Step")
     if layout.time_column is not None:
-        cells = head[layout.time_column].take(pa.array(source.input_rows[start : start + shown]))
+        cells = head[layout.time_column].take(pa.array(source.input_rows[start + steps]))
         times, across = _times(cells), charts.axis(layout.time_column)
     variable = scene.variables[j]
     up = charts.axis(title_of(variable), range=scene.extent(rows, j))
     if variable.levels is not None and len(variable.levels) <= MOST_LEVELS:
         up = charts.named_axis(variable.name, variable.levels)
-    is_part = shown < length or head.num_rows < scene.table.n_rows
-    note = f"These are {shown:,} steps from the table's first {head.num_rows:,} rows." if is_part else ""
+    note = f"They come from the table's first {HEAD_ROWS:,} rows." if scene.table.n_rows > HEAD_ROWS else ""
     return Stretch(rows, j, times, {"xaxis": across, "yaxis": up}, note)
 
 

@@ -28,14 +28,12 @@ async function reloadFields(choice, changed) {
   if (changed.name === "family") choice.elements.like?.remove();
   const address = () => `/fits/new?${new URLSearchParams(new FormData(choice))}`;
   const url = address();
-  const start = document.querySelector("button[form=fit]");
-  start.disabled = true;
+  document.getElementById("start").disabled = true;
   const fresh = (await fetchPage(url).catch(() => null))?.getElementById("fit");
   if (url !== address()) return;
   if (!fresh) return location.assign(url);
   document.getElementById("fit").replaceWith(fresh);
   history.replaceState(null, "", url);
-  start.disabled = false;
 }
 
 export function listenForActions() {

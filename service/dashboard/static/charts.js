@@ -36,7 +36,7 @@ function themed(json) {
 function layoutOf(own, element) {
   const { axis, ...shared } = themed(JSON.stringify({
     font: { family: getComputedStyle(element).fontFamily, size: 11.5, color: "var(--muted)" },
-    margin: { l: 52, r: 10, t: 6, b: 38 },
+    margin: { l: 56, r: 10, t: 6, b: 38 },
     paper_bgcolor: "var(--surface)",
     plot_bgcolor: "var(--surface)",
     hoverlabel: { bgcolor: "var(--surface)", bordercolor: "var(--faint)", font: { color: "var(--ink)" } },
@@ -48,7 +48,7 @@ function layoutOf(own, element) {
       gridcolor: "var(--grid)",
       zeroline: false,
       zerolinecolor: "var(--faint)",
-      separatethousands: false,
+      ticklabelstandoff: 4,
       exponentformat: "SI",
     },
   }));
@@ -73,7 +73,7 @@ export async function drawCharts() {
     Plotly.purge(element);
   }
   for (const element of document.querySelectorAll(".chart")) {
-    const source = [darkness.matches, element.clientWidth, element.dataset.figure].join();
+    const source = [darkness.matches, element.clientWidth, element.clientHeight, element.dataset.figure].join();
     if (drawn.get(element) === source) continue;
     if (!drawn.has(element)) resizing.observe(element);
     drawn.set(element, source);

@@ -6,7 +6,8 @@ const TIMEOUT_MS = 20000;
 export async function fetchPage(url) {
   const reply = await fetch(url, { headers: { Accept: "text/html" }, signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (reply.redirected) location.reload(); // the session has ended
-  if (reply.redirected || reply.status >= 500) throw new Error(`No page: status ${reply.status}`);
+  // What a gateway or an outage causes will pass, so callers try again.
+  if (reply.redirected || reply.status > 500) throw new Error(`No page: status ${reply.status}`);
   return new DOMParser().parseFromString(await reply.text(), "text/html");
 }
 

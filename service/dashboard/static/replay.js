@@ -38,7 +38,7 @@ export function setUpReplay() {
       }
       const fresh = page.getElementById("picture");
       if (fresh) patch(picture, fresh);
-      else picture.textContent = page.querySelector("main p").textContent;
+      else picture.textContent = "The model could not be drawn.";
       showing = url;
       shown.value = `Iteration ${Number(picture.dataset.iteration ?? 0).toLocaleString("en")}`;
       slider.ariaValueText = shown.value;
