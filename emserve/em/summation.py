@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -21,7 +23,7 @@ class Subtree:
     sums: Sums
 
 
-def _add(left: Sums, right: Sums) -> Sums:
+def add_sums(left: Sums, right: Sums) -> Sums:
     return {name: value + right[name] for name, value in left.items()}
 
 
@@ -31,7 +33,7 @@ def merge(subtrees: Iterable[Subtree]) -> list[Subtree]:
     for right in subtrees:
         while stack and stack[-1].size == right.size and stack[-1].first % (2 * right.size) == 0:
             left = stack.pop()
-            right = Subtree(left.first, 2 * left.size, _add(left.sums, right.sums))
+            right = Subtree(left.first, 2 * left.size, add_sums(left.sums, right.sums))
         stack.append(right)
     return stack
 
@@ -40,7 +42,7 @@ def total(subtrees: Iterable[Subtree]) -> Sums:
     first, *rest = merge(subtrees)
     sums = first.sums
     for subtree in rest:
-        sums = _add(sums, subtree.sums)
+        sums = add_sums(sums, subtree.sums)
     return sums
 
 
@@ -58,7 +60,7 @@ class Threads:
         pending: deque[Future[Result]] = deque()
         try:
             for task in tasks:
-                pending.append(self._pool.submit(function, task))
+                pending.append(self._pool.submit(copy_context().run, function, task))
                 if len(pending) > 3 * self.count:
                     yield pending.popleft().result()
             while pending:
@@ -67,5 +69,23 @@ class Threads:
             for future in pending:
                 future.cancel()
 
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Let `spread` use these threads, while the caller itself works on the only task there is."""
+        token = _spare_threads.set(self)
+        try:
+            yield
+        finally:
+            _spare_threads.reset(token)
+
     def close(self) -> None:
         self._pool.shutdown()
+
+
+_spare_threads: ContextVar[Threads | None] = ContextVar("spare_threads", default=None)
+
+
+def spread(function: Callable[[Task], Result], tasks: list[Task]) -> Iterator[Result]:
+    """For work within one block, such as a long sequence: in order, on threads that have no block of their own."""
+    threads = _spare_threads.get()
+    return threads.map(function, tasks) if threads else map(function, tasks)

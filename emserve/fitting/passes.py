@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from itertools import islice, pairwise
@@ -56,6 +57,7 @@ class Passes:
         self._resampling = resampling  # the seed and the replicate's number
         self.edges = source.edges(family.block_rows).tolist()
         self.n_blocks = len(self.edges) - 1
+        self._largest_block = int(np.diff(self.edges).max())
         self.sample_is_whole = sample_rows(family, source.n_rows) >= source.n_rows
         self._kept: dict[int, Block] = {}
         self._kept_bytes = 0
@@ -86,7 +88,7 @@ class Passes:
         if block := self._kept.get(number):
             return block
         block = make_block(self._family, self._rows(number))
-        size = _private_bytes(block.packed)
+        size = _private_bytes(block.packed) if self.n_blocks > 1 else 0  # a lone block is in use throughout
         with self._lock:
             if self._kept_bytes + size <= KEPT_BYTES and number not in self._kept:
                 self._kept[number] = block
@@ -106,10 +108,10 @@ class Passes:
             def work(task: tuple[int, int]) -> Sums:
                 return describe(self._family, parameters, self._rows(task[0]), asked.edges)
 
-            n_batches, block_rows = 1, self.edges[1]
+            n_batches, block_rows = 1, self._largest_block
         else:
             get_block = self._sample_blocks.__getitem__ if on_sample else self._block
-            block_rows = self._sample_blocks[0].n_rows if on_sample else self.edges[1]
+            block_rows = self._sample_blocks[0].n_rows if on_sample else self._largest_block
             prepared = self._prepare(asked, block_rows)
             n_batches = len(prepared)
 
@@ -118,7 +120,7 @@ class Passes:
                 return {**self._family.expect(prepared[task[1]], block.packed), "totals": block.totals}
 
         def quietly(task: tuple[int, int]) -> Sums:
-            with np.errstate(all="ignore"):  # each thread has its own setting
+            with np.errstate(all="ignore"), self._threads.lent() if len(tasks) == 1 else nullcontext():
                 return work(task)
 
         tasks = [(number, batch) for number in numbers for batch in range(n_batches)]

@@ -13,17 +13,18 @@ import numpy as np
 from emserve.em import arrays, partitions, simplex
 from emserve.em.arrays import Array, Parameters, Statistics, Sums, weighted_log
 from emserve.em.data import Rows
-from emserve.em.emission import Accumulate, Emission
+from emserve.em.emission import Emission
 from emserve.em.family import Family, Outlook, Start, block_rows_for
 from emserve.em.markov import outlook, paths
 from emserve.em.markov.algebra import Algebra, Logarithmic, Scaled
+from emserve.em.markov.emitted import Repeats, emitter_for, pack_emitted
 from emserve.em.markov.lanes import lay_out
-from emserve.em.markov.posterior import Chain, chain_sums, infer_states, relative_densities
+from emserve.em.markov.posterior import Chain, chain_sums, infer_states
 from emserve.em.markov.starts import Guesser, guessed_chain
 from emserve.em.slots import Slot, parse_slots, refuse_unknown
 from emserve.errors import Notice
 
-KEPT_NUMBERS = 2**24  # of the emission's work; a longer sequence does that work again for its statistics
+UNBUFFERED = 128  # numpy copies rows shorter than its buffer, which doubles the cost of a step
 NEVER = 0.05  # an expected count below this is as good as none
 IMPOSSIBLE = -1e300  # stands for log 0 in JSON
 
@@ -31,7 +32,7 @@ IMPOSSIBLE = -1e300  # stands for log 0 in JSON
 @dataclass(frozen=True)
 class MarkovBlock:
     chain: Chain
-    emitted: list[Any]  # for each chunk
+    emitted: Repeats | list[Any]
 
 
 class HiddenMarkov(Family):
@@ -62,12 +63,8 @@ class HiddenMarkov(Family):
         lanes, n = lay_out(rows.lengths, self.n_components), len(rows)
         size = -(-n // -(-n // self._chunk_rows))
         chunks = [slice(first, min(first + size, n)) for first in range(0, n, size)]
-        weights = rows.weights[lanes.rows]
-        emitted = [
-            self.emission.pack(Rows(rows.values.take(lanes.rows[chunk], axis=1), weights[chunk]))
-            for chunk in chunks
-        ]
-        return MarkovBlock(Chain(lanes, weights, chunks), emitted)
+        chain = Chain(lanes, rows.weights[lanes.rows], chunks)
+        return MarkovBlock(chain, pack_emitted(self.emission, rows, chain))
 
     def start(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
         return self._fit_to(
@@ -116,26 +113,15 @@ class HiddenMarkov(Family):
         self, algebra: type[Algebra], prepared: tuple[Parameters, Any], block: MarkovBlock
     ) -> tuple[Sums, Array]:
         (parameters, emitting), chain = prepared, block.chain
-        kept: dict[int, Accumulate] = {}
-        emitted: Sums = {}
-
-        def log_densities_of(number: int) -> Array:
-            scores, accumulate = self.emission.evaluate(emitting, block.emitted[number])
-            if chain.chunks[number].start * self.emission.row_width < KEPT_NUMBERS:
-                kept[number] = accumulate
-            return scores
-
-        def take(number: int, posterior: Array) -> None:
-            accumulate = kept.pop(number, None) or self.emission.evaluate(emitting, block.emitted[number])[1]
-            emitted.update(
-                {name: emitted.get(name, 0) + value for name, value in accumulate(posterior).items()}
+        emitter, initial = emitter_for(self.emission, emitting, chain, block.emitted), parameters["initial"]
+        with np.errstate(all="ignore"):  # which also restores the size of the buffer
+            np.setbufsize(UNBUFFERED)
+            densities, peaks = emitter.densities(algebra, np.log(initial)[..., None])
+            sums, inexact = chain_sums(
+                algebra(parameters["transitions"]), chain, densities, peaks, emitter.tally
             )
-
-        initial = parameters["initial"]
-        densities, peaks = relative_densities(algebra, chain, np.log(initial)[..., None], log_densities_of)
-        sums, inexact = chain_sums(algebra(parameters["transitions"]), chain, densities, peaks, take)
         sums["firsts"] *= initial > 0
-        return {**emitted, **sums}, inexact
+        return emitter.finish(sums), inexact
 
     def collect(self, parameters: Parameters, sums: Sums) -> Statistics:
         own = {name: sums[name] for name in ("log_likelihood", "firsts", "moves")}
@@ -210,12 +196,9 @@ class HiddenMarkov(Family):
                 np.where(carried <= IMPOSSIBLE, -np.inf, carried).T[None]
             )
             log_initial = np.where(np.isnan(carried[:, 0]), log_initial, ahead)
-        log_densities, peaks = relative_densities(
-            Logarithmic,
-            block.chain,
-            log_initial,
-            lambda n: self.emission.evaluate(emitting, block.emitted[n])[0],
-        )
+        emitter = emitter_for(self.emission, emitting, block.chain, block.emitted)
+        log_densities, peaks = emitter.densities(Logarithmic, log_initial)
+        del emitter
         # A row whose density overflows must not take the others with it, so that the refusal can name it.
         broken = ~np.isfinite(peaks[0])
         log_densities[..., broken] = 0

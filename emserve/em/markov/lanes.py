@@ -40,7 +40,7 @@ class Lanes:
     lane_ends: Array  # [lanes]
     forward: Links
     backward: Links
-    burn_in: int  # steps that give a first guess at a lane's outgoing message; 0 for no guessing
+    try_forgetting: bool  # whether the pieces are long enough for that to be likely, and to pay
 
     def in_row_order(self, values: Array) -> Array:
         """From [places, …] to [rows, …]."""
@@ -52,7 +52,7 @@ class Lanes:
 def lay_out(lengths: Array, k: int) -> Lanes:
     """The layout depends only on the data and the number of states, so results repeat to the bit."""
     n, ends = int(lengths.sum()), np.cumsum(lengths)
-    piece, burn_in = _piece_and_burn_in(n, int(lengths.max()), k)
+    piece, try_forgetting = _cutting(n, int(lengths.max()), k)
     n_pieces = -(-lengths // piece)
     last_pieces = np.cumsum(n_pieces) - 1
     piece_lengths = np.full(last_pieces[-1] + 1, piece)
@@ -77,17 +77,18 @@ def lay_out(lengths: Array, k: int) -> Lanes:
         lane_ends=places[piece_ends - 1][pieces[: len(piece_lengths)]],
         forward=Links(steps, lane_of[onward], lane_of[onward + 1], relays),
         backward=Links(steps[::-1], lane_of[back], lane_of[back - 1], relays),
-        burn_in=burn_in,
+        try_forgetting=try_forgetting,
     )
 
 
-def _piece_and_burn_in(n: int, longest: int, k: int) -> tuple[int, int]:
+def _cutting(n: int, longest: int, k: int) -> tuple[int, bool]:
+    """The length of a piece, and whether to try forgetting."""
     if longest <= FEWEST_CUT or k > MOST_CUT_STATES:
-        return longest, 0
+        return longest, False
     if n < ENOUGH_LANES * longest and k <= DIRECT_STATES and n * k * k <= DIRECT_NUMBERS:
-        return round(longest**0.5), 0
-    piece = max(round(0.6 * n**0.5), SHORTEST_PIECE)
-    return (longest, 0) if longest < 2 * piece else (piece, piece // 4)
+        return round(longest**0.5), False
+    piece = max(round(0.3 * (n * k) ** 0.5), SHORTEST_PIECE)
+    return (longest, False) if longest < 2 * piece else (piece, True)
 
 
 def _abreast(lengths: Array) -> tuple[Array, Array, Steps]:

@@ -1,9 +1,9 @@
 """Messages along all the lanes at once:  m_t = b_t ∘ Aᵀ m_(t-1),  and the same backwards with A.
 
-A piece of a long sequence needs the message that enters it. Most chains soon forget their past, so that message
-is guessed from a few steps before the cut, and checked against what the neighbour then really sends. Where the
-check keeps failing (a sticky chain, weak emissions, an absorbing state), each piece's K × K transfer matrix
-gives it exactly. Every start takes its own route, whatever the rest of its batch needs.
+A piece of a long sequence needs the message that enters it. Most chains soon forget their past, so all pieces
+run from a blank message, and then again from their neighbours' until the two runs agree. Where that takes too
+long (a sticky chain, weak emissions, an absorbing state), each piece's K × K transfer matrix gives the message
+exactly. Every start takes its own route, whatever the rest of its batch needs.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from emserve.em.markov.algebra import Algebra
 from emserve.em.markov.lanes import Lanes, Links, Steps
 
 AGREED = 1e-12  # in every state's log-probability, however small the probability
-HOPELESS = 1e-2  # a guess so far out will not be mended by one more piece's worth of forgetting
+STRIDE = 16  # steps between comparisons, which therefore fall on messages just rescaled
 
 Direction = tuple[Algebra, Links]
 
@@ -42,14 +42,21 @@ def pass_messages(algebra: Algebra, densities: Array, lanes: Lanes, backward: bo
     directions = [(algebra, lanes.forward), *([(algebra.reversed(), lanes.backward)] if backward else [])]
     found = [Messages.empty(algebra, densities) for _ in directions]
     blank = np.full((*densities.shape[:2], len(lanes.lane_ends)), algebra.one)
-    if not lanes.burn_in:
+    unsettled = np.full(len(densities), not lanes.try_forgetting)
+    for (each, links), out in zip(directions, found, strict=True):
+        if not unsettled.all():
+            leaving = _sweep(each, densities, links.steps, blank, out.values, out.log_scales)
+            unsettled[_rerun(each, links, densities, leaving, out, np.flatnonzero(~unsettled))] = True
+    if unsettled.all():
         _sweep_exactly(directions, densities, blank, found)
-        return found
-    guesses = [
-        _handed_on(each, links, _sweep(each, densities, links.steps[-lanes.burn_in :], blank, out.values))
-        for (each, links), out in zip(directions, found, strict=True)
-    ]
-    _sweep_until_agreed(directions, densities, guesses, found, tries=2)
+    elif unsettled.any():
+        densities = densities[unsettled]
+        redone = [Messages.empty(algebra, densities) for _ in directions]
+        _sweep_exactly(
+            [(each.take(unsettled), links) for each, links in directions], densities, blank[unsettled], redone
+        )
+        for out, part in zip(found, redone, strict=True):
+            out.values[unsettled], out.log_scales[unsettled] = part.values, part.log_scales
     return found
 
 
@@ -59,7 +66,7 @@ def _sweep(
     steps: Steps,
     entering: Array,
     out: Array,
-    log_scales: Array | None = None,
+    log_scales: Array,
 ) -> Array:
     """Fills `out` over the given steps. Gives the messages [S, K, lanes] that leave the lanes."""
     state = entering.copy()
@@ -68,9 +75,7 @@ def _sweep(
         live = state[..., : stop - start]
         messages = times(live, densities[..., start:stop], out=out[..., start:stop])
         if count % every == 0:
-            totals = algebra.rescale(messages)
-            if log_scales is not None:
-                log_scales[:, start:stop] = algebra.log(totals[:, 0])
+            log_scales[:, start:stop] = algebra.log(algebra.rescale(messages)[:, 0])
         propagate(messages, live)
     return state
 
@@ -83,29 +88,36 @@ def _handed_on(algebra: Algebra, links: Links, leaving: Array) -> Array:
     return entering
 
 
-def _sweep_until_agreed(
-    directions: Sequence[Direction], densities: Array, guesses: list[Array], found: list[Messages], tries: int
-) -> None:
-    gaps, better = np.zeros(len(densities)), []
-    for (algebra, links), guess, out in zip(directions, guesses, found, strict=True):
-        leaving = _sweep(algebra, densities, links.steps, guess, out.values, out.log_scales)
-        better.append(sent := _handed_on(algebra, links, leaving))
-        apart = np.where(sent == guess, 0, abs(algebra.log(algebra.over(sent, guess))))
-        gaps = np.maximum(gaps, apart.max(axis=(1, 2)))
+def _rerun(
+    algebra: Algebra, links: Links, densities: Array, leaving: Array, out: Messages, starts: Array
+) -> list[int]:
+    """Mend `out` for the given starts, which left the lanes with `leaving`. Gives those that it gave up on."""
+    length, state, algebra = len(links.steps), leaving[starts], algebra.take(starts)
+    patience = length * (1 + densities.shape[1] / 3)  # about what transfer matrices would cost, in steps
+    done, given_up = 0, []
+    while len(starts):
+        if done % length == 0:
+            state = _handed_on(algebra, links, state)
+        steps = links.steps[done % length :][:STRIDE]
+        done += len(steps)
+        low, high = min(steps)[0], max(steps)[1]
+        values, log_scales = np.empty((*state.shape[:2], high - low)), np.zeros((len(starts), high - low))
+        local = [(start - low, stop - low) for start, stop in steps]
+        state = _sweep(algebra, densities[starts, :, low:high], local, state, values, log_scales)
 
-    exact = gaps > (HOPELESS if tries > 1 else AGREED)
-    for chosen in (exact, (gaps > AGREED) & ~exact):
-        if not chosen.any():
-            continue
-        starts = slice(None) if chosen.all() else chosen  # a slice copies nothing
-        some = [(algebra.take(chosen), links) for algebra, links in directions]
-        redone = [Messages(out.values[starts], out.log_scales[starts]) for out in found]
-        if chosen is exact:
-            _sweep_exactly(some, densities[starts], np.full_like(better[0][starts], algebra.one), redone)
-        else:
-            _sweep_until_agreed(some, densities[starts], [sent[starts] for sent in better], redone, tries - 1)
-        for out, part in zip(found, redone, strict=True):
-            out.values[starts], out.log_scales[starts] = part.values, part.log_scales
+        new, old = values[..., slice(*local[-1])], out.values[starts, :, slice(*steps[-1])]
+        gaps = np.where(new == old, 0, abs(algebra.log(algebra.over(new, old)))).max(axis=1)
+        out.values[starts, :, low:high], out.log_scales[starts, low:high] = values, log_scales
+        going = gaps.max(axis=1) > AGREED
+        if done > 3 * STRIDE:
+            # Gaps shrink geometrically, and the slowest lane takes about twice as long as the typical one.
+            typical = np.sort(gaps, axis=1)[:, gaps.shape[1] // 2]
+            hopeless = going & ((typical > AGREED ** min(2 * done / patience, 1)) | (done > patience))
+            given_up += starts[hopeless].tolist()
+            going &= ~hopeless
+        if not going.all():
+            starts, state, algebra = starts[going], state[going], algebra.take(going)
+    return given_up
 
 
 def _sweep_exactly(

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from emserve.em.arrays import Array, Parameters
+from emserve.em.data import Rows
 from emserve.em.emission import Emission
 from emserve.em.family import Outlook
 
@@ -23,18 +24,19 @@ def states_ahead(filtered: Array, transitions: Array, steps: int) -> Array:
 
 
 def outlook_of(emission: Emission, parameters: Parameters, probabilities: Array, coverage: float) -> Outlook:
-    mean = probabilities @ emission.typical(parameters)
-    lower, upper = np.full((2, *mean.shape), np.nan)
     # Far ahead every step has the same mixture, which need be solved only once.
     flat = probabilities.reshape(-1, probabilities.shape[-1])
     _, distinct, places = np.unique(flat.round(14), axis=0, return_index=True, return_inverse=True)
+    mixtures = flat[distinct].T
+    empty = Rows(np.full((len(emission.variables), len(distinct)), np.nan), np.ones(len(distinct)))
+    figures = np.full((3, *empty.values.shape), np.nan)
+    means = emission.impute(parameters, emission.pack(empty), mixtures)
     for column, variable in enumerate(emission.variables):
-        if variable.levels is not None:
-            mean[..., column] = np.nan
-            continue
-        cdf = partial(emission.cumulative, parameters, column)
-        for bounds, share in ((lower, (1 - coverage) / 2), (upper, (1 + coverage) / 2)):
-            bounds[..., column] = _quantiles(cdf, flat[distinct].T, share)[places].reshape(mean.shape[:2])
+        if variable.levels is None:
+            cdf = partial(emission.cumulative, parameters, column)
+            bounds = [_quantiles(cdf, mixtures, (1 + side * coverage) / 2) for side in (-1, 1)]
+            figures[:, column] = means[column], *bounds
+    mean, lower, upper = figures.mT[:, places.reshape(probabilities.shape[:2])]
     by_level = {
         name: probabilities @ table for name, table in emission.level_probabilities(parameters).items()
     }

@@ -6,6 +6,7 @@ With α_t the forward message and v_t = b_t β_t the backward one, on any scales
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from emserve.em.markov.algebra import Algebra, Logarithmic, Scaled
 from emserve.em.markov.lanes import Lanes
 from emserve.em.markov.messages import Messages, pass_messages
 from emserve.em.mixture import LOG_TINY
+from emserve.em.summation import add_sums, spread
 
 NEGLIGIBLE = 1e-14  # a share of the posterior that paths through floored transitions may take
 
@@ -26,61 +28,41 @@ class Chain:
     weights: Array  # [n]
     chunks: Sequence[slice]  # of places, each small enough for the processor's cache
 
-
-def relative_densities(
-    algebra: type[Algebra], chain: Chain, log_initial: Array, log_densities_of: Callable[[int], Array]
-) -> tuple[Array, Array]:
-    """Densities [S, K, n] as shares of each row's highest, and the logarithm [S, n] of that.
-
-    `log_initial` [S, K, sequences or 1] goes into the first rows. `log_densities_of` takes a chunk's number.
-    """
-    heads, n = chain.lanes.heads, len(chain.weights)
-    log_initial = np.broadcast_to(log_initial, (*log_initial.shape[:2], len(heads)))
-    densities, peaks = np.empty((*log_initial.shape[:2], n)), np.empty((len(log_initial), n))
-    last_head = heads.max()
-    for number, chunk in enumerate(chain.chunks):
-        scores = log_densities_of(number)
-        if chunk.start <= last_head:
-            inside = (heads >= chunk.start) & (heads < chunk.stop)
-            scores[..., heads[inside] - chunk.start] += log_initial[..., inside]
-        scores -= np.max(scores, axis=1, out=peaks[:, chunk])[:, None]
-        if algebra is Scaled:
-            np.exp(np.maximum(scores, Scaled.LEAST_LOG_DENSITY, out=scores), out=densities[..., chunk])
-        else:
-            densities[..., chunk] = scores
-    return densities, peaks
+    def beginning_in(self, chunk: slice) -> Array:
+        """The sequences whose first rows are among these places."""
+        heads = self.lanes.heads[: None if chunk.start < len(self.lanes.lane_ends) else 0]
+        return np.flatnonzero((heads >= chunk.start) & (heads < chunk.stop))
 
 
 def chain_sums(
-    algebra: Algebra, chain: Chain, densities: Array, peaks: Array, take: Callable[[int, Array], None]
+    algebra: Algebra, chain: Chain, densities: Array, peaks: Array, tally: Callable[[int, Array], Sums]
 ) -> tuple[Sums, Array]:
-    """The chain's part of the E-step, and [S] whether it is inexact. `take` gets each chunk's weighted γ."""
-    lanes, weights, transitions = chain.lanes, chain.weights, algebra.transitions
+    """The E-step's sums, and [S] whether they are inexact. `tally` takes a chunk's number and its weighted γ."""
+    lanes, transitions, back = chain.lanes, algebra.transitions, algebra.reversed()
     forward, backward = pass_messages(algebra, densities, lanes)
-    left_over = algebra.log(algebra.plus.reduce(forward.values.take(lanes.lane_ends, axis=-1), axis=1))
-    log_likelihood = ((peaks + forward.log_scales) * weights).sum(axis=-1)
-    log_likelihood += (left_over * weights[lanes.lane_ends]).sum(axis=-1)
-
     pairs_of = _scaled_pairs if isinstance(algebra, Scaled) else _logarithmic_pairs
-    back, pairs = algebra.reversed(), np.zeros(transitions.shape)
-    sizes, firsts = np.zeros((2, *transitions.shape[:2]))
-    for number, chunk in enumerate(chain.chunks):
-        following = lanes.following[chunk]
-        before, after = forward.values[..., chunk], backward.values.take(following, axis=-1)
-        posterior, chunk_pairs = pairs_of(back, before, after, weights[chunk], following == len(weights))
-        pairs += chunk_pairs
-        sizes += posterior.sum(axis=-1)
-        if chunk.start < len(lanes.lane_ends):
-            heads = lanes.heads[(lanes.heads >= chunk.start) & (lanes.heads < chunk.stop)]
-            firsts += posterior.take(heads - chunk.start, axis=-1).sum(axis=-1)
-        take(number, posterior)
 
-    inexact = np.zeros(len(pairs), dtype=bool)
-    if isinstance(algebra, Scaled):
-        leaked = Scaled.LEAST_TRANSITION * np.where(transitions < Scaled.LEAST_TRANSITION, pairs, 0)
-        inexact = leaked.sum(axis=(1, 2)) > NEGLIGIBLE * weights.min(where=weights > 0, initial=1.0)
-        pairs *= transitions
-    return {"log_likelihood": log_likelihood, "sizes": sizes, "firsts": firsts, "moves": pairs}, inexact
+    def chunk_sums(number: int) -> Sums:
+        chunk = chain.chunks[number]
+        following, weights = lanes.following[chunk], chain.weights[chunk]
+        before, after = forward.values[..., chunk], backward.values.take(following, axis=-1)
+        posterior, pairs = pairs_of(back, before, after, weights, following == len(chain.weights))
+        heads = lanes.heads[chain.beginning_in(chunk)] - chunk.start
+        return {
+            "log_likelihood": np.vecdot(peaks[:, chunk] + forward.log_scales[:, chunk], weights),
+            "firsts": posterior.take(heads, axis=-1).sum(axis=-1),
+            "moves": pairs,
+            **tally(number, posterior),
+        }
+
+    sums = reduce(add_sums, spread(chunk_sums, list(range(len(chain.chunks)))))
+    left_over = algebra.log(algebra.plus.reduce(forward.values.take(lanes.lane_ends, axis=-1), axis=1))
+    sums["log_likelihood"] += np.vecdot(left_over, chain.weights[lanes.lane_ends])
+    if not isinstance(algebra, Scaled):
+        return sums, np.zeros(len(transitions), dtype=bool)
+    leaked = np.where(transitions < Scaled.LEAST_TRANSITION, sums["moves"], 0) * Scaled.LEAST_TRANSITION
+    sums["moves"] *= transitions
+    return sums, leaked.sum(axis=(1, 2)) > NEGLIGIBLE * chain.weights[lanes.heads].max()
 
 
 def _scaled_pairs(

@@ -194,7 +194,8 @@ class GaussianEmission(Emission):
         return parameters
 
     def slots_named(self, name: str) -> list[str]:
-        return [self.spread] if name == "covariances" else super().slots_named(name)
+        is_spread = name == "covariances" or (name == "variances" and len(self.variables) == 1)
+        return [self.spread] if is_spread else super().slots_named(name)
 
     def impute(self, parameters: Parameters, block: kernel.NormalBlock, probabilities: Array) -> Array:
         prepared = kernel.prepare(
