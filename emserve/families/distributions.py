@@ -60,7 +60,7 @@ class Distributions(Components):
         variables = {variable.name: variable for variable in normal}
         for column in columns:
             if column.name not in variables:
-                known = given.get(column.name, {}).get("levels") or ()
+                known = given.get(column.name, {}).get("levels") or []
                 variables[column.name] = _variable(catalog, column, kinds[column.name], known)
         return tuple(variables[name] for name in kinds), kinds
 

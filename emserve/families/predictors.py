@@ -18,6 +18,7 @@ from emserve.tables.columns import quoted
 
 MAX_TERMS = 1_000  # every start and component holds a matrix of terms × terms
 COLLINEAR = 1e-11  # the smallest eigenvalue of the terms' correlations that float64 can work with
+LEAST_USABLE_SHARE = 0.004  # 20 rows of the smallest sample that the search starts from
 NUMBERS_PER_SLICE = 2**22
 
 
@@ -53,6 +54,12 @@ def settle_predictors(catalog: Catalog, layout: Layout) -> Layout:
             used[span.start + np.flatnonzero(counts)[0] - 1] = False  # it stands in for the baseline
         predictors[place] = replace(variable, levels=_levels(variable, counts, given))
     _refuse_collinear(survey.gram, design, used)
+    if sums[0] < LEAST_USABLE_SHARE * catalog.table.n_rows:
+        detail = (
+            f"Only {sums[0]:,.0f} of the {catalog.table.n_rows:,} rows have a weight, the response and every "
+            "predictor, so a sample of the table says too little to start from. Upload those rows alone."
+        )
+        raise bad_model("columns", detail)
     return replace(layout, variables=(*predictors, response))
 
 

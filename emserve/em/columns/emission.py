@@ -155,13 +155,15 @@ class ColumnEmission(Emission):
         flags = self._too_small(statistics)
         for _, flat in self._collapses(parameters):
             flags |= flat.any(axis=-1)
-        return flags.any(axis=1)
+        return np.any(flags, axis=1)
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         collapses, notices = list(self._collapses(parameters)), []
         for k, too_small in enumerate(self._too_small(statistics)[0]):
             names = [
-                repr(part.variables[j].name) for part, flat in collapses for j in np.flatnonzero(flat[0, k])
+                repr(part.variables[j].name)
+                for part, flat in collapses
+                for j in np.flatnonzero(flat[0, k]).tolist()
             ]
             if names:
                 detail = (

@@ -76,7 +76,7 @@ class Regression(Emission):
         return y
 
     def pack(self, rows: Rows) -> RegressionBlock:
-        complete = ~np.isnan(rows.values).any(axis=0)
+        complete = ~np.any(np.isnan(rows.values), axis=0)
         x, y = self.design.matrix(rows.values[:-1]), np.nan_to_num(rows.values[-1])
         return RegressionBlock(x, y, None if complete.all() else complete)
 

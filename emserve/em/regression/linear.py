@@ -96,7 +96,7 @@ class LinearRegression(Regression):
         flat, sparse = self._collapses(statistics, parameters)
         if flat.any():
             flat &= ~self._lawful(statistics, parameters)
-        return (flat | sparse).any(axis=1)
+        return np.any(flat | sparse, axis=1)
 
     def _lawful(self, statistics: Statistics, parameters: Parameters) -> Array:
         """[S, K] many rows along a real slope. To fit them exactly is a finding, such as a tariff, and no accident."""

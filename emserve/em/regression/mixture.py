@@ -25,7 +25,7 @@ class RegressionMixture(Mixture):
         self.lagged = isinstance(emission, GeneralizedRegression)
 
     def informative(self, rows: Rows) -> Array:
-        return ~np.isnan(rows.values).any(axis=0)
+        return ~np.any(np.isnan(rows.values), axis=0)
 
     def start(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
         rows = rows.select(rows.weights > 0)

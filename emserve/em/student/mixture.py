@@ -1,6 +1,7 @@
 """What a mixture of Student-t components needs beyond its emission: starts that outliers cannot spoil, and speed."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ class StudentMixture(Mixture):
             return make(rows, starts)
         turns = np.array([start.number // STARTS_IN_TURN % 2 for start in starts])
         made = [
-            make(some, [starts[index] for index in np.flatnonzero(turns == turn)])
+            make(some, list(compress(starts, turns == turn)))
             for turn, some in enumerate((rows.select(kept), rows))
             if turn in turns
         ]
