@@ -5,16 +5,19 @@ from typing import Any
 import numpy as np
 
 from emserve.em.arrays import Array, Parameters, Sums
+from emserve.em.data import Variable
 from emserve.em.family import Family
-from emserve.families.encoding import decode
 
 
 def typical_cells(family: Family, values: Array) -> dict[str, Any]:
     """One number for each variable, in the data's own terms."""
-    return {
-        variable.name: decode(variable, values[[index]])[0].as_py()
-        for index, variable in enumerate(family.variables)
-    }
+    return {v.name: _cell(v, value) for v, value in zip(family.variables, values, strict=True)}
+
+
+def _cell(variable: Variable, value: Array) -> str | float | None:
+    if not np.isfinite(restored := variable.restore(value)):
+        return None
+    return float(restored) if variable.levels is None else variable.levels[int(value)]
 
 
 def summarize(name: str, family: Family, parameters: Parameters, sums: Sums) -> dict[str, Any]:
