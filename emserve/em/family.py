@@ -50,6 +50,7 @@ class Family(ABC):
     step_cost: float = 5_000  # rough nanoseconds of the rest of an iteration, per start
     row_bytes: float = 0  # rough memory for each row of a sequence, which is held whole
     classes: tuple[str | None, ...] | None = None  # the components' names, which then fix their order
+    dear_passes = False  # even on small data, so that runs which cannot win are given up there too
     unimodal = False  # one start is enough
     sample_windows = 8  # into how many pieces a long sequence may be cut for screening
     # Q is not a function of the statistics: `expected_log_joint` is then exact only at the E-step's own

@@ -82,7 +82,7 @@ class Searcher:
         batch, steps = runs.advance(self.explorer.family, self.explorer.rules, search.going, sums)
         if search.hurried:
             batch = batch.stopped(runs.MAX_SECONDS)
-        elif not self.sample_is_whole and self.explorer.rules.tol > 0 and batch.passes[0] % STRETCH == 0:
+        elif self._prunes and batch.passes[0] % STRETCH == 0:
             search, batch = self._prune(search, batch)
         return self._sort_out(search, batch), steps
 
@@ -107,11 +107,17 @@ class Searcher:
             heap=heap,
         )
 
+    @property
+    def _prunes(self) -> bool:
+        return self.explorer.rules.tol > 0 and (self.explorer.family.dear_passes or not self.sample_is_whole)
+
     def _prune(self, search: Search, batch: Runs) -> tuple[Search, Runs]:
         assert search.marks is not None
         rivals = batch if search.ended is None else runs.join([batch, search.ended])
         bar = rivals.log_likelihood[runs.soundness(self.explorer.family, rivals)].max(initial=search.bar)
         places = batch.number - search.first_run
+        if self.sample_is_whole:  # the first run retraces the best path of the screening, plateaus and all
+            bar = np.where(places == 0, search.bar, bar)
         hopeless = batch.log_likelihood + PATIENCE * (batch.log_likelihood - search.marks[places]) < bar
         marks = search.marks.copy()
         marks[places] = batch.log_likelihood

@@ -36,7 +36,7 @@ class Grid:
 
     @property
     def screens_lightly(self) -> bool:
-        return len(self.sizes) * len(self.structures) > CONTENDERS + 1
+        return len(self.sizes) * len(self.structures) > (1 if self.auto_sizes else CONTENDERS + 1)
 
 
 @dataclass(frozen=True)

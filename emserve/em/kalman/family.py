@@ -45,6 +45,7 @@ _SETS_UNITS = ("observation_matrix", "transition_covariance", "initial_mean")
 
 class StateSpaceModel(Family):
     unit = "sequence"
+    dear_passes = True
     sample_windows = 1  # the initial state describes only a sequence's beginning
 
     def __init__(
