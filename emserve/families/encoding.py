@@ -102,8 +102,12 @@ class Encoder:
         if self.training and layout.weight_column is not None:
             weights = weights_of(cells[layout.weight_column], layout.weight_column, first_row)
         if self.training and layout.label_column is not None:
-            labels = np.nan_to_num(self._codes(cells[layout.label_column], layout.label_column), nan=-1)
+            labels = self.labels_of(cells[layout.label_column])
         return Rows(values, weights, labels, log_jacobian)
+
+    def labels_of(self, cells: pa.ChunkedArray) -> Array:
+        assert self.layout.label_column is not None
+        return np.nan_to_num(self._codes(cells, self.layout.label_column), nan=-1)
 
     @cached_property
     def _levels(self) -> dict[str | None, pa.Array]:

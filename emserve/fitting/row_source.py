@@ -2,6 +2,7 @@
 
 import threading
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from emserve.tables.source import row_group_rows
 from emserve.tables.table import Table
 
 CACHE_BYTES = 16 * 2**30
+EXAMPLES_PER_CLASS = 10
 
 
 def open_source(
@@ -89,7 +91,28 @@ class RowSource(Source):
 
     def sample(self, n_rows: int, windows: int) -> Rows:
         rows = self._sample
-        if n_rows >= len(rows):
+        if n_rows >= self.n_rows:
             return rows
-        chosen = rows.select(spread_over(len(rows), n_rows))
-        return Rows(np.ascontiguousarray(chosen.values), chosen.weights, chosen.labels, chosen.log_jacobian)
+        pieces = [rows.select(spread_over(len(rows), n_rows)), *self._labelled_examples]
+        layers = np.empty((self.n_layers, sum(map(len, pieces))))
+        for piece, stop in zip(pieces, accumulate(map(len, pieces)), strict=True):
+            self.stack(piece, layers[:, stop - len(piece) : stop])
+        return self.unstack(layers)
+
+    @cached_property
+    def _labelled_examples(self) -> list[Rows]:
+        """A few rows of each known class. A uniform sample may have none, and would then name classes by chance."""
+        layout = self.encoder.layout
+        if layout.label_column is None or layout.classes is None:
+            return []
+        examples, wanted = [], np.full(len(layout.classes), EXAMPLES_PER_CLASS)
+        for start in range(0, self.n_rows, self._chunk_rows):
+            stop = start + self._chunk_rows
+            labels = self.encoder.labels_of(self._table.read([layout.label_column], start, stop)[0])
+            chosen = [np.flatnonzero(labels == k)[:count] for k, count in enumerate(wanted)]
+            wanted -= [len(rows) for rows in chosen]
+            if len(rows := np.concatenate(chosen)):
+                examples.append(self.encoder.encode(self._table.read(self._names, start, stop).take(rows)))
+            if not wanted.any():
+                break
+        return examples

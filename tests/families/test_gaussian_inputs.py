@@ -210,6 +210,16 @@ def test_labels_name_the_components_and_count_in_the_likelihood():
     assert sum(training["log_density"]) == pytest.approx(found.log_likelihood)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_handful_of_labels_names_the_classes_of_a_large_table(seed):
+    x, labels = blobs(n=150_000)
+    known = np.full(len(x), None)
+    known[-12:] = np.array(["c", "a", "b"])[labels[-12:]]
+    model = gaussian(3, label_column="kind")
+    found = engine.fit({"x0": x[:, 0], "x1": x[:, 1], "kind": known}, model, seed=seed, n_starts=1)
+    assert_allclose(found.parameters["means"], [(5, 1), (1, 6), (0, 0)], atol=0.05)
+
+
 def test_fixed_parameters_stay_and_are_not_counted():
     x, labels = blobs()
     means = [[1.0, 6.0], [0.0, 0.0], [5.0, 1.0]]
