@@ -155,6 +155,8 @@ def _weights(given: Any, n_rows: int) -> np.ndarray:
     weights = np.asarray(given, dtype=np.float64)
     if weights.shape not in ((), (n_rows,)):
         raise ValueError(f"sample_weight has shape {weights.shape}, and X has {n_rows} rows. Give one a row.")
+    if not weights.any():
+        raise ValueError("Every sample_weight is zero, which leaves no row to fit.")
     return np.broadcast_to(weights, n_rows).copy()
 
 

@@ -56,7 +56,7 @@ def check(measurement: Measurement) -> Verdict:
 
 
 if __name__ == "__main__":
-    entries = {
+    entries: dict[str, list[float]] = {
         "an ordinary Adelie": [39, 18.3, 190, 3700],
         "mass in kilograms": [39, 18.3, 190, 3.7],
         "each value usual, but not together": [36, 20, 225, 3300],

@@ -10,7 +10,7 @@ is_turbulent = np.zeros(1500, dtype=bool)
 for day in range(1, len(is_turbulent)):
     is_turbulent[day] = random.random() < (0.95 if is_turbulent[day - 1] else 0.015)
 history = {
-    "date": np.busday_offset("2019-01-01", np.arange(len(is_turbulent))),
+    "date": np.busday_offset(np.datetime64("2019-01-01"), np.arange(len(is_turbulent))),
     "return": random.normal(0, np.where(is_turbulent, 2.5, 0.7)),
 }
 

@@ -28,6 +28,7 @@ FAILED, REFUSED, TRY_LATER, INTERRUPTED = 1, 2, 3, 130
 # The service words these for callers of the API.
 HINTS = {
     "continue_required": "Here that is --continue or --afresh.",
+    "fit_not_found": "Here that is `emserve fits`.",
     "dataset_deleted": "Here, give the file after the fit's id.",
 }
 
@@ -165,7 +166,7 @@ def _session(url: str | None) -> Iterator[Client]:
     except BrokenPipeError:  # `| head`: typer ends quietly
         raise
     except OSError as error:
-        _stop(printable(f"Error: {error.filename or 'writing'}: {error.strerror}."), REFUSED)
+        _stop(printable(f"Error: {error.filename or 'The output'}: {error.strerror or error}."), REFUSED)
     except KeyboardInterrupt:
         _stop("Interrupted.", INTERRUPTED)
 

@@ -1,16 +1,17 @@
 """A finished fit, and a list of fits, as a person reads them."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Any
 
-from emserve.cli.client_text import heading, paragraph, spelled, table
+from emserve.cli.client_text import GAP, clipped, heading, paragraph, spelled, table, width
 from emserve.client.dataset import Dataset
 from emserve.client.fit import Fit
 
 MOST_ROWS, MOST_CANDIDATES = 30, 4
 INDENT = "  "
+TRAITS = {"covariance": "covariance", "noise": "noise", "distribution": "response"}
 PARTS = {
     "hmm": "state",
     "state_space": "state dimension",
@@ -38,12 +39,9 @@ def fit_report(fit: Fit, dataset: Dataset) -> str:
 def _headline(fit: Fit) -> str:
     result = fit.result
     model, family = result["model"], result["model"]["family"]
-    traits = (
-        [_counted(model["n_components"], PARTS.get(family, "component"))] if "n_components" in model else []
-    )
-    traits += [
-        f"{model[field]} {field}" for field in ("covariance", "noise", "distribution") if model.get(field)
-    ]
+    size = model.get("n_components") or len(result["parameters"]["weights"])
+    traits = [_counted(size, PARTS.get(family, "component"))]
+    traits += [f"{model[field]} {noun}" for field, noun in TRAITS.items() if model.get(field)]
     unit = "item" if "item_column" in model else "row"
     ending = "Converged in" if result["converged"] else f"Stopped ({result['stop_reason']}) after"
     search = f"{ending} {_counted(result['n_iterations'], 'iteration')}"
@@ -53,7 +51,7 @@ def _headline(fit: Fit) -> str:
         f"{_counted(result['n_rows'], unit)}, {_counted(result['n_parameters'], 'parameter')}, "
         f"log-likelihood {result['log_likelihood']:,.2f}, BIC {result['bic']:,.2f}"
     )
-    title = f"{family}: {', '.join(traits)}" if traits else family
+    title = f"{family}: {', '.join(traits)}"
     return "\n".join([heading(title), paragraph(figures), paragraph(search)])
 
 
@@ -86,68 +84,53 @@ def _candidates(fit: Fit) -> Iterator[str]:
 def _components(summary: dict[str, Any]) -> Iterator[str]:
     if not (components := summary["components"]):
         return
-    overall = summary["overall"]
-    rows = [
-        [
-            PARTS.get(summary["family"], "component"),
-            *(str(each["component"]) for each in components),
-            "overall",
-        ]
-    ]
+
+    def across(field: str, style: str) -> list[str]:
+        return ["-" if each[field] is None else format(each[field], style) for each in components]
+
+    part, numbers = PARTS.get(summary["family"], "component"), across("component", "d")
+    rows = [[part, *numbers, "overall"]]
     if any(each["class"] for each in components):
-        rows.append(["name", *(each["class"] or "-" for each in components), ""])
+        rows = [["class", *across("class", "s"), "overall"], ["label", *numbers, ""]]
     rows += [
-        [
-            "size",
-            *(f"{each['size']:,.0f}" for each in components),
-            f"{sum(each['size'] for each in components):,.0f}",
-        ],
-        ["share", *(f"{each['share']:.1%}" for each in components), ""],
-        [
-            "certainty",
-            *("-" if each["certainty"] is None else f"{each['certainty']:.1%}" for each in components),
-            "",
-        ],
+        ["size", *across("size", ",.0f"), f"{sum(each['size'] for each in components):,.0f}"],
+        ["share", *across("share", ".1%"), ""],
+        ["certainty", *across("certainty", ".1%"), ""],
     ]
-    if names := list(components[0]["typical"]):
-        rows.append([""] * len(rows[0]))
-    rows += [
-        [name, *spelled([*(each["typical"][name] for each in components), overall.get(name)])]
-        for name in names
+    typical = [
+        [name, *spelled([*values, summary["overall"].get(name)])]
+        for name in components[0]["typical"]
+        if (values := [each["typical"][name] for each in components]) != [None] * len(components)
     ]
-    yield _section(
-        "Sizes and typical values" if names else "Sizes", rows if names else [row[:-1] for row in rows]
-    )
+    if typical:
+        yield _section("Sizes and typical values", [*rows, [""] * len(rows[0]), *typical])
+    else:
+        yield _section("Sizes", [row[:-1] for row in rows])
 
 
 def _family_table(found: dict[str, Any]) -> str:
-    columns = [spelled(column) for column in zip(*found["rows"], strict=True)]
-    return _section(found["title"], [found["columns"], *map(list, zip(*columns, strict=True))])
+    columns = list(zip(*found["rows"], strict=True))
+    words = {0, *(place for place, column in enumerate(columns) if isinstance(column[0], str))}
+    rows = zip(*(spelled(column, one_scale=False) for column in columns), strict=True)
+    return _section(found["title"], [found["columns"], *map(list, rows)], words)
 
 
-def _section(title: str, rows: list[list[str]]) -> str:
+def _section(title: str, rows: list[list[str]], left: Container[int] = (0,)) -> str:
     shown = rows if len(rows) <= MOST_ROWS + 5 else rows[: MOST_ROWS + 1]
     more = [f"{INDENT}… and {len(rows) - len(shown):,} more on the dashboard"] if shown is not rows else []
-    return "\n".join([heading(title), table(shown, indent=INDENT), *more])
+    return "\n".join([heading(title), table(shown, left, INDENT), *more])
 
 
 def fit_list(fits: list[dict[str, Any]]) -> str:
-    rows = [["id", "name", "family", "status", "k", "age"]]
+    rows = [["id", "status", "age", "family", "k", "name"]]
     for fit in fits:
         status = f"running {fit['progress']['fraction']:.0%}" if fit["status"] == "running" else fit["status"]
         size = (fit["result"] or fit)["model"].get("n_components")
-        age = _age(datetime.fromisoformat(fit["created_at"]))
-        rows.append(
-            [
-                fit["id"],
-                fit["name"] or "-",
-                fit["model"]["family"],
-                status,
-                str(size) if isinstance(size, int) else "-",
-                age,
-            ]
-        )
-    return table(rows, n_left=4)
+        age, k = _age(datetime.fromisoformat(fit["created_at"])), str(size) if isinstance(size, int) else "-"
+        rows.append([fit["id"], status, age, fit["model"]["family"], k, fit["name"] or "-"])
+    *others, _ = zip(*rows, strict=True)
+    room = max(width() - sum(max(map(len, column)) + len(GAP) for column in others), 8)
+    return table([[*row[:-1], clipped(row[-1], room)] for row in rows], left=(0, 1, 3, 5))
 
 
 def _age(created: datetime) -> str:

@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import typer
@@ -35,32 +35,40 @@ def paragraph(text: str, bullet: str = "") -> str:
     return textwrap.fill(printable(text), width(), break_long_words=False, break_on_hyphens=False, **indents)
 
 
-def spelled(values: Sequence[Any]) -> list[str]:
-    """Values that are read side by side, with the same decimals: enough to tell the numbers apart."""
+def spelled(values: Sequence[Any], *, one_scale: bool = True) -> list[str]:
+    """Values that are read side by side, with the same decimals: enough to tell the numbers apart.
+
+    Without `one_scale` they may be in different units, so a small one beside a large one keeps its digits.
+    """
     numbers = [value for value in values if isinstance(value, int | float)]
     size = max(map(abs, numbers), default=0) or 1
     spread = (max(numbers) - min(numbers) if numbers else 0) or size
     digits = min(max(DIGITS, 2 + _order(size) - _order(spread)), 10)
-    if not 1e-4 <= size < 1e15:
-        style = f".{digits - 1}e"
-    elif all(number == round(number) for number in numbers):
-        style = "z,.0f"
-    else:
-        style = f"z,.{max(digits - 1 - (0 if 0.1 <= size < 1 else _order(size)), 0)}f"
-    return [
-        "-" if value is None else value if isinstance(value, str) else format(value, style)
-        for value in values
-    ]
+    decimals = max(digits - 1 - (0 if 0.1 <= size < 1 else _order(size)), 0)
+    decimals = 0 if all(number == round(number) for number in numbers) else decimals
+    style = f"z,.{decimals}f" if 1e-4 <= size < 1e15 else f".{digits - 1}e"
+    faint = 0 if one_scale or size <= 1 else 10.0 ** (1 - decimals)  # shares and loadings may round to 0
+
+    def spell(value: Any) -> str:
+        if value is None or isinstance(value, str):
+            return value or "-"
+        return format(value, ".3g" if 0 < abs(value) < faint else style)
+
+    return [spell(value) for value in values]
 
 
 def _order(number: float) -> int:
     return math.floor(math.log10(number))
 
 
-def table(rows: Sequence[Sequence[str]], n_left: int = 1, indent: str = "") -> str:
+def table(rows: Sequence[Sequence[str]], left: Container[int] = (0,), indent: str = "") -> str:
     """The first row is the header. What is too wide goes on below, beside the first column again."""
-    cells = [[_clipped(printable(cell)) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    cells = [[clipped(cell, CELL_WIDTH) for cell in row] for row in rows]
+    n_headers = 1
+    if len(indent) + sum(_widths(cells)) + len(GAP) * (len(cells[0]) - 1) > width():
+        halves = [name.rpartition(" ")[::2] for name in cells[0]]
+        cells[:1], n_headers = map(list, zip(*halves, strict=True)), 2
+    widths = _widths(cells)
     blocks: list[list[int]] = [[0]]
     for place in range(1, len(widths)):
         needed = len(indent) + widths[place] + sum(widths[other] + len(GAP) for other in blocks[-1])
@@ -68,20 +76,27 @@ def table(rows: Sequence[Sequence[str]], n_left: int = 1, indent: str = "") -> s
             blocks.append([0])
         blocks[-1].append(place)
 
-    def line(row: list[str], places: list[int]) -> str:
-        pads = (
-            (row[place], " " * (widths[place] - cell_len(row[place])), place < n_left) for place in places
-        )
-        return (
-            indent + GAP.join(cell + pad if is_left else pad + cell for cell, pad, is_left in pads)
-        ).rstrip()
+    def lines(places: list[int]) -> Iterator[str]:
+        for number, row in enumerate(cells):
+            padded = (_padded(row[place], widths[place], place in left) for place in places)
+            line = (indent + GAP.join(padded)).rstrip()
+            if number >= n_headers:
+                yield line
+            elif line:
+                yield typer.style(line, dim=True)
 
-    return "\n\n".join(
-        "\n".join([typer.style(line(cells[0], places), dim=True), *(line(row, places) for row in cells[1:])])
-        for places in blocks
-    )
+    return "\n\n".join("\n".join(lines(places)) for places in blocks)
 
 
-def _clipped(text: str) -> str:
-    is_long = cell_len(text) > CELL_WIDTH and sys.stdout.isatty()
-    return set_cell_size(text, CELL_WIDTH - 1) + "…" if is_long else text
+def clipped(text: str, room: int) -> str:
+    text = printable(text)
+    return set_cell_size(text, room - 1) + "…" if cell_len(text) > room and sys.stdout.isatty() else text
+
+
+def _widths(cells: list[list[str]]) -> list[int]:
+    return [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+
+def _padded(text: str, room: int, is_left: bool) -> str:
+    padding = " " * (room - cell_len(text))
+    return text + padding if is_left else padding + text

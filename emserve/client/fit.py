@@ -134,6 +134,9 @@ class Fit(RemoteModel):
         fields = {"candidate": INTEGER, **choices, **FIGURES, "selected": pa.bool_(), "warnings": WARNINGS}
         return Table(pa.Table.from_pylist(rows, pa.schema(fields)), self.id)
 
+    def _input_columns(self) -> list[str]:
+        return self.result["model"].get("columns") or super()._input_columns()
+
     def _parameters(self) -> dict[str, Any]:
         return self._whole_result()["parameters"]
 

@@ -51,12 +51,11 @@ def _convert(data: Any) -> tuple[pa.Table, bool]:
 
 def _from_pandas(frame: Any) -> pa.Table:
     """An index is data if it has a name or holds times. Otherwise it only numbers the rows."""
-    if isinstance(frame.index, sys.modules["pandas"].PeriodIndex):
-        frame = frame.to_timestamp()
     index = []
     for level, name in enumerate(frame.index.names):
         values = frame.index.get_level_values(level)
-        name = "index" if name is None and values.dtype.kind == "M" else name
+        if name is None and str(values.dtype).startswith(("datetime", "period")):
+            name = "index"
         if name is not None and name not in frame.columns:
             index.append((name, values))
     return _from_columns([*index, *frame.items()])
@@ -88,12 +87,15 @@ def _from_columns(columns: list[tuple[Any, Any]]) -> pa.Table:
 
 
 def _column(name: str, values: Any) -> pa.Table:
-    if getattr(getattr(values, "dtype", None), "name", "").startswith("period"):
+    dtype = str(getattr(values, "dtype", ""))
+    if dtype.startswith("period"):
         values = values.array.to_timestamp()
+    elif dtype == "category" and str(values.dtype.categories.dtype).startswith(("interval", "period")):
+        values = values.array.rename_categories(str)  # such as the bins of pandas.cut
     if not isinstance(values, list | tuple):
         try:
             return pa.table([pa.array(values, from_pandas=True)], [name])
-        except (pa.ArrowException, OverflowError, TypeError):  # cells of several types
+        except (pa.ArrowException, OverflowError, TypeError, UnicodeError):  # cells of several types
             pass
     return rows_to_table([name], [[_cell(value)] for value in values] or [[None]]).slice(0, len(values))
 

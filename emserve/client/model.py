@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from emserve.client.payload import Data, FileOptions, Payload, payload_of
 from emserve.client.table import Table, table_of_rows, with_arrays
-from emserve.errors import Notice
+from emserve.errors import InvalidRequest, Notice
 
 
 class Model(ABC):
@@ -81,8 +81,17 @@ class Model(ABC):
     def summary(self) -> dict[str, Any]:
         """Each component's size, certainty and typical values, and the family's own tables."""
 
-    def _payload(self, data: Data, options: FileOptions, keep: Sequence[str] = ()) -> Any:
-        return payload_of(data, options, may_inline=True, keep=keep, default_names=self._input_columns)
+    @contextmanager
+    def _payload(self, data: Data, options: FileOptions, keep: Sequence[str] = ()) -> Iterator[Payload]:
+        try:
+            with payload_of(
+                data, options, may_inline=True, keep=keep, default_names=self._input_columns
+            ) as payload:
+                yield payload
+        except InvalidRequest as error:
+            if error.code == "continue_required":
+                error.add_note("In Python that is resume=True or resume=False.")
+            raise
 
     @abstractmethod
     def _input_columns(self) -> list[str]: ...

@@ -83,9 +83,7 @@ class OfflineModel(Model):
 
     def _table(self, payload: Payload) -> MemoryTable:
         if isinstance(payload, Inline):
-            return inline_table(
-                payload.columns, payload.rows, default_names=self._input_columns(), limits=LIMITS
-            )
+            return inline_table(payload.columns, payload.rows, limits=LIMITS)
         if isinstance(payload, File):
             return read_file(payload.path, _valid(ReadOptions, payload.options), LIMITS)
         detail = "An offline model cannot read a data set on a service. Pass the file or the frame itself."

@@ -50,7 +50,7 @@ class File:
 
 @dataclass(frozen=True)
 class Inline:
-    columns: list[str] | None
+    columns: list[str]
     rows: list[list[Any]]
 
 
@@ -78,11 +78,11 @@ def payload_of(
             yield File(copy, {"name": path.name.encode(errors="replace").decode()[:NAME_LENGTH], **options})
     else:
         cells, is_named = to_arrow(data)
-        if may_inline and not options and (small := _small_and_plain(cells, keep)) is not None:
-            yield Inline(small.column_names if is_named else None, json_rows(small)["rows"])
-            return
         if default_names and not is_named:
             cells = _renamed(cells, default_names())
+        if may_inline and not options and (small := _small_and_plain(cells, keep)) is not None:
+            yield Inline(small.column_names, json_rows(small)["rows"])
+            return
         with TemporaryDirectory(prefix="emserve-") as folder:
             pq.write_table(cells, path := Path(folder, "data.parquet"))
             yield File(path, options)
@@ -131,6 +131,10 @@ def _small_and_plain(cells: pa.Table, keep: Sequence[str]) -> pa.Table | None:
 
 
 def _renamed(cells: pa.Table, names: list[str]) -> pa.Table:
+    # A fit of an array may have left out or reordered its columns. Without x0 there is no telling such
+    # a fit from one of a table whose owner counts x1, x2, …
+    if "x0" in names and set(names) <= set(cells.column_names):
+        return cells
     if cells.num_columns != len(names):
         raise InvalidRequest(
             "ragged_row",

@@ -19,9 +19,11 @@ def progress_report(wanted: bool | None) -> Iterator[Report | None]:
     if wanted is False or not (wanted or is_live):
         yield None
     elif is_live:
-        text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
-        columns = BarColumn(16), TaskProgressColumn(), TimeElapsedColumn(), text
-        with Progress(*columns, console=console, transient=True, expand=True, redirect_stdout=False) as bar:
+        # Short of the edge, or the ^C that a terminal echoes would wrap, and leave the bar behind.
+        room = Column(no_wrap=True, max_width=max(console.width - 28, 10))
+        text = TextColumn("{task.description}", markup=False, table_column=room)
+        columns = BarColumn(10), TaskProgressColumn(), TimeElapsedColumn(), text
+        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task("", total=1)
             yield lambda progress: bar.update(
                 task, completed=progress["fraction"], description=_words(progress)
@@ -42,4 +44,4 @@ def _words(progress: dict[str, Any]) -> str:
         return "waiting for a worker"
     if progress["log_likelihood"] is None:
         return progress["stage"]
-    return f"{progress['stage']}: log-likelihood {progress['log_likelihood']:,.2f}, iteration {progress['iteration']:,}"
+    return "{stage}: log-likelihood {log_likelihood:,.2f}".format_map(progress)

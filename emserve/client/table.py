@@ -14,8 +14,12 @@ if TYPE_CHECKING:
     import pandas
     import polars
 
-# In a flat table, a field of K values a row is the columns <stem>_0 … <stem>_(K-1).
-STEMS = {"probabilities": "probability", "filtered_probabilities": "filtered_probability", "scores": "score"}
+# In a flat table, a field of K values a row is the columns <stem>_0 … <stem>_(K-1), with a singular stem.
+PLURALS = {
+    "probability": "probabilities",
+    "filtered_probability": "filtered_probabilities",
+    "score": "scores",
+}
 
 
 class Table:
@@ -32,12 +36,10 @@ class Table:
         self._cells = cells
         self.fit_id = fit_id
         self.warnings = list(warnings)
-        own = [] if n_kept is None else cells.column_names[n_kept:]
-        self._matrices = {
-            field: names
-            for field, stem in STEMS.items()
-            if (names := [name for name in own if re.fullmatch(rf"{stem}_\d+", name)])
-        }
+        self._matrices: dict[str, list[str]] = {}
+        for name in [] if n_kept is None else cells.column_names[n_kept:]:
+            if part := re.fullmatch(r"(.+)_\d+", name):
+                self._matrices.setdefault(PLURALS.get(part[1], part[1]), []).append(name)
 
     @property
     def columns(self) -> list[str]:
@@ -53,7 +55,7 @@ class Table:
         return name in self._matrices or name in self.columns
 
     def __getitem__(self, name: str) -> np.ndarray:
-        """One column; `probabilities`, `filtered_probabilities` and `scores` are [rows, K]."""
+        """One column, or a field of several, such as `probabilities` [rows, K]."""
         if name in self._matrices:
             return np.column_stack([self[column] for column in self._matrices[name]])
         if name not in self.columns:

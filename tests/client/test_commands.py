@@ -122,13 +122,8 @@ def test_fits_lists_and_cancel_cancels(client, geyser, faithful):
     finally:
         assert run("cancel", fit_id).stdout == f"Fit {fit_id} is cancelled.\n"
     listed = run("fits", "--limit", 1)
-    assert listed.stdout.splitlines()[1].split()[:5] == [
-        fit_id,
-        "long",
-        "one",
-        "gaussian_mixture",
-        "cancelled",
-    ]
+    row = listed.stdout.splitlines()[1].split()
+    assert row[:2] + row[3:] == [fit_id, "cancelled", "gaussian_mixture", "2", "long", "one"]
     assert "--limit" in listed.stderr
     assert [fit["id"] for fit in json.loads(run("fits", "--name", "long one", "--json").stdout)] == [fit_id]
     assert "had already succeeded" in run("cancel", geyser.id).stdout
@@ -204,3 +199,7 @@ def test_users_text_is_neither_markup_nor_escape_codes_in_a_terminal(client, fai
 )
 def test_numbers_have_the_digits_that_tell_them_apart(values, expected):
     assert spelled(values) == expected
+
+
+def test_a_small_coefficient_beside_a_large_one_is_not_shown_as_zero():
+    assert spelled([5120.4, 0.000431, 0], one_scale=False) == ["5,120", "0.000431", "0"]

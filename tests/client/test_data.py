@@ -40,7 +40,7 @@ def test_every_form_gives_the_files_fit_and_predictions(client, geyser, frame, f
 
 def test_few_rows_go_inline_and_many_as_a_temporary_parquet_file(proxy, geyser, frame, no_new_datasets):
     model = emserve.Client(proxy.url).model(geyser.id)
-    few = model.predict(frame.to_numpy())
+    few = model.predict(frame)
     assert [route for route, _ in proxy.requests] == [f"POST /v1/fits/{geyser.id}/predict"]
     many = model.predict(np.tile(frame, (400, 1)))  # more rows than a JSON reply may have
     assert dict(proxy.requests)["POST /v1/datasets"].startswith(b"PAR1")
@@ -120,3 +120,20 @@ def test_every_warning_of_a_prediction_arrives(client):
     fit = client.fit(answers, {"family": "latent_class", "n_components": 1})
     warnings = fit.predict([["maybe"] * 30]).warnings
     assert [warning.code for warning in warnings] == ["unseen_level"] * 30
+
+
+def test_the_array_of_a_fit_predicts_whichever_of_its_columns_the_model_took(client, geyser, frame):
+    array, expected = frame.to_numpy(), geyser.predictions()["log_density"]
+    swapped = client.fit(array, {"columns": ["x1", "x0"], "n_components": 2})
+    np.testing.assert_allclose(swapped.predict(array)["log_density"], expected, atol=1e-2)
+    numbered = np.insert(array, 1, np.arange(len(array)), axis=1)
+    fit = client.fit(numbered, {"n_components": 2})
+    assert fit.predict(numbered) == fit.predict(array) == geyser.predictions()
+    counted_from_one = client.fit(frame.set_axis(["x1", "x2"], axis=1), {"n_components": 1})
+    with pytest.raises(emserve.InvalidRequest, match="3 values for 2 columns"):
+        counted_from_one.predict(numbered)
+
+
+def test_the_bins_of_a_cut_are_levels(client):
+    dataset = client.upload(pd.cut(pd.Series([1, 7, None], name="bin"), [0, 5, 10]))
+    assert (dataset.columns[0]["levels"], dataset.columns[0]["n_missing"]) == (["(0, 5]", "(5, 10]"], 1)

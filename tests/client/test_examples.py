@@ -25,12 +25,13 @@ def test_a_segment_keeps_its_number_when_it_becomes_the_largest(run):
     assert first == second == "2" and first_fit != second_fit
 
 
-@pytest.mark.parametrize("faults", [[], [503] * 3], ids=["service up", "service down"])
-def test_unlikely_measurements_are_flagged(run, proxy, faults):
-    proxy.faults = {"POST /v1/fits/penguin-measurements/predict": list(faults)}
-    shown, _ = run("anomalies.py")
+def test_unlikely_measurements_are_flagged_even_while_the_service_is_away(run, proxy):
+    shown, names = run("anomalies.py")
     assert re.findall(r": (\w+)$", shown, re.MULTILINE) == ["accepted", "suspicious", "suspicious"]
-    assert not any(proxy.faults.values())
+    bird = names["Measurement"](bill_length_mm=40, bill_depth_mm=19, flipper_length_mm=185, body_mass_g=3900)
+    served = names["check"](bird)
+    proxy.faults = {"POST": [503]}
+    assert names["check"](bird) == served and proxy.faults == {"POST": []}
 
 
 def test_the_simulated_regimes_are_found(run):

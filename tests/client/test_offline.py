@@ -54,6 +54,13 @@ def test_predictions_agree_on_frames_records_and_files(example):
         assert np.isfinite(found["log_density"]).all()
 
 
+def test_a_table_has_every_field_of_the_apis_json(example, embedded_service):
+    fields = embedded_service.get(f"/v1/fits/{example.fit.id}/predictions")
+    table = example.fit.predictions()
+    for name in fields.keys() - {"fit_id", "warnings"}:
+        np.testing.assert_array_equal(table[name], np.array(fields[name], table[name].dtype), strict=True)
+
+
 def test_an_array_means_the_same_columns_whatever_its_size(example, monkeypatch):
     array = example.frame[example.offline._input_columns()].to_numpy()
     inline = example.agree("predict", array, **example.resume)

@@ -66,7 +66,7 @@ def test_silence_ends_at_the_timeout(proxy):
 
 
 @pytest.mark.parametrize(
-    "call", [lambda client: client.aliases(), lambda client: client.model("a").predict([[1]])]
+    "call", [lambda client: client.aliases(), lambda client: client.model("a").predict([{"x": 1}])]
 )
 def test_another_kind_of_server_is_named_as_such(proxy, call):
     proxy.faults = {"": [200]}
