@@ -39,6 +39,10 @@ class Algebra(ABC):
     def propagate(self, messages: Array, out: Array | None = None) -> Array:
         """Of [S, K, lanes]."""
 
+    @abstractmethod
+    def transfer(self, matrices: Array, messages: Array, out: Array) -> Array:
+        """Matrices […, K, K] times messages […, K]."""
+
 
 class Scaled(Algebra):
     """Plain numbers. No transition or density is let below a floor, so nothing that matters can underflow.
@@ -63,11 +67,15 @@ class Scaled(Algebra):
     def propagate(self, messages: Array, out: Array | None = None) -> Array:
         return np.matmul(self._matrix, messages, out=out)
 
+    def transfer(self, matrices: Array, messages: Array, out: Array) -> Array:
+        return np.matvec(matrices, messages, out=out)
+
 
 class Logarithmic(Algebra):
     """Logarithms: many times slower, and exact whatever the zeros."""
 
-    zero, one, plus, times, over = -np.inf, 0.0, np.logaddexp, np.add, np.subtract
+    zero, one, times, over = -np.inf, 0.0, np.add, np.subtract
+    plus: ClassVar[np.ufunc] = np.logaddexp
 
     @cached_property
     def _arrivals(self) -> list[tuple[Array, Array]]:
@@ -86,6 +94,9 @@ class Logarithmic(Algebra):
         for source, logs in others:
             self.plus(total, messages.take(source, axis=1) + logs, out=total)
         return total
+
+    def transfer(self, matrices: Array, messages: Array, out: Array) -> Array:
+        return self.plus.reduce(matrices + messages[..., None, :], axis=-1, out=out)
 
 
 class BestPath(Logarithmic):

@@ -54,8 +54,8 @@ class HiddenMarkov(Family):
         self.block_rows = min(16 * block_rows_for(emission.row_width + 4 * k), 2**16)
         self._chunk_rows = max(block_rows_for(emission.row_width + 4 * k) // 2, 2048)
         self.row_cost = emission.row_cost + 25 * k + k * k / 4 + 20
-        self.step_cost = emission.step_cost + 10_000
-        self.row_bytes = 8 * (5 * k + 2 * len(self.variables) + 10)
+        self.step_cost = emission.step_cost + 80_000  # a sweep takes hundreds of calls, however few the rows
+        self.row_bytes = 8 * (5 * k + 2 * len(self.variables) + 20)
         self.unimodal = k == 1 and emission.unimodal
 
     def pack(self, rows: Rows) -> MarkovBlock:

@@ -159,11 +159,13 @@ def _transfers(algebra: Algebra, densities: Array, steps: Steps) -> Array:
 def _relayed(algebra: Algebra, links: Links, transfers: Array) -> Array:
     """[S, K, senders] what each lane sends on, from the end of its sequence at which messages begin."""
     carried = _propagate_columns(algebra, transfers.take(links.senders, axis=-1))
-    state = np.full((*carried.shape[:2], links.relays[0][1]), algebra.one)
-    sent = []
-    for start, stop in links.relays:
-        terms = algebra.times(carried[..., start:stop], state[:, None, :, : stop - start])
-        state = algebra.plus.reduce(terms, axis=2)
-        algebra.rescale(state)
-        sent.append(state)
-    return np.concatenate(sent, axis=-1)
+    algebra.rescale(carried, axis=(1, 2))
+    matrices = np.ascontiguousarray(np.moveaxis(carried, -1, 0))
+    sent = np.empty(matrices.shape[:3])
+    state = np.full_like(sent[: links.relays[0][1]], algebra.one)
+    for count, (start, stop) in enumerate(links.relays, 1):
+        state = algebra.transfer(matrices[start:stop], state[: stop - start], sent[start:stop])
+        if count % algebra.rescale_every == 0:
+            algebra.rescale(state, axis=2)
+    algebra.rescale(sent, axis=2)
+    return np.moveaxis(sent, 0, -1)
