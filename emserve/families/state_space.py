@@ -5,7 +5,7 @@ import numpy as np
 
 from emserve.em.data import Rows
 from emserve.em.family import Family
-from emserve.em.kalman.family import StateSpaceModel, numbers_per_row
+from emserve.em.kalman.family import StateSpaceModel
 from emserve.em.kalman.starts import forecast_errors
 from emserve.families.catalog import Catalog, unless_numeric
 from emserve.families.examples import example_data
@@ -43,13 +43,6 @@ class StateSpace(Sequences):
         if n_rows <= d:
             detail = f"{n_rows} rows cannot estimate the noise covariance of {d} columns. Use fewer columns."
             raise bad_model("columns", detail)
-        if layout.single_sequence:
-            k = max(self.sizes(layout) or [self.most_automatic(layout, sample)])
-            n_bytes = 8 * n_rows * numbers_per_row(min(k, catalog.limits.max_components), d)
-            way_out = "Set a smaller n_components, split the sequence into several"
-            catalog.limits.enforce(
-                "max_fit_bytes", n_bytes, "The smoother's estimated memory in bytes", way_out
-            )
         variables = tuple(
             replace(v, scale=max(error, LEAST_ERRORS[0] * v.scale, LEAST_ERRORS[1] * abs(v.mean)))
             if error >= 0
@@ -67,7 +60,7 @@ class StateSpace(Sequences):
         )
 
     def most_automatic(self, layout: Layout, sample: Rows) -> int:
-        n_values = np.count_nonzero(~np.isnan(sample.values))
+        n_values = int(np.count_nonzero(~np.isnan(sample.values)))
         counts = [
             StateSpaceModel(layout.variables, k, layout.single_sequence).n_parameters
             for k in range(2, MOST_AUTOMATIC + 1)

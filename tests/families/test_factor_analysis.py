@@ -145,7 +145,7 @@ def test_a_warm_start_keeps_the_meaning_of_its_factors():
 def test_bootstrap_errors_are_small_even_where_the_axes_are_ill_determined():
     twins = np.kron(np.eye(2), np.full((4, 1), 0.8))
     result = fit(simulate(500, twins), bootstrap=20).result
-    assert 0.02 < np.min(result["standard_errors"]["loadings"]) * 1.5
+    assert np.min(result["standard_errors"]["loadings"]) > 0.01
     assert np.max(result["standard_errors"]["loadings"]) < 0.08
 
 

@@ -306,3 +306,17 @@ def test_more_parameters_than_values_warn():
 def test_a_bootstrap_needs_a_fixed_basis():
     with pytest.raises(InvalidRequest, match="basis is free"):
         fit(with_runs(ragged(3)[0]), 1, bootstrap=10)
+
+
+def test_a_free_basis_keeps_the_bound_at_a_large_level():
+    rng = np.random.default_rng(0)
+    trend = (0.3 + 0.05 * rng.normal(size=100).cumsum()).cumsum() + rng.normal(size=100)
+    fitted = fit({"y": 2e9 + trend}, 2, n_starts=1, max_iter=80)
+    assert fitted.parameters["observation_covariance"][0][0] == pytest.approx(1, rel=0.35)
+
+
+def test_a_given_initial_covariance_in_free_units_warns():
+    fitted = fit(
+        {"y": noisy_walk()}, init={"parameters": {"initial_covariance": [[1e7]]}}, n_starts=1, max_iter=5
+    )
+    assert "Fix observation_matrix" in fitted.warnings["drifting_units"]

@@ -44,7 +44,7 @@ def training_sheets(values: Array, weights: Array) -> list[Sheet]:
     if d > MAX_CONDENSED_COLUMNS or complete.sum() <= 2 * d:
         return [sheet_of(values, weights)]
     whole = sheet_of(values[complete], weights[complete])
-    factor = np.linalg.qr(np.column_stack([whole.ones, whole.cells]), mode="r")
+    factor = np.asarray(np.linalg.qr(np.column_stack([whole.ones, whole.cells]), mode="r"))
     sheets = [Sheet(factor[:, 0], factor[:, 1:], whole.patterns, whole.sizes)]
     gappy = ~complete & (weights > 0)
     return [*sheets, sheet_of(values[gappy], weights[gappy])] if gappy.any() else sheets

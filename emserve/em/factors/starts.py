@@ -25,7 +25,7 @@ def principal_starts(
     variances = np.maximum(np.vecdot(root, root), 2 * floor)
     d = len(mean)
     if root.shape[1] > 2 * d and d < 8 * len(starts) * k:
-        root = np.linalg.qr(root.T, mode="r").T
+        root = np.asarray(np.linalg.qr(root.T, mode="r")).T
 
     def one(start: Start) -> Parameters:
         if isotropic:

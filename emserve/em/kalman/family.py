@@ -30,13 +30,19 @@ FLOOR_SHARE, PINNED_FLOOR_SHARE = 1e-6, 1e-3
 MOST_ROUNDING = 0.1  # the share that rounding may claim, as a count that seldom changes is not that noisy
 AT_FLOOR = 2.0  # times the floor: a converged run ends near it, not always on it
 COLLAPSED = 0.25  # of one dimension of noise, which the data lacks and only the floor supplies
+DRIFTING = 0.01  # of the first state's variance, which the data explains: the slope of ℓ in the state's units
 
+_DRIFTING_UNITS = Notice(
+    "drifting_units",
+    "One sequence holds initial_covariance at its start, but the state's units are free, so the likelihood "
+    "creeps up as they change. Fix observation_matrix, or leave initial_covariance out of init.",
+)
 _ADVICE = {
     "no_noise": "The data has no noise there at all, so the likelihood flatters the model. Look for a stuck "
     "sensor, a column that counts time, or columns that are functions of each other.",
     "noise_in_state": "A part of the state with no memory has taken its place, so smoothing gives back the data. "
     "Use a smaller state, or fix observation_covariance.",
-    "noise_at_floor": "The state takes every movement, so smoothing gives back the data. That is right for a "
+    "noise_at_floor": "The state takes every movement there, so smoothing gives back the data. That is right for a "
     "random walk. Otherwise try a larger state, or fix observation_covariance.",
 }
 # Holding any of these sets the size of the state's units.
@@ -74,7 +80,8 @@ class StateSpaceModel(Family):
             "initial_covariance": Slot((k, k), "covariance", k * (k + 1) // 2, component_axes=()),
         }
         self.terrain = StateTerrain(self.floor)
-        self.block_rows = block_rows_for(numbers_per_row(k, d))
+        self.row_bytes = 8 * (24 * k * (k + 1) + 8 * d)
+        self.block_rows = block_rows_for(self.row_bytes / 8)
         self.row_cost = (600 if k == 1 else 3_000 + 700 * k**2) + 20 * d**2
         self.step_cost = 100_000 + 100 * (k + d) ** 3
 
@@ -180,6 +187,13 @@ class StateSpaceModel(Family):
         return collapses["no_noise"] | collapses["noise_in_state"]
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        notices = self._floor_notices(statistics, parameters)
+        drifting = np.trace(Regression.named(INITIAL.name, statistics).learnt[0]) > DRIFTING
+        if self._pinned and drifting and not self.degenerate(statistics, parameters)[0]:
+            notices.append(_DRIFTING_UNITS)
+        return notices
+
+    def _floor_notices(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         codes = [code for code, found in self._collapses(statistics, parameters).items() if found[0]]
         if not codes:
             return []
@@ -188,7 +202,9 @@ class StateSpaceModel(Family):
         )
         flat = shares >= min(shares[-1], 1 / (1 + AT_FLOOR))
         parts = (linalg.inverse(directions)[flat] ** 2).sum(axis=0) * self.floor
-        names = ", ".join(repr(self.variables[j].name) for j in np.flatnonzero(parts >= 0.2 * parts.max()))
+        names = ", ".join(
+            repr(self.variables[j].name) for j in np.flatnonzero(parts >= 0.2 * parts.max()).tolist()
+        )
         return [Notice(codes[0], f"The observation noise of {names} rests on its floor. {_ADVICE[codes[0]]}")]
 
     def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
@@ -207,8 +223,3 @@ class StateSpaceModel(Family):
 
     def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
         return serving.tables(parameters, self.variables)
-
-
-def numbers_per_row(k: int, d: int) -> int:
-    """Roughly how many the smoother holds at once."""
-    return 24 * k * (k + 1) + 8 * d

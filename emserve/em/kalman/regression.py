@@ -64,17 +64,22 @@ class Regression:
         return np.where(self.count > 0, slopes + (mean - slopes @ self.centre) * lever.mT / damping, 0)
 
     def likeliest_coefficients(self) -> Array:
-        return self.coefficients + self.factor @ self.solve(self.cross, self.noise)
+        """Beside a large level and a small noise, rounding can undo a step. Such a step is not taken."""
+        moved = self.coefficients + self.factor @ self.solve(self.cross, self.noise)
+        worse = linalg.diagonal(self._change(moved)).sum(axis=1) > 0
+        return choose(worse, self.coefficients, moved)
+
+    def _change(self, coefficients: Array) -> Array:
+        """Of the residuals, from B₀ to B."""
+        shift = _solve_lower(self.factor, coefficients - self.coefficients)
+        offset = shift @ self.centre
+        shared = shift @ self.cross.mT + self.count * offset * self.noise.mT
+        return shift @ self.scatter @ shift.mT + self.count * offset * offset.mT - shared - shared.mT
 
     def residuals(self, coefficients: Array) -> Array:
         """Σ E[(y − B x) (y − B x)ᵀ], whitened by L."""
         total = self.squares + self.count * np.eye(self.squares.shape[-1]) - self.learnt
-        if not (shift := coefficients - self.coefficients).any():
-            return total
-        shift = _solve_lower(self.factor, shift)
-        offset = shift @ self.centre
-        shared = shift @ self.cross.mT + self.count * offset * self.noise.mT
-        return total - shared - shared.mT + shift @ self.scatter @ shift.mT + self.count * offset * offset.mT
+        return total + self._change(coefficients) if (coefficients != self.coefficients).any() else total
 
     def likeliest_covariance(self, coefficients: Array) -> Array:
         """NaN if the equation never occurs."""

@@ -66,7 +66,10 @@ class Sensors:
         whiteners, log_determinants = linalg.whitening(np.where(both, covariance, np.eye(level.shape[1])))
         self.whiteners = whiteners * both  # W
         self.bases, self.loadings = np.linalg.qr(self.whiteners @ matrix)  # U, Z
-        whitened = self.apply(self.whiteners, series.cells[:, None] - level)
+        rounded = level.astype(float)
+        whitened = self.apply(
+            self.whiteners, series.cells[:, None] - rounded - (level - rounded).astype(float)
+        )
         self.readings = self.apply(self.bases.mT, whitened)
         self.rest = whitened - self.apply(self.bases, self.readings)
         normalizers = log_determinants + LOG_2PI * series.patterns.sum(axis=1, keepdims=True)

@@ -30,8 +30,11 @@ class Smoother:
     def __init__(self, system: System, series: Series) -> None:
         self._system, self._series = system, series
         parameters = system.parameters
+        self._origin = system.origin.astype(
+            np.longdouble
+        )  # rounding its products would shift every row alike
         C = parameters["observation_matrix"]
-        self._sensors = Sensors(series, C, parameters["observation_covariance"], np.matvec(C, system.origin))
+        self._sensors = Sensors(series, C, parameters["observation_covariance"], np.matvec(C, self._origin))
         self._Z = self._sensors.loadings[series.pattern]
         self._filter_covariances(parameters["transition_matrix"], parameters["transition_covariance"])
         self._filter_means(parameters["transition_matrix"])
@@ -60,7 +63,7 @@ class Smoother:
         system, series, readings = self._system, self._series, self._sensors.readings
         k = A.shape[-1]
         inputs = np.zeros((*readings.shape[:2], k, 1 + k))
-        drift = np.matvec(A - np.eye(k), system.origin)
+        drift = (np.matvec(A, self._origin) - self._origin).astype(float)
         inputs[1:, ..., :1] = times(self._K[:-1], readings[:-1, ..., None]) + drift[..., None]
         inputs[series.firsts, ..., 0] = system.first_mean - system.origin
         inputs[series.firsts, ..., 1:] = system.first_factor

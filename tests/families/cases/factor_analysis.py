@@ -17,7 +17,7 @@ def gappy_traits_in_many_units(rng):
 
 
 def gappy_traits(rng):
-    return with_holes(rng, traits(rng), share=0.1)
+    return with_holes(rng, traits(rng), share=0.25)
 
 
 def model(noise):
