@@ -64,6 +64,8 @@ def criterion_chart(fit: Row[Any], candidates: Rows) -> Chart | None:
     sizes, values = place(scored)
     # The poorest structures would flatten the rest, so the view holds what the leading ones reach.
     leading = [each for members in list(by_structure.values())[: len(LEADING_STYLES)] for each in members]
+    if len(set(sizes)) > 3:  # and so would a single component
+        leading = [each for each in leading if each.model["n_components"] > 1]
     in_view = charts.padded(min(values), place(leading)[1], sorted(values)[len(values) // 2])
     layout = {
         "xaxis": charts.axis(f"K, the {part_noun(fit.family)} count", dtick=max(sizes) // 12 + 1),

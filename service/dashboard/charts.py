@@ -161,8 +161,9 @@ def heatmap(
         "ygap": 2 if has_room else 1,
         "text": [[f"{shorten(row, 40)} · {shorten(each, 40)}" for each in columns[1]] for row in rows[1]],
         "texttemplate": Template("%{z:.2f}" if has_room else ""),
+        "textfont": {"color": INK},
         **hover("%{text}: %{z:.3f}"),
     }
-    bare = {"showgrid": False}
+    bare = {"showgrid": False, "ticks": ""}
     layout = {"xaxis": named_axis(*columns) | bare, "yaxis": named_axis(*rows, downwards=True) | bare}
     return Chart(title, [trace], layout, height=max(180, 80 + 18 * len(rows[1])), shows_title=True)

@@ -53,6 +53,11 @@ class Control:
     choices: list[str] = field(default_factory=list)  # none for a text box
 
 
+def family_blurb(family: str) -> str:
+    first_paragraph = (FAMILIES[family].__doc__ or "").partition("\n\n")[0]
+    return first_paragraph.replace("`n_components`", "K").replace("`", "")
+
+
 def starting_model(family: str, table: Table, limits: Limits) -> dict[str, Any]:
     """Required roles filled by a guess, and the columns that the family would take by default."""
     spec, free = FAMILIES[family], list(table.columns)

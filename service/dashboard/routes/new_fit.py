@@ -93,10 +93,7 @@ def _form(
         error.status if error else 200,
         datasets=datasets,
         dataset_id=dataset_id,
-        families={
-            name: (spec.__doc__ or "").strip().splitlines()[0].replace("`", "")
-            for name, spec in FAMILIES.items()
-        },
+        families={name: fit_form.family_blurb(name) for name in FAMILIES},
         family=family,
         like=request.query_params.get("like"),
         columns=table.columns if "columns" in FAMILIES[family].model_fields else None,

@@ -1,0 +1,48 @@
+from contextlib import ExitStack
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.conftest import require
+from tests.dashboard.browser import chromium
+
+PATIENCE_MS = 60_000
+
+
+@pytest.fixture(scope="module")
+def context():
+    """Shared for its cache, but by one file only: Playwright's thread can run no other event loop."""
+    expect.set_options(timeout=PATIENCE_MS)
+    with ExitStack() as resources:
+        browser = require(lambda: resources.enter_context(chromium()))
+        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+        context.set_default_timeout(PATIENCE_MS)
+        yield context
+
+
+@pytest.fixture
+def visit(context):
+    """`visit(stack, path)` is a page. The test fails on a console error, or a request to another origin.
+
+    `refusals` are words in the browser's reports of the failed requests that the test means to cause.
+    """
+    faults = []
+
+    def open_page(stack, path, refusals=()):
+        def note_message(message):
+            if message.type == "error" and not any(word in message.text for word in refusals):
+                faults.append(message.text)
+
+        page = context.new_page()
+        page.on("console", note_message)
+        page.on("pageerror", faults.append)
+        page.on("request", lambda sent: sent.url.startswith((stack.url, "data:")) or faults.append(sent.url))
+        reply = page.goto(stack.url + path)
+        assert "script-src 'self';" in reply.headers["content-security-policy"]
+        return page
+
+    yield open_page
+    for page in context.pages:
+        page.close()
+    context.set_offline(False)
+    assert not faults

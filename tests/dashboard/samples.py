@@ -1,0 +1,83 @@
+"""Data and requests for the dashboard's tests, and ways to read a page without a browser."""
+
+import csv
+import html
+import io
+import json
+import re
+from importlib.resources import files
+
+import numpy as np
+
+FAITHFUL = files("emserve") / "data" / "faithful.csv"
+PAGE = {"Accept": "text/html"}
+ENDLESS = {"n_starts": 1, "tol": 0, "max_iter": 1_000_000, "accelerate": False}
+
+# Each is short enough to be shown whole on an axis.
+X, Y, KIND, WHO, ITEM = "<b>x</b>%{y}", "<i>'y\"&amp;$(id)`", "<u>k", "<s>who", "<br>item"
+LEVELS = ["<b>a</b>", "%{x}&lt;"]
+NAME = '</script><img src=x onerror=alert(1)> it\'s "$HOME" \\ `id`\nü'
+
+MODELS = {
+    "gaussian_mixture": {"columns": [Y, X], "label_column": KIND},
+    "student_t_mixture": {"columns": [X, Y], "n_components": 2},
+    "latent_class": {"columns": [X, KIND, WHO], "n_components": 2},
+    "regression_mixture": {"response_column": Y, "columns": [X, KIND], "n_components": 2},
+    "hmm": {"columns": [X, Y], "sequence_column": WHO, "n_components": 2},
+    "factor_analysis": {"columns": [X, Y, "a", "b", "c"], "n_components": 2},
+    "state_space": {"columns": [X], "n_components": 1},
+    "dawid_skene": {"item_column": ITEM, "rater_column": WHO, "vote_column": KIND},
+}
+
+
+def as_csv(columns):
+    text = io.StringIO()
+    csv.writer(text).writerows([columns, *zip(*columns.values(), strict=True)])
+    return text.getvalue().encode()
+
+
+def marked_up_table():
+    """Two groups, with markup in every name and level, and some missing cells."""
+    rng = np.random.default_rng(0)
+    group = np.arange(120) // 30 % 2
+    x, y, a, b, c = (20 + 4 * group + rng.normal(size=(5, 120))).round(3)
+    return as_csv({
+        X: [None if row % 17 == 5 else cell for row, cell in enumerate(x)],
+        Y: y, "a": a, "b": b, "c": c,
+        KIND: [LEVELS[k] for k in group ^ (rng.random(120) < 0.05)],
+        WHO: [f"<s>{row % 3}" for row in range(120)],
+        ITEM: [f"item {row // 3}" for row in range(120)],
+    })  # fmt: skip
+
+
+def marked_up_request(dataset, family, **options):
+    return {
+        "name": NAME,
+        "metadata": {X: Y},
+        "data": {"dataset_id": dataset["id"]},
+        "model": {"family": family, **MODELS[family]},
+        "options": {"n_starts": 2, "max_iter": 30, **options},
+    }
+
+
+def request_on(dataset, options=None, name=None, **model):
+    return {
+        "name": name,
+        "data": {"dataset_id": dataset["id"]},
+        "model": model,
+        "options": options or {"n_starts": 1},
+    }
+
+
+def page_text(stack, path, status=200, /, **params):
+    reply = stack.http.get(path, params=params or None, headers=PAGE)
+    assert reply.status_code == status, stack.log()[-3000:]
+    return reply.text
+
+
+def figures(text):
+    return [json.loads(html.unescape(figure)) for figure in re.findall(r'data-figure="([^"]*)"', text)]
+
+
+def command(text, name):
+    return html.unescape(re.search(f'<pre id="{name}"[^>]*>(.*?)</pre>', text, re.DOTALL)[1])

@@ -1,0 +1,181 @@
+"""What people do, in a real browser."""
+
+import csv
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from emserve.store.keys import create_key, revoke_key
+from tests.dashboard.browser import wait_until_drawn
+from tests.dashboard.samples import ENDLESS, FAITHFUL, request_on
+
+DROP = """text => {
+    const dataTransfer = new DataTransfer();
+    dataTransfer.items.add(new File([text], "dropped.csv"));
+    document.querySelector(".drop").dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
+}"""
+LAST_DRAWN = """() => Math.max(...document.querySelector("#climb .chart")?.data?.at(-1).x ?? [0])"""
+FIRST_MEAN = """() => document.querySelector("#picture .chart").data.at(-2).x[0]"""
+
+
+@pytest.fixture(scope="module")
+def faithful(embedded_service):
+    return embedded_service.upload(FAITHFUL, name="faithful.csv")
+
+
+@pytest.fixture
+def endless(embedded_service, faithful):
+    fit_id = embedded_service.submit(request_on(faithful, ENDLESS, "endless", n_components=2))
+    yield fit_id
+    embedded_service.http.delete(f"/v1/fits/{fit_id}")
+
+
+def test_from_a_file_to_downloaded_predictions(embedded_service, visit, endless):
+    page = visit(embedded_service, "/datasets")
+    page.locator("#file").set_input_files(str(FAITHFUL))
+    expect(page.locator("#columns")).to_contain_text("waiting")
+    expect(page.locator("#preview tbody tr").first).to_have_text(re.compile(r"3.6\s+79"))
+    page.get_by_role("link", name="Fit a model").click()
+    page.get_by_label("Components (K)").fill("1, 2")
+    page.get_by_label("Covariance").select_option("full")
+    page.get_by_role("button", name="Start the fit").click()
+
+    # The one worker is busy, so the page opens before the result exists.
+    expect(page.locator("#verdict progress")).to_be_visible()
+    page.evaluate("() => window.isSamePage = true")
+    embedded_service.http.post(f"/v1/fits/{endless}/cancel")
+    expect(page.locator("#verdict")).to_contain_text(
+        re.compile("Converged.*bound held.*starts agreed", re.DOTALL)
+    )
+    expect(page.locator("#verdict")).to_contain_text("−1,130.26")
+    expect(page.locator("#candidates tbody tr").first).to_contain_text(
+        re.compile(r"2 components, full\s+Winner")
+    )
+    expect(page.locator("#picture .legend li")).to_have_count(2)
+    wait_until_drawn(page)
+    assert page.evaluate("() => window.isSamePage")
+
+    page.locator("#downloads summary").click()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Predictions as CSV").click()
+    labels = [row["label"] for row in csv.DictReader(download.value.path().read_text().splitlines())]
+    assert (labels.count("0"), labels.count("1")) == (175, 97)
+
+
+def test_a_running_fit_catches_up_after_an_outage_and_is_cancelled_and_deleted(
+    embedded_service, visit, endless
+):
+    page = visit(embedded_service, f"/fits/{endless}", refusals=["ERR_INTERNET_DISCONNECTED"])
+    page.wait_for_function(LAST_DRAWN)
+    page.locator("#cancel").focus()
+    page.context.set_offline(True)
+    expect(page.locator("#notice")).to_contain_text("cannot be reached")
+    reached = embedded_service.get(f"/v1/fits/{endless}")["progress"]["iteration"]
+    page.context.set_offline(False)
+    page.wait_for_function(f"() => ({LAST_DRAWN})() > {reached}")
+    expect(page.locator("#notice")).to_be_hidden()
+
+    page.keyboard.press("Enter")  # the focus has outlasted the updates
+    expect(page.locator("#status")).to_have_text("Cancelled")
+    last = embedded_service.get(f"/v1/fits/{endless}")["progress"]["iteration"]
+    expect(page.locator("output")).to_have_text(f"Iteration {last:,}")
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.locator("#delete").click()
+    page.wait_for_url(embedded_service.url + "/")
+    assert embedded_service.http.get(f"/v1/fits/{endless}").status_code == 404
+
+
+def test_a_new_service_offers_the_demo_warns_of_no_worker_and_then_asks_for_a_key(make_stack, visit):
+    stack = make_stack().start(workers=0)
+    page = visit(stack, "/", refusals=["401"])
+    expect(page.locator("#example")).to_contain_text(f"curl '{stack.url}/v1/datasets")
+    page.get_by_role("button", name="Run the demo").click()
+    expect(page.locator("#no-workers")).to_be_visible()
+    fit_url = page.url
+    page.get_by_role("link", name="Fits").click()
+    expect(page.locator("#no-workers")).to_be_visible()
+    page.get_by_label("Compare Old Faithful").check()
+    stack.start_worker()
+    expect(page.locator(".fits tbody tr")).to_contain_text("Succeeded")
+    expect(page.locator(".spark polyline")).to_be_visible()
+    expect(page.locator("#no-workers")).to_have_count(0)
+    expect(page.get_by_label("Compare Old Faithful")).to_be_checked()
+
+    key = create_key(stack.engine, "default")
+    page.wait_for_url("**/sign-in")
+    page.goto(fit_url)
+    page.get_by_label("API key").fill("ems_wrong")
+    page.keyboard.press("Enter")
+    expect(page.locator(".error")).to_contain_text("unknown or has been revoked")
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+    page.wait_for_url(fit_url)
+    wait_until_drawn(page)
+    assert page.evaluate("() => document.cookie") == ""
+    assert key not in page.content()
+    revoke_key(stack.engine, key)
+    page.reload()
+    expect(page.get_by_label("API key")).to_be_visible()
+
+
+def test_the_slider_replays_the_snapshots_by_keyboard_in_either_theme(embedded_service, visit, faithful):
+    start = {"init": {"parameters": {"means": [[2.5, 60], [4, 75]]}}, "n_starts": 1}
+    fit = embedded_service.fit(request_on(faithful, start, n_components=2))
+    page = visit(embedded_service, f"/fits/{fit['id']}")
+    wait_until_drawn(page)
+    end, means = f"Iteration {fit['result']['n_iterations']}", fit["result"]["parameters"]["means"]
+    assert page.evaluate(FIRST_MEAN) == means[0][0]
+    page.get_by_label("Iteration shown").press("Home")
+    page.wait_for_function(f"() => Math.abs(({FIRST_MEAN})() - 2.5) < 1e-9")
+    page.get_by_role("button", name="Replay").press("Enter")
+    expect(page.locator("output")).to_have_text(end)
+
+    page.locator("select[name=y]").select_option(label="eruptions")
+    page.locator("select[name=x]").select_option(label="waiting")
+    page.wait_for_function(f"() => ({FIRST_MEAN})() === {means[0][1]}")
+    for theme in ("dark", "light"):
+        page.emulate_media(color_scheme=theme)
+        colour = page.locator("#summary .swatch").first.evaluate("swatch => getComputedStyle(swatch).color")
+        expect(page.locator("#picture .point").first).to_have_css("fill", colour)
+
+
+def test_a_dropped_file_shows_its_refusal_or_its_warnings(embedded_service, visit):
+    page = visit(embedded_service, "/datasets", refusals=["422"])
+    page.evaluate(DROP, "a,a\n1,2\n3,4\n")
+    expect(page.locator("#refusal")).to_contain_text("both named 'a'")
+    page.get_by_label("Codes for missing").fill("-99, -98")
+    page.evaluate(DROP, "a,b\n1,2\n-99,4\n-98,7\n5,5\n")
+    expect(page.locator("h1")).to_have_text("dropped.csv")
+    expect(page.locator(".warnings")).to_contain_text("-99")
+    expect(page.locator(".profiles > li").first).to_contain_text("2 missing")
+
+
+def test_an_error_stands_beside_its_field_and_keeps_what_was_typed(embedded_service, visit, faithful):
+    page = visit(embedded_service, f"/fits/new?dataset_id={faithful['id']}", refusals=["422"])
+    page.get_by_role("radio", name="Regression mixture").check()
+    expect(page.get_by_label("Response column").locator(":checked")).to_have_text("waiting")
+    page.get_by_label("Name").fill("mine")
+    page.get_by_label("Components (K)").fill("many")
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Components (K)")).to_have_accessible_description(
+        re.compile("n_components.*integer")
+    )
+    expect(page.get_by_label("Components (K)")).to_be_focused()
+    expect(page.get_by_label("Name")).to_have_value("mine")
+
+
+def test_ticked_fits_are_compared_and_every_page_fits_a_phone(embedded_service, visit, faithful):
+    one, two = (embedded_service.fit(request_on(faithful, None, "k" * 90, n_components=k)) for k in (1, 2))
+    page = visit(embedded_service, f"/?dataset_id={faithful['id']}")
+    page.set_viewport_size({"width": 360, "height": 740})
+    for fit in (one, two):
+        page.locator(f"#{fit['id']} input").check()
+    page.get_by_role("button", name="Compare").click()
+    wait_until_drawn(page)
+    expect(page.locator("#criteria tbody tr").first).to_contain_text(re.compile(r"2,322.19\s+Best"))
+    expect(page.locator("#obstacle")).to_have_count(0)
+    for path in (None, "/", "/datasets", f"/datasets/{faithful['id']}", "/fits/new"):
+        if path:
+            page.goto(embedded_service.url + path)
+        assert page.evaluate("() => document.documentElement.scrollWidth") == 360, path

@@ -1,0 +1,241 @@
+"""What the pages hold, read without a browser."""
+
+import html
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hatchling.builders.wheel import WheelBuilder
+from scipy import stats
+from sqlalchemy import update
+
+from emserve.families.registry import FAMILIES
+from emserve.store.schema import fits
+from service.dashboard.pictures.clouds import ellipse
+from tests.dashboard import samples
+from tests.dashboard.samples import FAITHFUL, as_csv, command, figures, page_text, request_on
+from tests.servers import wait_until
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def stack(embedded_service):
+    return embedded_service
+
+
+@pytest.fixture(scope="module")
+def faithful(stack):
+    return stack.upload(FAITHFUL)
+
+
+def named(figure, name):
+    return next(trace for trace in figure["data"] if trace.get("meta") == [name])
+
+
+def test_the_climb_is_the_stored_trace(service):
+    fit = service.fit(request_on(service.upload(FAITHFUL), {"n_starts": 20}, n_components=3))
+    trace = service.items(f"/v1/fits/{fit['id']}/iterations")
+    staircase, gains = figures(page_text(service, f"/fits/{fit['id']}"))
+    assert named(staircase, "ELBO")["y"] == [row["elbo"] for row in trace]
+    assert named(staircase, "ℓ")["y"][1:] == [row["log_likelihood"] for row in trace]
+    accelerated = [row["iteration"] for row in trace if row["step"] == "accelerated"]
+    assert named(staircase, "Accelerated step: ℓ")["x"] == accelerated
+    assert named(gains, "KL gap")["y"][:3] == pytest.approx([row["kl"] for row in trace[:3]])
+    others = {run["run"] for run in service.items(f"/v1/fits/{fit['id']}/runs")} - {trace[0]["run"]}
+    assert others and all(named(staircase, f"Run {run}: ℓ") for run in others)
+    assert "<polyline" in page_text(service, "/", dataset_id=fit["dataset_id"])
+
+
+def test_long_traces_and_large_tables_are_thinned(stack, faithful):
+    fit = stack.fit(request_on(faithful, {"n_starts": 1, "tol": 0, "max_iter": 600}, n_components=2))
+    text = page_text(stack, f"/fits/{fit['id']}")
+    drawn = named(figures(text)[0], "ELBO")["x"]
+    assert drawn[:5] == [1, 2, 3, 4, 5] and drawn[-1] == 600 and len(drawn) <= 160
+    assert "Did not converge" in text and "Raise options.max_iter" in text
+
+    rng = np.random.default_rng(0)
+    large = stack.upload(as_csv({"x": np.sort(rng.normal(size=30_000)), "y": rng.normal(size=30_000)}))
+    fit = stack.fit(request_on(large, n_components=1))
+    points = named(figures(page_text(stack, f"/fits/{fit['id']}/picture"))[0], "Component 0")["x"]
+    assert len(points) == 1000 and abs(np.mean(points)) < 0.15
+
+
+@pytest.mark.parametrize("freedom", [None, 3.0])
+def test_an_ellipse_holds_its_share(freedom):
+    mean, spread = np.array([1.0, 500.0]), np.array([[0.5, -30.0], [-30.0, 4000.0]])
+    offsets = ellipse(mean, spread, 0.95, freedom).T - mean
+    squares = (offsets @ np.linalg.inv(spread) * offsets).sum(axis=1)
+    assert squares == pytest.approx(
+        stats.chi2.ppf(0.95, 2) if freedom is None else 2 * stats.f.ppf(0.95, 2, freedom)
+    )
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"transforms": {"x": "log"}},
+        {"family": "student_t_mixture"},
+        *(
+            {"family": "latent_class", "distributions": kind}
+            for kind in ("poisson", "gamma", "lognormal", "exponential")
+        ),
+    ],
+    ids=str,
+)
+def test_one_column_is_drawn_under_the_density_that_predictions_give(stack, model):
+    dataset = stack.upload(as_csv({"x": 1 + np.random.default_rng(0).poisson(np.repeat([4, 30], 60))}))
+    fit = stack.fit(request_on(dataset, n_components=2, **model))
+    (figure,) = figures(page_text(stack, f"/fits/{fit['id']}/picture"))
+    bars, *_, mixture = figure["data"]
+    assert np.dot(bars["y"], bars["width"]) == pytest.approx(1, abs=0.07)
+    x, density = np.array(mixture["x"][1:]), np.array(mixture["y"][1:])
+    if figure["layout"]["xaxis"]["title"]["text"] == "log(x)":
+        x, density = np.exp(x), density / np.exp(x)
+    reply = stack.http.post(f"/v1/fits/{fit['id']}/predict", json={"data": {"rows": x[:, None].tolist()}})
+    assert np.log(density) == pytest.approx(reply.json()["log_density"])
+
+
+def test_bootstrap_intervals_are_shown(stack, faithful):
+    fit = stack.fit(request_on(faithful, {"n_starts": 1, "bootstrap": 10}, n_components=2))
+    (lower, upper), mean = (
+        fit["result"]["intervals"]["means"][1][1],
+        fit["result"]["parameters"]["means"][1][1],
+    )
+    text = page_text(stack, f"/fits/{fit['id']}")
+    assert f"{lower:.2f} to {upper:.2f}" in text and "Estimates with 95% intervals" in text
+    bars = figures(page_text(stack, f"/fits/{fit['id']}/picture"))[0]["data"][-1]["error_y"]
+    assert bars["arrayminus"] + bars["array"] == pytest.approx([mean - lower, upper - mean])
+    assert "error_y" not in page_text(stack, f"/fits/{fit['id']}/picture", iteration=0)
+
+
+def test_the_commands_submit_the_same_fit_whatever_its_names(stack):
+    fit = stack.fit(samples.marked_up_request(stack.upload(samples.marked_up_table()), "gaussian_mixture"))
+    text = page_text(stack, f"/fits/{fit['id']}")
+    environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    for program in (["sh", "-c", command(text, "curl")], [sys.executable, "-c", command(text, "python")]):
+        subprocess.run(program, check=True, capture_output=True, env=environment)
+    copies = stack.items("/v1/fits", dataset_id=fit["dataset_id"])
+    assert len(copies) == 3
+    assert all(
+        copy[name] == fit[name] for copy in copies for name in ("name", "metadata", "model", "options")
+    )
+
+
+def test_every_family_is_shown_after_its_data_set_is_deleted(stack):
+    dataset = stack.upload(samples.marked_up_table())
+    made = [stack.fit(samples.marked_up_request(dataset, family, max_iter=3)) for family in FAMILIES]
+    stack.http.delete(f"/v1/datasets/{dataset['id']}").raise_for_status()
+    for fit in made:
+        text = page_text(stack, f"/fits/{fit['id']}")
+        assert "data set has been deleted" in text and "/export" in text and "/predictions" not in text
+        picture = page_text(stack, f"/fits/{fit['id']}/picture")
+        assert figures(picture) or "has been deleted" in picture
+
+
+def test_queued_running_cancelled_and_failed_fits_have_pages(stack, faithful):
+    running = stack.submit(request_on(faithful, samples.ENDLESS, n_components=2))
+    try:
+        wait_until(lambda: stack.get(f"/v1/fits/{running}")["progress"]["iteration"])
+        queued = stack.submit(request_on(faithful, samples.ENDLESS, n_components=3))
+        assert figures(page_text(stack, f"/fits/{running}/picture"))
+        for path in ("/", f"/fits/{running}", f"/fits/{queued}", f"/compare?fit={running}&fit={queued}"):
+            assert "data-live" in page_text(stack, path)
+        stack.http.post(f"/v1/fits/{queued}/cancel")
+    finally:
+        stack.http.post(f"/v1/fits/{running}/cancel")
+    assert "The fit was cancelled" in page_text(stack, f"/fits/{queued}")
+    with stack.engine.begin() as connection:
+        failure = {"status": "failed", "error": {"code": "worker_lost", "detail": "It <died>."}}
+        connection.execute(update(fits).where(fits.c.id == running).values(failure))
+    text = page_text(stack, f"/fits/{running}")
+    assert "It &lt;died&gt;." in text and figures(text) and "data-live" not in text
+
+
+def test_many_components_and_columns_stay_apart_and_bounded(stack):
+    rng = np.random.default_rng(0)
+    cells = 5 * rng.normal(size=(70, 12)).repeat(10, axis=1) + rng.normal(size=(70, 120))
+    dataset = stack.upload(as_csv({f"c{j}": column for j, column in enumerate(cells)}))
+    fit = stack.fit(request_on(dataset, n_components=12, covariance="EII"))
+    assert "Shown in part" in page_text(stack, f"/fits/{fit['id']}")
+    (figure,) = figures(page_text(stack, f"/fits/{fit['id']}/picture", x=69, y="nonsense"))
+    assert figure["layout"]["xaxis"]["title"]["text"] == "c69"
+    assert len({(mean["marker"]["color"], mean["marker"]["symbol"]) for mean in figure["data"][-12:]}) == 12
+    assert "49 to 70 of 70" in page_text(stack, f"/datasets/{dataset['id']}", first=48)
+
+
+def test_every_kind_of_column_has_a_profile(stack):
+    columns = {
+        "n": [1, 1, 1, 3], "huge": [-1.7e308, 0.5, 1.7e308, 2], "same": [2.5] * 4, "none": [None] * 4,
+        "flag": ["true", "false", "true", None], "day": ["1969-07-20", "2025-01-02", None, "2025-03-04"],
+    }  # fmt: skip
+    text = page_text(stack, f"/datasets/{stack.upload(as_csv(columns))['id']}")
+    assert re.findall("<title>([123]: .*?)</title>", text) == ["1: 75.0%", "2: 0.0%", "3: 25.0%"]
+    assert all(each in text for each in ("4 missing", "<span>1969-07-20</span>", "66.7%"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_form_works_as_it_opens(stack, family):
+    votes = FAMILIES[family].example_request()["data"] if family == "dawid_skene" else None
+    table = (
+        as_csv(dict(zip(votes["columns"], zip(*votes["rows"], strict=True), strict=True)))
+        if votes
+        else FAITHFUL
+    )
+    choice = {"dataset_id": stack.upload(table)["id"], "family": family}
+    text = page_text(stack, "/fits/new", **choice)
+    form = dict(
+        re.findall(r'<select id="(model\.\w+_column)"(?:(?!</select>).)*?"(\d+)" selected', text, re.DOTALL)
+    )
+    form["model.columns"] = re.findall(r'name="model.columns" value="(\d+)" checked', text)
+    reply = stack.http.post("/fits/new", params=choice, data=form)
+    assert reply.status_code == 303, re.findall('class="(?:error|banner).*', reply.text)
+    assert stack.get("/v1" + reply.headers["location"])["model"]["family"] == family
+    stack.http.delete("/v1" + reply.headers["location"])
+
+
+def test_fits_on_other_data_or_columns_are_not_ranked(stack, faithful):
+    first, narrower, elsewhere = (
+        stack.fit(request_on(dataset, n_components=1, columns=columns))["id"]
+        for dataset, columns in [(faithful, None), (faithful, ["waiting"]), (stack.upload(FAITHFUL), None)]
+    )
+    for other, notice in [(narrower, "do not use the same columns"), (elsewhere, "not on the same data set")]:
+        text = page_text(stack, "/compare", fit=[first, other])
+        assert notice in text and "Best" not in text
+
+
+def test_the_list_is_filtered_and_paged(stack):
+    dataset = stack.upload(FAITHFUL)
+    made = [stack.submit(request_on(dataset, name=f"paged {n % 2}", n_components=1)) for n in range(27)]
+    stack.wait(made[-1])
+    first = page_text(stack, "/", dataset_id=dataset["id"])
+    second = stack.http.get(html.unescape(re.search('href="([^"]*)">Older', first)[1])).text
+    assert re.findall('href="/fits/(fit_.*?)"', first + second) == made[::-1]
+    assert page_text(stack, "/", name="paged 1").count('href="/fits/fit_') == 13
+    assert "No fit matches" in page_text(stack, "/", dataset_id=dataset["id"], status="failed")
+
+
+def test_bad_addresses_get_a_page_that_says_why(stack):
+    assert "no such fit" in page_text(stack, "/fits/fit_unknown", 404)
+    assert "no such page" in page_text(stack, "/elsewhere", 404)
+    assert "bad `before`" in page_text(stack, "/", 422, before="x")
+    assert "no such family" in page_text(stack, "/fits/new", 422, family="x")
+
+
+def test_plotly_is_served_compressed_and_cached(stack):
+    reply = stack.http.get(re.search('data-plotly="(.*?)"', page_text(stack, "/"))[1])
+    assert "plotly.js v" in reply.text[:100] and "immutable" in reply.headers["cache-control"]
+    assert reply.num_bytes_downloaded < len(reply.content) / 2
+
+
+def test_templates_and_static_files_ship_in_the_wheel(tmp_path):
+    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    wanted = [*ROOT.glob("service/dashboard/static/*"), *ROOT.glob("service/dashboard/templates/*")]
+    assert wanted and {path.relative_to(ROOT).as_posix() for path in wanted} <= {
+        *zipfile.ZipFile(wheel).namelist()
+    }
