@@ -27,5 +27,5 @@ def model(noise):
 CASES = [
     Case("factors", model("diagonal"), traits, recovery_tolerance=0.04),
     Case("factors_missing", model("diagonal"), gappy_traits_in_many_units, recovery_tolerance=0.04),
-    Case("factors_isotropic_missing", model("isotropic"), gappy_traits, recovery_tolerance=0.04),
+    Case("factors_isotropic_missing", model("isotropic"), gappy_traits, recovery_tolerance=0.025),
 ]
