@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from emserve.em import arrays, runs
+from emserve.em import arrays, loop, runs
 from emserve.em.arrays import Array, Parameters, Sums
 from emserve.em.data import Rows
 from emserve.em.family import Family, Start
-from emserve.em.runs import Rules, Runs
+from emserve.em.loop import Rules
+from emserve.em.runs import Runs
 from emserve.em.slots import flatten, is_complete, overlay, permute, unflatten
 
 SAME_OPTIMUM = 0.02  # log-likelihoods closer than this are taken for one optimum
@@ -35,7 +36,8 @@ class Effort:
 class Exploration:
     live: Runs | None  # None once it is over
     elite: Runs | None  # the best distinct sound optima in order, then the best degenerate one
-    scores: Array  # by start number: where each sound run ended
+    ends: Array  # by start number: where each run ended
+    scores: Array  # the same, but NaN unless it was sound
     parents: Array  # by start number: the score of the optimum that a move came from, else NaN
     generation: int = 0
     age: int = 0
@@ -71,14 +73,14 @@ class Explorer:
         return flatten(family.slots, started)
 
     def begin(self) -> Exploration:
-        nothing = Exploration(None, None, np.empty(0), np.empty(0))
+        nothing = Exploration(None, None, np.empty(0), np.empty(0), np.empty(0))
         return _with_starts(nothing, self.fresh_points(0, self.effort.n_starts), np.nan)
 
     def advance(self, state: Exploration, sums: Sums) -> Exploration:
         """Take the sums of a pass over the sample at `state.live.point`."""
         assert state.live is not None
         rules = replace(self.rules, tol=max(self.rules.tol, SCREENING_TOL))
-        live, _ = runs.advance(self.family, rules, state.live, sums)
+        live, _ = loop.advance(self.family, rules, state.live, sums)
         age = state.age + 1
         cuts, is_between_cuts = divmod(age, FIRST_CUT)
         going = live.stop == runs.GOING
@@ -105,7 +107,8 @@ class Explorer:
     def retire(self, state: Exploration, ended: Runs) -> Exploration:
         """Note where runs ended, and keep those that are among the best."""
         pool = ended if state.elite is None else runs.join([state.elite, ended])
-        scores = state.scores.copy()
+        ends, scores = state.ends.copy(), state.scores.copy()
+        ends[ended.number] = ended.log_likelihood
         scores[ended.number] = np.where(runs.soundness(self.family, ended), ended.log_likelihood, np.nan)
         sound = ~np.isnan(scores[pool.number])
         kept: list[int] = []
@@ -117,7 +120,7 @@ class Explorer:
                 not kept or pool.log_likelihood[kept[-1]] - pool.log_likelihood[index] > SAME_OPTIMUM
             ):
                 kept.append(index)
-        return replace(state, elite=pool.take(kept), scores=scores)
+        return replace(state, elite=pool.take(kept), ends=ends, scores=scores)
 
     def _next_generation(self, state: Exploration) -> Exploration:
         """Moves from the best optima, for as long as they pay or the best has been seen only once."""
@@ -148,6 +151,7 @@ def _with_starts(state: Exploration, points: Array, parents: Array | float) -> E
     return replace(
         state,
         live=runs.begin(points, len(state.scores) + np.arange(size)),
+        ends=np.concatenate([state.ends, np.full(size, np.nan)]),
         scores=np.concatenate([state.scores, np.full(size, np.nan)]),
         parents=np.concatenate([state.parents, np.broadcast_to(parents, size)]),
         generation=state.generation + 1,
@@ -159,4 +163,4 @@ def _with_starts(state: Exploration, points: Array, parents: Array | float) -> E
 def count_at_best(state: Exploration, best: float) -> int:
     """How many starts reached this score, not counting moves that only came back to it."""
     margin = 2.5 * SAME_OPTIMUM
-    return int(((abs(state.scores - best) <= margin) & ~(abs(state.parents - best) <= margin)).sum())
+    return int(((abs(state.ends - best) <= margin) & ~(abs(state.parents - best) <= margin)).sum())

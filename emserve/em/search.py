@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from emserve.em import runs
+from emserve.em import loop, runs
 from emserve.em.arrays import Array, Sums
 from emserve.em.description import density_edges
 from emserve.em.exploration import Exploration, Explorer, count_at_best
@@ -79,7 +79,7 @@ class Searcher:
                 return self._carry_on(search, exploration), None
             return replace(search, exploration=exploration), None
         assert search.going is not None
-        batch, steps = runs.advance(self.explorer.family, self.explorer.rules, search.going, sums)
+        batch, steps = loop.advance(self.explorer.family, self.explorer.rules, search.going, sums)
         if search.hurried:
             batch = batch.stopped(runs.MAX_SECONDS)
         elif self._prunes and batch.passes[0] % STRETCH == 0:

@@ -19,7 +19,7 @@ from emserve.em import runs, summation
 from emserve.em.arrays import Sums
 from emserve.em.effort import plain_effort, search_effort
 from emserve.em.exploration import Explorer
-from emserve.em.runs import Rules
+from emserve.em.loop import Rules
 from emserve.em.search import Pass, Searcher
 from emserve.em.selection import Choice
 from emserve.em.slots import flatten, is_complete, unflatten

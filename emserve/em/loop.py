@@ -1,0 +1,144 @@
+"""The EM loop, for a batch of runs at once, as pure functions over state that can be saved.
+
+`Runs.point` names the parameters of the next pass over the data; `advance` takes that pass's sums.
+A pass at θ gives ℓ(θ) and the posterior's statistics, hence H = ℓ(θ) − Q(θ), the M-step's θ⁺ and Q(θ⁺).
+The iteration is complete, and its bound is checked, when the following pass gives ℓ(θ⁺).
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from emserve.em.arrays import Array, Statistics, Sums, choose
+from emserve.em.family import Family
+from emserve.em.probing import MAX_SLOWNESS, accelerated, steered
+from emserve.em.runs import (
+    BOUND_VIOLATED,
+    CONVERGED,
+    DEGENERATE,
+    GOING,
+    LEAP,
+    MAX_ITER,
+    PROBE,
+    START,
+    STEP,
+    Runs,
+    Steps,
+)
+from emserve.em.slots import flatten, unflatten
+
+TOTALS = ("size", "log_jacobian")  # among a pass's sums: of the data alone, and the same for every start
+ROUNDING = 1e-9  # the bound holds to within this × (1 + |ℓ| + |H|)
+CALM_ITERATIONS = 3  # in a row, which spans a whole cycle of the accelerator
+MAX_HALVINGS = 30
+
+
+@dataclass(frozen=True)
+class Rules:
+    max_iter: int
+    tol: float
+    accelerate: bool
+
+
+def advance(family: Family, rules: Rules, runs: Runs, sums: Sums) -> tuple[Runs, Steps]:
+    """Take the sums of a pass at `runs.point`. Every run given must still be going."""
+    slots, phase = family.slots, runs.phase
+    here = unflatten(slots, runs.point)
+    statistics = family.collect(here, {name: sums[name] for name in sums if name not in TOTALS})
+    probing = phase == PROBE
+
+    # An extrapolation may have left the structure, so its M-step starts from θ_t.
+    previous = unflatten(slots, choose(probing, runs.current, runs.point)) if probing.any() else here
+    maximized = family.maximize(statistics, previous)
+    proposal = flatten(slots, maximized)
+    log_likelihood = sums["log_likelihood"] + sums["log_jacobian"]
+    proposal_terms = np.empty((len(runs), 2))
+    proposal_terms[:, 0] = family.expected_log_joint(statistics, maximized) + sums["log_jacobian"]
+    proposal_terms[:, 1] = sums["log_likelihood"] - family.expected_log_joint(statistics, here)
+
+    terms = runs.terms
+    if family.lagged:
+        terms = np.stack([sums["lagged_q"] + sums["log_jacobian"], terms[:, 1]], axis=1)
+    elbo = terms.sum(axis=1)
+    # A tenth of the promised slack, so that rounding in a reader's own check cannot tip a row over it.
+    slack = 0.1 * ROUNDING * (1 + abs(log_likelihood) + abs(terms[:, 1]))
+    bounded = (elbo >= runs.log_likelihood - slack) & (elbo <= log_likelihood + 9 * slack)
+    accepted = np.isfinite(log_likelihood) & ((phase == START) | (bounded & ~probing))
+    iteration = runs.iteration + (accepted & (phase != START))
+    steps = Steps(
+        runs.number[accepted],
+        iteration[accepted],
+        phase[accepted] == LEAP,
+        terms[accepted],
+        log_likelihood[accepted],
+        runs.point[accepted],
+    )
+
+    kept = statistics
+    if runs.statistics and not accepted.all():
+        kept = {name: choose(accepted, value, runs.statistics[name]) for name, value in statistics.items()}
+    moved = replace(
+        runs,
+        current=choose(accepted, runs.point, runs.current),
+        statistics=kept,
+        initial_log_likelihood=np.where(phase == START, log_likelihood, runs.initial_log_likelihood),
+        log_likelihood=np.where(accepted, log_likelihood, runs.log_likelihood),
+        elbo=np.where(accepted, elbo, runs.elbo),
+        iteration=iteration,
+        passes=runs.passes + 1,
+        fallback=choose(accepted, proposal, runs.fallback),
+        fallback_terms=choose(accepted, proposal_terms, runs.fallback_terms),
+        **_convergence(runs, accepted, log_likelihood, rules.tol * sums["size"]),
+    )
+
+    # By default the next point is the plain M-step from θ_t: also after a probe or a leap that failed.
+    upcoming = replace(
+        moved,
+        point=moved.fallback,
+        phase=np.full(len(runs), STEP),
+        source=moved.current,
+        terms=moved.fallback_terms,
+        halvings=np.zeros(len(runs), dtype=int),
+    )
+    if rules.accelerate:
+        upcoming = accelerated(family, runs, upcoming, accepted, proposal, proposal_terms)
+        if family.terrain:
+            upcoming = steered(family, runs, upcoming, accepted, rules.tol * sums["size"])
+    stop = np.where(iteration >= rules.max_iter, MAX_ITER, GOING)
+    if rules.tol > 0:
+        stop[upcoming.calm >= CALM_ITERATIONS] = CONVERGED
+    upcoming = replace(upcoming, stop=stop)
+    failed = ~accepted & (phase <= STEP)
+    if failed.any():
+        upcoming = _after_failure(family, runs, upcoming, failed, statistics)
+    return upcoming, steps
+
+
+def _convergence(runs: Runs, accepted: Array, log_likelihood: Array, wanted: Array) -> dict[str, Array]:
+    """Gains shrink by a steady ratio ρ near an optimum, which leaves gain × ρ / (1 − ρ) to come (Aitken).
+
+    Just after a leap the fast directions hide the slow one, so the accelerator's estimate counts too.
+    """
+    gain = log_likelihood - runs.log_likelihood
+    plain = runs.phase == STEP
+    aitken = 1 / np.maximum(1 - gain / runs.gain, 1 / MAX_SLOWNESS)
+    remaining = np.where(plain, gain * np.fmax(aitken, runs.slowness), gain)
+    settled = (remaining <= wanted) | (gain <= 4e-15 * abs(log_likelihood))
+    return {
+        "gain": np.where(accepted, np.where(plain, gain, np.nan), runs.gain),
+        "remaining": np.where(accepted, remaining, runs.remaining),
+        "calm": np.where(accepted, (runs.calm + 1) * settled, runs.calm),
+    }
+
+
+def _after_failure(family: Family, before: Runs, runs: Runs, failed: Array, statistics: Statistics) -> Runs:
+    """A plain step broke the bound or gave no number: shorten a Newton step, or end the run at θ_t."""
+    retry = failed & family.lagged & (before.phase == STEP) & (before.halvings < MAX_HALVINGS)
+    collapsed = ~np.isfinite(statistics["log_likelihood"] + before.terms.sum(axis=1))
+    collapsed |= family.degenerate(statistics, unflatten(family.slots, before.point))
+    return replace(
+        runs,
+        stop=np.where(failed & ~retry, np.where(collapsed, DEGENERATE, BOUND_VIOLATED), runs.stop),
+        point=choose(retry, (before.current + before.point) / 2, runs.point),
+        halvings=np.where(retry, before.halvings + 1, 0),
+    )
