@@ -39,6 +39,7 @@ from emserve.tables.table import Table
 LOCAL_SLICE = 0.1  # seconds
 SHARED_SLICE = 1.0  # long enough to pay for a round of messages
 SHARDING_PAYS = 1e9  # nanoseconds a pass
+LONGEST_PART = 3e9
 
 Check = Callable[[], None]
 
@@ -153,7 +154,8 @@ class Fitter:
         wanted = self._plan.options.shards
         if wanted is None:
             cost = self._family(job.choice).row_cost * self._table.n_rows / self._threads.count
-            wanted = workers if cost >= SHARDING_PAYS else 1
+            # Even a lone worker splits a very long pass, since other fits get their turn between parts.
+            wanted = max(workers, min(int(cost / LONGEST_PART), 1024)) if cost >= SHARDING_PAYS else 1
         return wanted if wanted == 1 else min(wanted, self._passes(job.choice, _replicate(job)).n_blocks)
 
     def compute(self, part: Slice | Shard, check: Check = lambda: None) -> Sliced | Summed:

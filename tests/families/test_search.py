@@ -8,7 +8,7 @@ from scipy.stats import norm
 
 from emserve.em.mixture import Mixture
 from emserve.errors import InvalidRequest
-from emserve.fitting import snapshots
+from emserve.fitting import fitter, snapshots
 from tests import engine
 
 FAITHFUL = files("emserve") / "data" / "faithful.csv"
@@ -196,3 +196,21 @@ TWO = {"n_components": 2}
 def test_a_bad_request_is_refused_with_its_cause(data, model, options, message):
     with pytest.raises(InvalidRequest, match=message):
         engine.plan(data or FAITHFUL, model, **options)
+
+
+def test_by_default_only_a_long_pass_is_split(monkeypatch):
+    table = engine.table_of(overlapping(170_000))
+    planned = engine.plan(table, {"n_components": 3}, n_starts=1)
+
+    def parts_of_a_pass(workers):
+        with fitter.Fitter(planned, table, None, threads=1) as running:
+            state = running.begin()
+            state, _ = running.reduce(state, [running.compute(part) for part in running.next_parts(state)])
+            return len(running.next_parts(state, workers))
+
+    monkeypatch.setattr(fitter, "LOCAL_SLICE", 0)
+    assert parts_of_a_pass(workers=3) == 1
+    monkeypatch.setattr(fitter, "SHARDING_PAYS", 1e6)
+    assert (parts_of_a_pass(workers=3), parts_of_a_pass(workers=1)) == (3, 1)
+    monkeypatch.setattr(fitter, "LONGEST_PART", 1e6)
+    assert parts_of_a_pass(workers=1) > 3
