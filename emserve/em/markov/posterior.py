@@ -15,6 +15,7 @@ from emserve.em.markov.algebra import Algebra, Logarithmic, Scaled
 from emserve.em.markov.lanes import Lanes
 from emserve.em.markov.messages import Messages, pass_messages
 from emserve.em.mixture import LOG_TINY
+from emserve.em.normal.forms import weigh_rows
 from emserve.em.summation import add_sums, spread
 
 NEGLIGIBLE = 1e-14  # a share of the posterior that paths through floored transitions may take
@@ -75,7 +76,8 @@ def _scaled_pairs(
     posterior *= scales[:, None]
     scales[:, last] = 0
     after *= scales[:, None]
-    return posterior, before @ after.mT
+    # A lone start goes by the product that lets other threads run meanwhile.
+    return posterior, weigh_rows(before, after[0]) if len(after) == 1 else before @ after.mT
 
 
 def _logarithmic_pairs(
