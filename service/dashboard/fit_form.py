@@ -17,6 +17,7 @@ from emserve.families.catalog import NUMERIC, Catalog
 from emserve.families.registry import FAMILIES, parse_model
 from emserve.limits import Limits
 from emserve.schemas.requests import Options
+from emserve.tables.columns import quoted
 from emserve.tables.table import Table
 from service.dashboard.wording import humanize
 
@@ -140,15 +141,24 @@ def per_column_choices(family: str) -> dict[str, list[str]]:
     }
 
 
-def place_of_error(error: EmserveError, family: str) -> str:
+def place_of_error(error: EmserveError, family: str, values: QueryParams, names: list[str]) -> str:
     """The path of the control beside which the error belongs, or "" for the top of the form."""
-    path = ".".join((error.field or "").split(".")[:2])
+    path = ".".join((error.field or _field_of_column(error.detail, values, names)).split(".")[:2])
     part, _, name = path.partition(".")
     if part == "model" and name in FAMILIES[family].model_fields.keys() - {"family"}:
         return "model.columns" if name in PER_COLUMN else path
     if part == "options":
         return path if name in OPTIONS else part
     return part if part in ("name", "metadata") else ""
+
+
+def _field_of_column(detail: str, values: QueryParams, names: list[str]) -> str:
+    """An error about a cell has no field, but opens with its column's name."""
+    at_fault = {
+        str(place) for place, name in enumerate(names) if detail.startswith(f"Column {quoted(name)} ")
+    }
+    roles = (path for path, place in values.items() if path.endswith("_column") and place in at_fault)
+    return next(roles, "model.columns" if at_fault else "")
 
 
 def _plain_fields(family: str) -> list[str]:

@@ -44,7 +44,7 @@ def judge(fit: Row[Any]) -> Verdict:
 def _convergence(fit: Row[Any]) -> Point:
     iterations = counted(fit.result["n_iterations"], "iteration")
     if fit.result["converged"]:
-        detail = f"After {iterations}, under {fit.options['tol']:.2g} a row was left to gain."
+        detail = f"After {iterations}, to a tolerance of {fit.options['tol']:.2g} per row."
         return Point("good", "Converged", detail)
     detail = _STOPS.get(fit.result["stop_reason"], "It was stopped after {iterations}, short of the optimum.")
     return Point("warn", "Did not converge", detail.format(iterations=iterations))

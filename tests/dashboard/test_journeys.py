@@ -39,10 +39,10 @@ def test_from_a_file_to_downloaded_predictions(embedded_service, visit, endless)
     page.get_by_role("link", name="Fit a model").click()
     page.get_by_label("Components (K)").fill("1, 2")
     page.get_by_label("Covariance").select_option("full")
-    page.get_by_role("button", name="Start the fit").click()
+    with page.expect_navigation() as opening:
+        page.get_by_role("button", name="Start the fit").click()
 
-    # The one worker is busy, so the page opens before the result exists.
-    expect(page.locator("#verdict progress")).to_be_visible()
+    assert "<progress" in opening.value.text()  # the one worker is busy, so the result is still to come
     page.evaluate("() => window.isSamePage = true")
     embedded_service.http.post(f"/v1/fits/{endless}/cancel")
     expect(page.locator("#verdict")).to_contain_text(

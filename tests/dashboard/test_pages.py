@@ -15,8 +15,12 @@ from scipy import stats
 from sqlalchemy import update
 
 from emserve.families.registry import FAMILIES
+from emserve.limits import Limits
+from emserve.store.queries import Project
 from emserve.store.schema import fits
-from service.dashboard.pictures.clouds import ellipse
+from service.backend import Backend, Caller
+from service.dashboard.pictures import clouds
+from service.dashboard.pictures.scene import set_scene
 from tests.dashboard import samples
 from tests.dashboard.samples import FAITHFUL, as_csv, command, figures, page_text, request_on
 from tests.servers import wait_until
@@ -69,7 +73,7 @@ def test_long_traces_and_large_tables_are_thinned(stack, faithful):
 @pytest.mark.parametrize("freedom", [None, 3.0])
 def test_an_ellipse_holds_its_share(freedom):
     mean, spread = np.array([1.0, 500.0]), np.array([[0.5, -30.0], [-30.0, 4000.0]])
-    offsets = ellipse(mean, spread, 0.95, freedom).T - mean
+    offsets = clouds.ellipse(mean, spread, 0.95, freedom).T - mean
     squares = (offsets @ np.linalg.inv(spread) * offsets).sum(axis=1)
     assert squares == pytest.approx(
         stats.chi2.ppf(0.95, 2) if freedom is None else 2 * stats.f.ppf(0.95, 2, freedom)
@@ -101,6 +105,47 @@ def test_one_column_is_drawn_under_the_density_that_predictions_give(stack, mode
     assert np.log(density) == pytest.approx(reply.json()["log_density"])
 
 
+def test_states_bands_and_lines_agree_with_the_predictions(stack):
+    dataset = stack.upload(FAITHFUL)
+
+    def drawn_and_predicted(**model):
+        fit = stack.fit(request_on(dataset, {"n_starts": 1, "max_iter": 10}, **model))
+        figure = figures(page_text(stack, f"/fits/{fit['id']}/picture"))[0]
+        return figure, stack.get(f"/v1/fits/{fit['id']}/predictions"), fit["result"]["parameters"]
+
+    series, predicted, _ = drawn_and_predicted(family="hmm", n_components=2)
+    assert named(series, "State 1")["x"] == [step for step, k in enumerate(predicted["label"], 1) if k == 1]
+
+    series, predicted, _ = drawn_and_predicted(family="state_space", n_components=1, columns=["waiting"])
+    lower, upper, mean = (np.array(trace["y"]) for trace in series["data"][1:])
+    assert mean == pytest.approx(np.ravel(predicted["smoothed"]))
+    assert upper - lower == pytest.approx(2 * stats.norm.ppf(0.975) * np.ravel(predicted["smoothed_sd"]))
+
+    lines, _, parameters = drawn_and_predicted(
+        family="regression_mixture", n_components=2, response_column="waiting"
+    )
+    line, (intercept, slope) = lines["data"][-1], parameters["coefficients"][-1]
+    assert line["y"] == pytest.approx(intercept + slope * np.array(line["x"]))
+
+
+@pytest.mark.parametrize(
+    ("form", "place"),
+    [
+        ({"model.columns": "5"}, "model.columns"),  # text
+        ({"model.weight_column": "6"}, "model.weight_column"),
+        ({"options.max_iter": "0"}, "options.max_iter"),
+        ({"options": "[1"}, "options"),
+        ({"name": "n" * 501}, "name"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_an_error_is_put_beside_its_field(stack, form, place):
+    choice = {"dataset_id": stack.upload(samples.marked_up_table())["id"], "family": "gaussian_mixture"}
+    reply = stack.http.post("/fits/new", params=choice, data=form)
+    assert reply.status_code == 422
+    assert re.findall(r'id="([\w.]+)-help">\s*<p class="error"', reply.text) == [place]
+
+
 def test_bootstrap_intervals_are_shown(stack, faithful):
     fit = stack.fit(request_on(faithful, {"n_starts": 1, "bootstrap": 10}, n_components=2))
     (lower, upper), mean = (
@@ -127,9 +172,13 @@ def test_the_commands_submit_the_same_fit_whatever_its_names(stack):
     )
 
 
-def test_every_family_is_shown_after_its_data_set_is_deleted(stack):
+def test_every_family_is_shown_without_a_picture_of_its_own_and_without_its_data_set(stack):
     dataset = stack.upload(samples.marked_up_table())
     made = [stack.fit(samples.marked_up_request(dataset, family, max_iter=3)) for family in FAMILIES]
+    caller = Caller(Backend(stack.settings, Limits()), Project(stack.engine, "default"), "")
+    for fit in made:
+        (fallback,) = clouds.draw(set_scene(caller, caller.project.fit(fit["id"]), None, {})).charts
+        assert len(fallback.traces[0]["x"])
     stack.http.delete(f"/v1/datasets/{dataset['id']}").raise_for_status()
     for fit in made:
         text = page_text(stack, f"/fits/{fit['id']}")

@@ -48,7 +48,7 @@ def draw(scene: Scene) -> Picture:
 
 def _spreads(parameters: dict[str, Any], places: list[int]) -> Array | None:
     """[K, p, p] the covariances or scales of p columns, if the family has any."""
-    if "means" not in parameters:
+    if "means" not in parameters or not parameters.keys() & {"variances", "scales"}:
         return None
     if matrices := parameters.get("covariances") or parameters.get("scales"):
         return np.array([[[matrix[i][j] for j in places] for i in places] for matrix in matrices])

@@ -103,5 +103,5 @@ def _form(
         per_column=fit_form.per_column_choices(family),
         model_controls=fit_form.model_controls(family, values),
         option_controls=fit_form.option_controls(values),
-        errors={fit_form.place_of_error(error, family): error.detail} if error else {},
+        errors={fit_form.place_of_error(error, family, values, table.names): error.detail} if error else {},
     )

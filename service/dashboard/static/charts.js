@@ -36,7 +36,7 @@ function themed(json) {
 function layoutOf(own, element) {
   const { axis, ...shared } = themed(JSON.stringify({
     font: { family: getComputedStyle(element).fontFamily, size: 11.5, color: "var(--muted)" },
-    margin: { l: 56, r: 10, t: 6, b: 38 },
+    margin: { l: 64, r: 10, t: 6, b: 38 },
     paper_bgcolor: "var(--surface)",
     plot_bgcolor: "var(--surface)",
     hoverlabel: { bgcolor: "var(--surface)", bordercolor: "var(--faint)", font: { color: "var(--ink)" } },
@@ -48,7 +48,6 @@ function layoutOf(own, element) {
       gridcolor: "var(--grid)",
       zeroline: false,
       zerolinecolor: "var(--faint)",
-      ticklabelstandoff: 4,
       exponentformat: "SI",
     },
   }));
