@@ -16,7 +16,7 @@ Read = Annotated[
     list[str] | None,
     typer.Option(
         metavar="KEY=VALUE",
-        help="How to read FILE: sheet, delimiter, decimal, header_row, day_first, missing, default_missing.",
+        help="How to read FILE: sheet, delimiter, decimal, header_row, day_first, missing, default_missing, text.",
     ),
 ]
 
@@ -152,4 +152,5 @@ def _fields(given: list[str] | None, flag: str) -> dict[str, Any]:
 
 def _file_options(given: list[str] | None) -> dict[str, Any]:
     pairs = _pairs(given, "--read")
-    return dict(pairs) | {"missing": [value for key, value in pairs if key == "missing"] or None}
+    lists = {name: [value for key, value in pairs if key == name] or None for name in ("missing", "text")}
+    return dict(pairs) | lists

@@ -27,6 +27,8 @@ class ArrayOrFrame(Protocol):
     def __len__(self) -> int: ...
 
 
+REPEATABLE = ("missing", "text")  # of the file options
+
 Data = str | os.PathLike[str] | Dataset | ArrayOrFrame
 
 
@@ -40,6 +42,7 @@ class FileOptions(TypedDict, total=False):
     day_first: bool | None
     missing: Sequence[str | float] | str | float | None
     default_missing: bool | None
+    text: Sequence[str] | str | None
 
 
 @dataclass(frozen=True)
@@ -97,10 +100,9 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value is not None}
     if "sheet" in given:
         given["sheet"] = str(given["sheet"])
-    if (codes := given.get("missing")) is not None:
-        given["missing"] = [
-            str(code) for code in ([codes] if isinstance(codes, str | int | float) else codes)
-        ]
+    for name in given.keys() & REPEATABLE:
+        values = given[name]
+        given[name] = [str(each) for each in ([values] if isinstance(values, str | int | float) else values)]
     return given
 
 

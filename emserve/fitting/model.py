@@ -73,6 +73,7 @@ class Model:
         """`training` rows keep their labels, and their sequences start afresh."""
         keep = list(dict.fromkeys(keep))
         table.places(keep)
+        table.refuse_strays(keep, self._layout.missing_codes)
         scoring, per_item = self._scoring(table, resume, training), self._family.unit == "item"
         warnings: list[Notice] = []
 
@@ -113,6 +114,7 @@ class Model:
             values = np.where(missing, self._family.impute(self._parameters, rows), rows.values)
             return {"values": values.T, "missing": missing.T}
 
+        table.refuse_strays(table.names, self._layout.missing_codes)  # they would come back as null
         filled = arrays.join([fields for _, fields in self._scoring(table, resume).apply(fill)])
         cells = table.read(table.names)
         columns = dict(zip(table.names, cells.columns, strict=True))

@@ -42,7 +42,8 @@ def describe_stray(name: str, stray: Stray, kind: ColumnType) -> str:
     expected = "a date" if kind == "datetime" else "a finite number"
     detail = (
         f"Column {quoted(name)} has {quoted(stray.value)} in row {stray.row}, which is not {expected}. "
-        f"Correct the cell, or upload the file with missing={stray.value[:60]} if it means missing."
+        f"Correct the cell, or upload the file with missing={stray.value[:60]} if it means missing, "
+        f"or with text={name[:60]} if the column holds categories or names (inline, send them all as strings)."
     )
     if stray.row <= 3:
         detail += " If the row is part of the heading, remove it or set header_row."

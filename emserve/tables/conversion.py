@@ -38,7 +38,7 @@ class Conversion:
         self._is_upload = is_upload
         self.n_rows = 0
         self._survey(limits)
-        self._converters = {place: self._converter(place, name) for place, name in self._names().items()}
+        self._converters = {place: self._converter(place, name) for place, name in self._name_at.items()}
         self._profiles = {place: Profile(c.type, limits.max_levels) for place, c in self._converters.items()}
         self.schema = pa.schema([(converter.name, converter.type) for converter in self._converters.values()])
 
@@ -63,6 +63,8 @@ class Conversion:
         if not self.n_rows:
             raise no_rows()
         self._refuse_unknown_columns()
+        self._name_at = self._names()
+        self._mark_text_columns()
         numeric = [survey for survey in self._surveys if is_numeric(survey.arrow_type())]
         self._decimals = {survey.own_decimal() for survey in numeric} - {None}
 
@@ -81,6 +83,14 @@ class Conversion:
                     "does not have. Write a code alone, or as column:code.",
                     field="missing",
                 )
+
+    def _mark_text_columns(self) -> None:
+        surveys = {name: self._surveys[place] for place, name in self._name_at.items()}
+        for name in self._options.text:
+            if name not in surveys:
+                detail = f"text={name[:80]} names a column that the file does not have. Check its spelling."
+                raise InvalidRequest("unknown_column", detail, field="text")
+            surveys[name].is_text = True
 
     def _names(self) -> dict[int, str]:
         """By position, for the columns that have a name or a value."""

@@ -93,6 +93,8 @@ class Converter:
             )
             way_out = "" if self.survey.codes else " If these are values, upload with default_missing=false."
             yield Notice("missing_values", f"{column}: read as missing: {listed}.{way_out}")
+        if self.survey.is_text:
+            return
         if self.stray:
             detail = describe_stray(self.name, self.stray, "datetime" if is_time(self.type) else "number")
             more = f" The column has {self.n_strays} such cells." if self.n_strays > 1 else ""

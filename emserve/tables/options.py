@@ -25,6 +25,7 @@ class ReadOptions(BaseModel):
         [], max_length=10_000, description="Codes for a missing value: `-99`, or `column:code`."
     )
     default_missing: bool = Field(True, description="Whether `NA`, `null` and the like mean missing.")
+    text: list[str] = Field([], max_length=10_000, description="Columns to read as text, whatever they hold.")
 
     @field_validator("delimiter")
     @classmethod

@@ -52,6 +52,7 @@ class Survey:
     time_type: pa.DataType | None = None
     has_values: bool = False
     has_real_values: bool = False  # numbers or booleans that the format itself marked as such
+    is_text: bool = False  # the upload says so
 
     def add(self, cells: pa.Array, first_row: int, is_mixed: bool) -> pa.Array | None:
         """Returns the cells as numbers if they were plainly that, to save parsing them again."""
@@ -155,6 +156,8 @@ class Survey:
 
     def arrow_type(self) -> pa.DataType:
         counts = self.counts
+        if self.is_text:
+            return pa.string()
         if self.time_type is not None:
             return self.time_type
         if not counts["filled"]:

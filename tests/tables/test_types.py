@@ -70,6 +70,17 @@ def test_a_stray_word_is_reported_with_its_row(upload, word):
     uploaded.table.refuse_strays(["x"], {"x": [word]})
 
 
+def test_a_column_named_in_text_keeps_its_words_and_its_spelling(upload, refusal):
+    content = "kids,code,day,x\n1,1.10,03/04/2025,1\n2,2.5,04/04/2025,2\n4+,-99,,3\n3,NA,,4\n"
+    assert "text=kids" in upload(content, day_first=True).warnings[0].detail
+    uploaded = upload(content, text=["kids", "code", "day"], missing=["-99"])
+    assert uploaded.types == {"kids": "text", "code": "text", "day": "text", "x": "integer"}
+    assert uploaded.columns["kids"].levels == ["1", "2", "3", "4+"]
+    assert uploaded.cells["code"] == ["1.10", "2.5", None, None]
+    assert uploaded.codes == ["missing_values"]
+    assert refusal(content, text=["kid"]).field == "text"
+
+
 def test_a_stray_word_in_the_first_row_is_not_taken_for_the_header(upload):
     assert upload("name,score\nAnn,absent\nBo,3\nCy,4\nDi,5\n").columns["score"].stray.row == 1
     assert upload("a,b\nabsent,1\n2,3\n4,5\n6,7\n").columns["a"].stray.row == 1
