@@ -49,6 +49,7 @@ function layoutOf(own, element) {
       zeroline: false,
       zerolinecolor: "var(--faint)",
       exponentformat: "SI",
+      ticklabelstandoff: 4,
     },
   }));
   const merged = (given) => ({ ...axis, ...given, title: { standoff: 8, font: { size: 12 }, ...given.title } });
