@@ -59,6 +59,8 @@ def penalty(criterion: str, n_parameters: int, n: float) -> float:
 
 def handicap(n_parameters: int, n_values: float) -> float:
     """The criteria hold for large samples. With under five values a parameter, noise beats their penalty."""
+    if n_parameters > n_values:  # such a model can pass through every row, and gain almost without limit
+        return 2.0 * n_parameters * (n_parameters + 1)
     return 2.0 * n_parameters if 5 * n_parameters > n_values else 0.0
 
 

@@ -52,22 +52,22 @@ class Catalog:
         self._roles: dict[str, str] = {}
         self._sample = table.sample(table.names)
 
-    def column(self, name: str, field: str) -> Column:
+    def column(self, name: str, field: str, may_be_empty: bool = False) -> Column:
         try:
             column = self.table.columns[self.table.places([name])[0]]
             self.table.refuse_strays([name] if column.stray else [])
         except InvalidRequest as error:
             raise InvalidRequest(error.code, error.detail, field=field) from None
-        if column.n_missing == self.table.n_rows:
+        if column.n_missing == self.table.n_rows and not may_be_empty:
             raise bad_column(name, "is empty", field)
         return column
 
-    def role(self, name: str, field: str) -> Column:
+    def role(self, name: str, field: str, may_be_empty: bool = False) -> Column:
         """Claim a column for a part, such as "weight_column". No column plays two."""
         if name in self._roles:
             raise bad_column(name, f"is named twice: in {self._roles[name]} and in {field}", f"model.{field}")
         self._roles[name] = field
-        return self.column(name, f"model.{field}")
+        return self.column(name, f"model.{field}", may_be_empty)
 
     def choose(
         self, listed: list[str] | None, objection: Objection, allow_none: bool = False

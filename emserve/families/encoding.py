@@ -26,6 +26,7 @@ _OUTSIDE: dict[str, tuple[Callable[[Array], Array], str]] = {
     "log1p": (lambda x: x <= -1, "a number above -1 for the transform 'log1p'"),
 }
 EXAMPLES = 5
+NO_LABEL = ""  # JSON and Parquet keep an empty string, which names no class
 
 
 def numbers_of(
@@ -67,9 +68,13 @@ def fill_cells(
     if variable.levels is None:
         given = as_numbers(cells, variable.name, missing_codes=missing_codes)
         return pc.coalesce(pa.array(given, mask=np.isnan(given)), filling)
-    filled = pc.coalesce(as_levels(cells, missing_codes=missing_codes), filling)
+    levels = as_levels(cells, missing_codes=missing_codes)
+    if cells.type == pa.string():
+        return pc.if_else(levels.is_null(), filling, cells)
+    filled = pc.coalesce(levels, filling)
     typed = None if pa.types.is_null(cells.type) else cast_or_none(filled, cells.type)
-    return filled if typed is None else typed
+    # A cast can turn one level into another: "007" into 7, "1" into true.
+    return typed if typed is not None and as_levels(typed).equals(filled) else filled
 
 
 class Encoder:
@@ -107,7 +112,7 @@ class Encoder:
 
     def labels_of(self, cells: pa.ChunkedArray) -> Array:
         assert self.layout.label_column is not None
-        return np.nan_to_num(self._codes(cells, self.layout.label_column), nan=-1)
+        return np.nan_to_num(self._codes(cells, self.layout.label_column, [NO_LABEL]), nan=-1)
 
     @cached_property
     def _levels(self) -> dict[str | None, pa.Array]:
@@ -115,8 +120,8 @@ class Encoder:
         levels = [(layout.label_column, layout.classes), *((v.name, v.levels) for v in layout.variables)]
         return {name: pa.array(known, pa.string()) for name, known in levels if known is not None}
 
-    def _codes(self, cells: pa.ChunkedArray, name: str) -> Array:
-        levels = as_levels(cells, missing_codes=self.layout.missing_codes.get(name, ()))
+    def _codes(self, cells: pa.ChunkedArray, name: str, also_missing: Sequence[str] = ()) -> Array:
+        levels = as_levels(cells, missing_codes=[*self.layout.missing_codes.get(name, ()), *also_missing])
         codes = pc.index_in(levels, self._levels[name])
         if codes.null_count > levels.null_count:
             unseen = self._unseen[name]

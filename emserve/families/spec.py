@@ -13,7 +13,7 @@ from emserve.em.selection import Choice
 from emserve.em.slots import bad_init
 from emserve.errors import InvalidRequest
 from emserve.families.catalog import Catalog, bad_column
-from emserve.families.encoding import weights_of
+from emserve.families.encoding import NO_LABEL, weights_of
 from emserve.families.layout import Layout
 from emserve.schemas.base import Body, Count, Names
 
@@ -107,9 +107,13 @@ class Components(ModelSpec):
 
     def resolved(self, catalog: Catalog, layout: Layout, **fields: Any) -> tuple[Self, Layout]:
         """The end of `resolve`: fills in the columns, the size that `init` or labels imply, and `fields`."""
-        size = self.n_components
+        size, implied = self.n_components, self.implied_size(catalog.init)
         if "n_components" not in self.model_fields_set:
-            size = self.implied_size(catalog.init) or len(layout.classes or ()) or size
+            size = implied or len(layout.classes or ()) or size
+        elif implied and (size == "auto" or (isinstance(size, list) and {implied} < set(size))):
+            size = implied
+            detail = f"options.init sets n_components to {size}. To compare other sizes, leave out init."
+            catalog.warn("components_left_out", detail)
         return self.model_copy(update={"columns": layout.names, "n_components": size, **fields}), layout
 
     @property
@@ -150,8 +154,11 @@ class Labelled(ModelSpec):
         known = catalog.init.get("classes") or []
         if not isinstance(known, list) or not all(isinstance(name, str | None) for name in known):
             raise bad_init("classes", "must be a list of strings")
-        column = catalog.role(self.label_column, "label_column")
-        classes = catalog.levels(column, [name for name in known if name is not None])
+        # A refit keeps its classes even if none of the new rows has a label.
+        column = catalog.role(self.label_column, "label_column", may_be_empty=any(known))
+        levels = catalog.levels(column, [name for name in known if name is not None])
+        if not (classes := tuple(name for name in levels if name != NO_LABEL)):
+            raise bad_column(self.label_column, "is empty", "model.label_column")
         return replace(layout, label_column=self.label_column, classes=classes)
 
 

@@ -24,7 +24,7 @@ from emserve.fitting.summary import summarize
 
 _STOPS = {
     "max_iter": Notice(
-        "not_converged", "The run reached max_iter while it was still climbing. Raise options.max_iter."
+        "not_converged", "The run reached max_iter before it met tol. Raise options.max_iter, or options.tol."
     ),
     "pruned": Notice(
         "pruned", "The run was stopped early, as it could no longer win. Fit it alone for its optimum."

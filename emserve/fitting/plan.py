@@ -36,4 +36,5 @@ def build_family(spec: ModelSpec, layout: Layout, fixed: list[str]) -> Family:
     family = spec.build(layout, frozenset())
     if not fixed:
         return family
-    return spec.build(layout, frozenset(slot for name in fixed for slot in family.slots_named(name)))
+    # The names go along with their slots: a diagonal's variances can be held where its covariances cannot.
+    return spec.build(layout, frozenset(fixed).union(*map(family.slots_named, fixed)))

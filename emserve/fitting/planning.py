@@ -74,7 +74,7 @@ def _model_and_init(request: FitRequest, warm_start: Model | None) -> tuple[Mode
             raise bad_model(
                 name,
                 f"model.{name} is {asked[name]!r}, but the fit in init.fit_id has {earlier.get(name)!r}. "
-                "Leave it out, or start without that fit.",
+                "Give that value, or start without that fit.",
             )
     inherited = {name: earlier[name] for name in (*binding, "distributions") if earlier.get(name) is not None}
     given = {name: value for name, value in asked.items() if value is not None}
@@ -97,9 +97,11 @@ def _grid(spec: ModelSpec, layout: Layout, sample: Rows, catalog: Catalog) -> Gr
     most, bound = spec.most_components(sample)
     limits.enforce("max_components", max(asked or [fewest]), "model.n_components", "Ask for fewer")
     if asked and asked[0] < fewest:
-        raise bad_model(
-            "n_components", f"n_components is {asked[0]}, but the label column has {fewest} classes."
+        detail = (
+            f"n_components is {asked[0]}, but the label column has {fewest} classes. Ask for at least as "
+            "many, without an init that has fewer."
         )
+        raise bad_model("n_components", detail)
     furthest = min(MAX_AUTO_COMPONENTS, limits.max_components, spec.most_automatic(layout, sample))
     wanted = asked or range(fewest, max(fewest, furthest) + 1)
     sizes = tuple(k for k in wanted if k <= most)
@@ -163,17 +165,20 @@ def _check_init(spec: ModelSpec, layout: Layout, grid: Grid, options: Options, i
                 detail = "options.init gives every parameter, which is one start. Leave out n_starts."
                 raise InvalidRequest("invalid_init", detail, field="options.n_starts")
             for name in options.fixed:
-                _check_fixed(family, name, given)
+                _check_fixed(family, name, given, init)
 
 
-def _check_fixed(family: Family, name: str, given: dict[str, Any]) -> None:
+def _check_fixed(family: Family, name: str, given: dict[str, Any], init: dict[str, Any]) -> None:
     def refusal(problem: str) -> InvalidRequest:
         return InvalidRequest(
             "invalid_fixed", f"options.fixed names {name!r}, {problem}.", field="options.fixed"
         )
 
     if not (slots := family.slots_named(name)):
-        raise refusal("which is not a parameter that this model can hold")
+        holdable = ", ".join(repr(other) for other in init if family.slots_named(other)) or "none"
+        raise refusal(
+            f"which is not a parameter that this model can hold. Of those in init, it can hold {holdable}"
+        )
     if not is_complete(slots, given):
         raise refusal("but options.init gives it no value")
     held = {slot: given[slot] for slot in slots}

@@ -12,7 +12,7 @@ from emserve.em.data import Rows, Variable
 from emserve.em.emission import Accumulate, Emission
 from emserve.em.normal import kernel
 from emserve.em.normal.structures import Structure, expected_log_density
-from emserve.em.slots import Slot, parse_slot, parse_slots
+from emserve.em.slots import Slot, bad_init, parse_slot, parse_slots
 from emserve.errors import Notice
 
 # A column with a smaller share of its own variance is, to float64, a function of the others.
@@ -187,6 +187,9 @@ class GaussianEmission(Emission):
             if given.get(name) is not None:
                 spreads = parse_slot(name, slot, given[name])
                 if name != self.spread:
+                    if name == "covariances" and name in self.fixed and np.triu(spreads, 1).any():
+                        problem = "is fixed with correlations, which lie outside the model's structure"
+                        raise bad_init(name, f"{problem}. Fix 'variances' instead")
                     spreads = (
                         linalg.diagonal(spreads) if self.structure.diagonal else linalg.from_diagonal(spreads)
                     )
