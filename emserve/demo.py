@@ -9,7 +9,7 @@ def demo_request() -> dict[str, Any]:
     columns, *rows = csv.reader(files("emserve").joinpath("data/faithful.csv").read_text().splitlines())
     start = {
         "weights": [0.5, 0.5],
-        "means": [[2.5, 85], [4.5, 60]],
+        "means": [[2.5, 80], [4.5, 60]],
         "covariances": [[[1, 0], [0, 150]], [[1, 0], [0, 150]]],
     }
     return {

@@ -35,7 +35,7 @@ def accelerated(
         if foreseen := family.foresee(runs.statistics, unflatten(family.slots, runs.current)):
             ahead = unflatten(family.slots, choose(useful, probes, proposal[ready]))
             probes = flatten(family.slots, ahead | arrays.take(foreseen, ready))
-            useful = np.isfinite(probes).all(axis=1)
+            useful = np.asarray(np.isfinite(probes).all(axis=1))
         point[ready[useful]] = probes[useful]
         phase[ready[useful]] = PROBE
         slowness[ready] = np.fmin(np.fmax(wanted, 0.8 * slowness[ready]), MAX_SLOWNESS)

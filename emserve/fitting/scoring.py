@@ -72,9 +72,7 @@ class Scoring:
             absent.append(layout.time_column)
             layout = replace(layout, time_column=None)
         if absent and several:
-            detail = (
-                f"The data has no {' or '.join(map(quoted, absent))}, so its rows are taken as they come."
-            )
+            detail = f"The data has no {' or '.join(quoted(str(name)) for name in absent)}, so its rows are taken as they come."
             self._notices.append(Notice("file_order", detail))
         return layout
 

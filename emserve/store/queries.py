@@ -11,7 +11,7 @@ from emserve.store.database import reading
 from emserve.store.scheduling import QueueState, live_workers, queue_state
 from emserve.store.schema import aliases, candidates, datasets, fit_details, fits, iterations, runs, snapshots
 
-Rows = Sequence[Row[Any]]
+Rows = Sequence[Row]
 
 
 def owned(table: Table) -> ColumnElement[bool]:
