@@ -106,7 +106,8 @@ def advance(family: Family, rules: Rules, runs: Runs, sums: Sums) -> tuple[Runs,
             upcoming = steered(family, runs, upcoming, accepted, rules.tol * sums["size"])
     stop = np.where(iteration >= rules.max_iter, MAX_ITER, GOING)
     if rules.tol > 0:
-        stop[upcoming.calm >= CALM_ITERATIONS] = CONVERGED
+        # The slower the run, the more cycles can pass before a leap shows what is left.
+        stop[upcoming.calm >= CALM_ITERATIONS + 2 * np.floor(np.log2(upcoming.slowness))] = CONVERGED
     upcoming = replace(upcoming, stop=stop)
     failed = ~accepted & (phase <= STEP)
     if failed.any():

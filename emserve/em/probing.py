@@ -38,7 +38,7 @@ def accelerated(
             useful = np.asarray(np.isfinite(probes).all(axis=1))
         point[ready[useful]] = probes[useful]
         phase[ready[useful]] = PROBE
-        slowness[ready] = np.fmin(np.fmax(wanted, 0.8 * slowness[ready]), MAX_SLOWNESS)
+        slowness[ready] = np.fmin(np.fmax(wanted, 0.95 * slowness[ready]), MAX_SLOWNESS)
         # Twice the leap now tried: a success may go further, and a refusal falls to a quarter of it.
         grown = np.where(wanted >= reach[ready], 2 * reach[ready], reach[ready])
         reach[ready] = np.minimum(grown, MAX_SLOWNESS)

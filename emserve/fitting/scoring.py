@@ -72,7 +72,8 @@ class Scoring:
             absent.append(layout.time_column)
             layout = replace(layout, time_column=None)
         if absent and several:
-            detail = f"The data has no {' or '.join(quoted(str(name)) for name in absent)}, so its rows are taken as they come."
+            lacking = " or ".join(quoted(str(name)) for name in absent)
+            detail = f"The data has no {lacking}, so its rows are taken as they come."
             self._notices.append(Notice("file_order", detail))
         return layout
 

@@ -61,13 +61,13 @@ def test_acceleration_reaches_the_optimum_in_far_fewer_passes():
 
 
 @pytest.mark.parametrize("accelerate", [True, False])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))
 def test_tol_bounds_the_gain_still_to_come(accelerate, seed):
     x, model = overlapping(2000, seed), {"n_components": 3, "covariance": "tied"}
     stopped = engine.fit(x, model, n_starts=1, accelerate=accelerate, tol=1e-6, max_iter=9000)
     limit = engine.fit(x, model, init={"parameters": stopped.parameters}, tol=1e-13)
     assert stopped.result["converged"]
-    assert limit.log_likelihood - stopped.log_likelihood < 2 * 1e-6 * 2000
+    assert limit.log_likelihood - stopped.log_likelihood < 1e-6 * 2000
 
 
 def test_max_iter_ends_a_fit_with_a_warning():
