@@ -5,7 +5,7 @@ import numpy as np
 from emserve.em.exploration import Effort
 from emserve.em.family import Family
 
-MAX_SAMPLE_ROWS = 20_000
+MIN_SAMPLE_ROWS, MAX_SAMPLE_ROWS = 5_000, 20_000
 PASSES_PER_START = 30  # on average, with halving
 BUDGET = 1.2e9  # nanoseconds for the first generation
 PASSES_OF_WHOLE_DATA = 15  # the least that screening may cost, as large data will cost more anyway
@@ -14,7 +14,7 @@ LIGHT_SHARE = 8
 
 def sample_rows(family: Family, n_rows: int) -> int:
     """Screening wants enough rows to tell optima apart, and no more."""
-    wanted = int(np.clip(max(n_rows / 40, 10 * family.n_parameters), 5_000, MAX_SAMPLE_ROWS))
+    wanted = int(np.clip(max(n_rows / 40, 10 * family.n_parameters), MIN_SAMPLE_ROWS, MAX_SAMPLE_ROWS))
     return n_rows if n_rows <= min(2 * wanted, MAX_SAMPLE_ROWS) else wanted
 
 

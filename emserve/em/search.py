@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from emserve.em import loop, runs
-from emserve.em.arrays import Array, Sums
+from emserve.em.arrays import Array, Sums, choose
 from emserve.em.description import density_edges
 from emserve.em.exploration import Exploration, Explorer, count_at_best
 from emserve.em.heaps import Heap, find_heap
@@ -19,6 +19,7 @@ from emserve.em.slots import flatten, permute, unflatten
 # A run is given up when this many more stretches of passes, each as good as its last, would still not win.
 PATIENCE = 10
 STRETCH = 9
+WILD_GAIN = 100  # per row, in a first step: the start was made from a sample unlike the data
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,12 @@ class Searcher:
             return replace(search, exploration=exploration), None
         assert search.going is not None
         batch, steps = loop.advance(self.explorer.family, self.explorer.rules, search.going, sums)
+        if not (self.sample_is_whole or self.explorer.given) and batch.passes[0] == 1:
+            # So poor a start leaves its entropy to rounding, which would break the bound. Its M-step is θ_0.
+            gain = batch.fallback_terms.sum(axis=1) - batch.log_likelihood
+            if (wild := gain > WILD_GAIN * sums["size"]).any():
+                points = choose(wild, batch.fallback, batch.origin)
+                return replace(search, going=runs.begin(points, batch.number)), None
         if search.hurried:
             batch = batch.stopped(runs.MAX_SECONDS)
         elif self._prunes and batch.passes[0] % STRETCH == 0:

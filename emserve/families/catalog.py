@@ -1,19 +1,22 @@
 """A table's columns as a family may use them: which to take, and what the mathematics must know of each."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from emserve.em.arrays import Array
 from emserve.em.data import Domain, Transform, Variable
 from emserve.errors import InvalidRequest, Notice
-from emserve.families.encoding import numbers_of
+from emserve.families.encoding import numbers_of, weights_of
 from emserve.limits import Limits
+from emserve.tables.cells import as_levels
 from emserve.tables.columns import Column, quoted
-from emserve.tables.table import Table
+from emserve.tables.table import SAMPLE_ROWS, Table
 
 NUMERIC = ("number", "integer")
 STRONG_SKEW = 2.0
@@ -51,6 +54,7 @@ class Catalog:
         self.notices: list[Notice] = []
         self._roles: dict[str, str] = {}
         self._sample = table.sample(table.names)
+        self._weights: str | None = None  # the weight column, if it leaves rows out
 
     def column(self, name: str, field: str, may_be_empty: bool = False) -> Column:
         try:
@@ -68,6 +72,11 @@ class Catalog:
             raise bad_column(name, f"is named twice: in {self._roles[name]} and in {field}", f"model.{field}")
         self._roles[name] = field
         return self.column(name, f"model.{field}", may_be_empty)
+
+    def leave_out_weightless(self, name: str) -> None:
+        """Rows of weight 0 are not in the data, so they must set no column's centre, scale or levels."""
+        self._weights = name
+        self._sample = self._sample.filter(weights_of(self._sample[name], name, 0) > 0)
 
     def choose(
         self, listed: list[str] | None, objection: Objection, allow_none: bool = False
@@ -130,7 +139,8 @@ class Catalog:
         if _is_constant(column) and domain not in ("count", "binary"):
             raise bad_column(column.name, "is constant, so its variance would be 0. Leave it out")
         cells = self.sample_of(variable, column)
-        if len(cells) < 2 or cells.min() == cells.max():  # a rare column, which the sample all but misses
+        cells = np.concatenate([cells, self._missed_values(variable, column, np.unique(cells))])
+        if len(cells) < 2 or cells.min() == cells.max():  # no two rows with weight differ
             ends = numbers_of(np.array([column.minimum, column.maximum]), replace(variable, domain="real"))
             cells = np.concatenate([cells, ends])
         with np.errstate(over="ignore", invalid="ignore", under="ignore"):
@@ -144,6 +154,23 @@ class Catalog:
         """The sample's observed cells, as the family would see them."""
         cells = numbers_of(self._sample[column.name], variable, column.missing_codes)
         return cells[~np.isnan(cells)]
+
+    def _missed_values(self, variable: Variable, column: Column, seen: Array) -> Array:
+        """More values of a column that the sample all but misses, lest a few set its step and so its floor."""
+        missed = np.empty(0)
+        is_settled = len(seen) >= min(column.n_distinct or FEW_VALUES, FEW_VALUES)
+        if is_settled or self.table.n_rows <= SAMPLE_ROWS or (column.type == "integer" and _step(seen) == 1):
+            return missed
+        for cells in self._cells_with_weight(column.name):
+            values = numbers_of(cells, variable, column.missing_codes)
+            missed = np.union1d(missed, np.setdiff1d(values[~np.isnan(values)], seen))
+            if len(missed) >= FEW_VALUES:
+                break
+        return missed
+
+    def _cells_with_weight(self, name: str) -> Iterator[pa.ChunkedArray]:
+        for batch in self.table.batches([name, self._weights] if self._weights else [name]):
+            yield batch[0].filter(weights_of(batch[1], self._weights, 0) > 0) if self._weights else batch[0]
 
     def _check_cells(self, variable: Variable, column: Column) -> None:
         first_row = 0
@@ -183,7 +210,18 @@ class Catalog:
                 "max_levels", column.n_distinct or self.table.n_rows, "Its number of values", way_out
             )
             raise bad_column(column.name, "holds measurements, not categories")
-        return tuple(dict.fromkeys([*known, *column.levels]))
+        return tuple(dict.fromkeys([*known, *self._weighted(column.name, column.levels)]))
+
+    def _weighted(self, name: str, levels: list[str]) -> list[str]:
+        """The levels that occur in a row with weight; all of them if none does."""
+        if self._weights is None:
+            return levels
+        found: set[str] = set()
+        for cells in self._cells_with_weight(name):
+            found.update(pc.unique(as_levels(cells)).to_pylist())
+            if found.issuperset(levels):
+                break
+        return [level for level in levels if level in found] or levels
 
     def categorical(self, column: Column, known: Sequence[str] = ()) -> Variable:
         return Variable(column.name, levels=self.levels(column, known))

@@ -74,7 +74,7 @@ def _survey(catalog: Catalog, layout: Layout, design: Design) -> _Survey:
             incomplete = np.isnan(rows.values).any(axis=0)
             x = design.matrix(rows.values[:-1, ~incomplete & (rows.weights > 0)])
             gram += x @ x.T
-            n_incomplete += int(incomplete.sum())
+            n_incomplete += int((incomplete & (rows.weights > 0)).sum())
         first += batch.num_rows
     return _Survey(gram, n_incomplete)
 

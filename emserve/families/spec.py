@@ -77,7 +77,7 @@ class ModelSpec(Body):
     def claim_roles(self, catalog: Catalog) -> Layout:
         """A layout with the columns that have a role, and no variables yet. Mixins extend this."""
         if self.weight_column is not None:
-            catalog.role(self.weight_column, "weight_column")
+            column = catalog.role(self.weight_column, "weight_column")
             total, first_row = 0.0, 0
             for batch in catalog.table.batches([self.weight_column]):
                 total += weights_of(batch[0], self.weight_column, first_row).sum()
@@ -87,6 +87,8 @@ class ModelSpec(Body):
                     f"sums to {total:g}, but its weights count rows. Scale survey weights to a mean of 1"
                 )
                 raise bad_column(self.weight_column, problem, "model.weight_column")
+            if not column.minimum:
+                catalog.leave_out_weightless(self.weight_column)
         return Layout((), weight_column=self.weight_column)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from emserve.em.arrays import Array
 from emserve.em.data import Rows
+from emserve.em.effort import MIN_SAMPLE_ROWS
 from emserve.families.encoding import Encoder
 from emserve.families.layout import Layout
 from emserve.fitting.grouping import GroupedSource
@@ -20,6 +21,8 @@ from emserve.tables.table import Table
 
 CACHE_BYTES = 16 * 2**30
 EXAMPLES_PER_CLASS = 10
+EXAMPLES_PER_COLUMN = 30
+MAX_RARE_EXAMPLES = 2_000
 
 
 def open_source(
@@ -93,7 +96,7 @@ class RowSource(Source):
         rows = self._sample
         if n_rows >= self.n_rows:
             return rows
-        pieces = [rows.select(spread_over(len(rows), n_rows)), *self._labelled_examples]
+        pieces = [rows.select(spread_over(len(rows), n_rows)), *self._labelled_examples, *self._rare_examples]
         layers = np.empty((self.n_layers, sum(map(len, pieces))))
         for piece, stop in zip(pieces, accumulate(map(len, pieces)), strict=True):
             self.stack(piece, layers[:, stop - len(piece) : stop])
@@ -113,6 +116,32 @@ class RowSource(Source):
             wanted -= [len(rows) for rows in chosen]
             if len(rows := np.concatenate(chosen)):
                 examples.append(self.encoder.encode(self._table.read(self._names, start, stop).take(rows)))
+            if not wanted.any():
+                break
+        return examples
+
+    @cached_property
+    def _rare_examples(self) -> list[Rows]:
+        """Rows that vary in the numeric columns that a sample finds all but constant, empty or weightless."""
+        sample = self._sample.select(spread_over(len(self._sample), MIN_SAMPLE_ROWS))
+        usual, has_weight = {}, sample.weights > 0
+        for place, variable in enumerate(self.encoder.layout.variables):
+            cells = sample.values[place, has_weight & ~np.isnan(sample.values[place])]
+            middle = np.median(cells) if len(cells) >= EXAMPLES_PER_COLUMN else np.inf
+            if variable.levels is None and (cells != middle).sum() < EXAMPLES_PER_COLUMN:
+                usual[place] = middle
+        if not usual:
+            return []
+        examples = []
+        wanted = np.full(len(usual), np.clip(MAX_RARE_EXAMPLES // len(usual), 1, EXAMPLES_PER_COLUMN))
+        for start in range(0, self.n_rows, self._chunk_rows):
+            rows = self.encoder.encode(self._table.read(self._names, start, start + self._chunk_rows), start)
+            chosen = [
+                np.flatnonzero((abs(rows.values[place] - middle) > 0) & (rows.weights > 0))[:count]
+                for (place, middle), count in zip(usual.items(), wanted, strict=True)
+            ]
+            wanted -= [len(found) for found in chosen]
+            examples.append(rows.select(np.unique(np.concatenate(chosen))))
             if not wanted.any():
                 break
         return examples

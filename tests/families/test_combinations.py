@@ -67,3 +67,36 @@ def test_a_stray_word_never_comes_back_as_null(fitted, tmp_path):
     for use in (lambda table: fitted.predict(table, keep=["key"]), fitted.model.impute):
         with pytest.raises(InvalidRequest, match=r"'A3' in row 3.*text=key"):
             use(engine.table_of(path))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"family": "factor_analysis", "columns": ["x0", "x1", "x2"]},
+        {"family": "latent_class", "columns": ["x0", "kind"]},
+        {"family": "regression_mixture", "columns": ["x0"], "response_column": "x1"},
+    ],
+    ids=lambda model: model["family"],
+)
+def test_a_row_of_weight_zero_sets_no_scale_and_no_level(model):
+    data = with_labels(["a", "b"] * 20) | {"x2": np.random.default_rng(1).normal(X[:, 0]), "w": np.ones(40)}
+    extra = {"x0": 1e12, "x1": 0, "x2": 0, "kind": "z", "w": 0}
+    model = {**model, "n_components": 1, "weight_column": "w"}
+    plain = engine.fit(data, model, n_starts=1)
+    padded = engine.fit({name: [*cells, extra[name]] for name, cells in data.items()}, model, n_starts=1)
+    assert padded.result["bic"] == pytest.approx(plain.result["bic"])
+
+
+@pytest.mark.parametrize("rare", ["weights", "cells", "values", "residuals"])
+def test_rows_that_a_sample_misses_still_give_the_exact_fit(rare):
+    rng, rows = np.random.default_rng(0), [7, 100, 33_333, 50_000, 60_000]
+    x, weights = rng.normal(size=(2, 70_000)).round(4), np.full(70_000, float(rare != "weights"))
+    weights[rows] = 1
+    x[1] = {"weights": x[1], "cells": np.nan, "values": 0, "residuals": 2 * x[0]}[rare]
+    x[1, rows] = [1.51, -2.5, 3.25, 4.52, 9.75]
+    columns = ["b"] if rare == "cells" else ["a", "b"]
+    model = {"n_components": 1, "columns": columns, "weight_column": "w"}
+    found = engine.fit({"a": x[0], "b": x[1], "w": weights}, model, n_starts=1)
+    used = x[-len(columns) :, (weights > 0) & ~np.isnan(x[1])]
+    assert found.result["converged"]
+    assert found.parameters["variances"][0] == pytest.approx(used.var(axis=1), rel=1e-6)

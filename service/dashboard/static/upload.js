@@ -12,7 +12,7 @@ export function setUpUpload() {
   function send() {
     const query = new URLSearchParams({ name: file.name });
     for (const [name, value] of new FormData(form)) {
-      const values = name === "missing" ? value.split(",") : [value];
+      const values = ["missing", "text"].includes(name) ? value.split(",") : [value];
       for (const each of values) if (each.trim()) query.append(name, each.trim());
     }
     const request = new XMLHttpRequest();
