@@ -81,7 +81,8 @@ class Searcher:
             return replace(search, exploration=exploration), None
         assert search.going is not None
         batch, steps = loop.advance(self.explorer.family, self.explorer.rules, search.going, sums)
-        if not (self.sample_is_whole or self.explorer.given) and batch.passes[0] == 1:
+        may_restart = not (self.sample_is_whole or self.explorer.given or self.explorer.family.lagged)
+        if may_restart and batch.passes[0] == 1:
             # So poor a start leaves its entropy to rounding, which would break the bound. Its M-step is θ_0.
             gain = batch.fallback_terms.sum(axis=1) - batch.log_likelihood
             if (wild := gain > WILD_GAIN * sums["size"]).any():
