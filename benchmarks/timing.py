@@ -56,5 +56,5 @@ def our_iteration(stack, data, model, start, few=5, many=45, **options):
 
 def compare(measure, ours, theirs, target):
     """Report how many times faster we are."""
-    figure = f"{theirs / ours:.1f}× ({ours * 1e3:.3g} / {theirs * 1e3:.3g} ms)"
+    figure = f"{theirs / ours:.1f}× ({ours * 1e3:,.1f} / {theirs * 1e3:,.1f} ms)"
     report(measure, figure, f"{target}×", theirs / ours >= target)

@@ -23,6 +23,7 @@ class Variable:
     mean: float = 0.0  # of the cells as the family sees them
     scale: float = 1.0  # their standard deviation
     step: float = 0.0  # in which they were recorded
+    missing_share: float = 0.0
 
     @property
     def floor(self) -> float:

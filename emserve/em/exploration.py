@@ -101,7 +101,7 @@ class Explorer:
             live.fallback_terms.sum(axis=1) - live.log_likelihood
         )
         sound = runs.soundness(self.family, live)
-        ranked = runs.ranking(replace(live, log_likelihood=promise), sound)
+        ranked = runs.ranking(live.changed(log_likelihood=promise), sound)
         return np.isin(np.arange(len(live)), ranked[live.stop[ranked] == runs.GOING][:count])
 
     def retire(self, state: Exploration, ended: Runs) -> Exploration:

@@ -5,7 +5,7 @@ A pass at θ gives ℓ(θ) and the posterior's statistics, hence H = ℓ(θ) −
 The iteration is complete, and its bound is checked, when the following pass gives ℓ(θ⁺).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -65,20 +65,21 @@ def advance(family: Family, rules: Rules, runs: Runs, sums: Sums) -> tuple[Runs,
     bounded = (elbo >= runs.log_likelihood - slack) & (elbo <= log_likelihood + 9 * slack)
     accepted = np.isfinite(log_likelihood) & ((phase == START) | (bounded & ~probing))
     iteration = runs.iteration + (accepted & (phase != START))
+    all_accepted = accepted.all()
+    taken = slice(None) if all_accepted else accepted
     steps = Steps(
-        runs.number[accepted],
-        iteration[accepted],
-        phase[accepted] == LEAP,
-        terms[accepted],
-        log_likelihood[accepted],
-        runs.point[accepted],
+        runs.number[taken],
+        iteration[taken],
+        phase[taken] == LEAP,
+        terms[taken],
+        log_likelihood[taken],
+        runs.point[taken],
     )
 
     kept = statistics
-    if runs.statistics and not accepted.all():
+    if runs.statistics and not all_accepted:
         kept = {name: choose(accepted, value, runs.statistics[name]) for name, value in statistics.items()}
-    moved = replace(
-        runs,
+    moved = runs.changed(
         current=choose(accepted, runs.point, runs.current),
         statistics=kept,
         initial_log_likelihood=np.where(phase == START, log_likelihood, runs.initial_log_likelihood),
@@ -88,12 +89,11 @@ def advance(family: Family, rules: Rules, runs: Runs, sums: Sums) -> tuple[Runs,
         passes=runs.passes + 1,
         fallback=choose(accepted, proposal, runs.fallback),
         fallback_terms=choose(accepted, proposal_terms, runs.fallback_terms),
-        **_convergence(runs, accepted, log_likelihood, rules.tol * sums["size"]),
+        **(_convergence(runs, accepted, log_likelihood, rules.tol * sums["size"]) if rules.tol else {}),
     )
 
     # By default the next point is the plain M-step from θ_t: also after a probe or a leap that failed.
-    upcoming = replace(
-        moved,
+    upcoming = moved.changed(
         point=moved.fallback,
         phase=np.full(len(runs), STEP),
         source=moved.current,
@@ -108,9 +108,8 @@ def advance(family: Family, rules: Rules, runs: Runs, sums: Sums) -> tuple[Runs,
     if rules.tol > 0:
         # The slower the run, the more cycles can pass before a leap shows what is left.
         stop[upcoming.calm >= CALM_ITERATIONS + 2 * np.floor(np.log2(upcoming.slowness))] = CONVERGED
-    upcoming = replace(upcoming, stop=stop)
-    failed = ~accepted & (phase <= STEP)
-    if failed.any():
+    upcoming = upcoming.changed(stop=stop)
+    if not all_accepted and (failed := ~accepted & (phase <= STEP)).any():
         upcoming = _after_failure(family, runs, upcoming, failed, statistics)
     return upcoming, steps
 
@@ -137,8 +136,7 @@ def _after_failure(family: Family, before: Runs, runs: Runs, failed: Array, stat
     retry = failed & family.lagged & (before.phase == STEP) & (before.halvings < MAX_HALVINGS)
     collapsed = ~np.isfinite(statistics["log_likelihood"] + before.terms.sum(axis=1))
     collapsed |= family.degenerate(statistics, unflatten(family.slots, before.point))
-    return replace(
-        runs,
+    return runs.changed(
         stop=np.where(failed & ~retry, np.where(collapsed, DEGENERATE, BOUND_VIOLATED), runs.stop),
         point=choose(retry, (before.current + before.point) / 2, runs.point),
         halvings=np.where(retry, before.halvings + 1, 0),

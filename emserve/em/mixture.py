@@ -31,7 +31,8 @@ def normalize(scores: Array, allowed: Array | None = None) -> tuple[Array, Array
         np.copyto(scores, -np.inf, where=~allowed)
     peak = scores.max(axis=1)
     scores -= peak[:, None]
-    np.maximum(scores, LOG_TINY, out=scores)
+    if not scores.min() >= LOG_TINY:  # several times cheaper than clipping
+        np.maximum(scores, LOG_TINY, out=scores)
     np.exp(scores, out=scores)
     if allowed is not None:
         scores *= allowed

@@ -1,7 +1,5 @@
 """When an accelerated run probes ahead, and the guard that decides whether it leaps there."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from emserve.em import arrays, quasi_newton
@@ -42,8 +40,7 @@ def accelerated(
         # Twice the leap now tried: a success may go further, and a refusal falls to a quarter of it.
         grown = np.where(wanted >= reach[ready], 2 * reach[ready], reach[ready])
         reach[ready] = np.minimum(grown, MAX_SLOWNESS)
-    return replace(
-        runs,
+    return runs.changed(
         point=point,
         phase=phase,
         source=choose(leaping, before.point, runs.source),
@@ -60,15 +57,14 @@ def steered(family: Family, before: Runs, runs: Runs, accepted: Array, wanted: A
     refused = (before.phase >= PROBE) & ~accepted & (runs.phase == STEP)
     reach = np.where(before.phase == START, 0.5, np.where(refused, before.reach / 4, before.reach))
     if not accepted.any():
-        return replace(runs, history=history, reach=reach)
+        return runs.changed(history=history, reach=reach)
     course = quasi_newton.steer(
         family.terrain, family.slots, family.fixed, runs.statistics, runs.current, history, reach,
         leapt=before.phase == LEAP,
     )  # fmt: skip
     probing = accepted & (runs.iteration > 1) & (course.promise > 0) & np.isfinite(course.probes).all(axis=1)
     restless = accepted & (course.promise > np.maximum(wanted, 4e-15 * abs(runs.log_likelihood)))
-    return replace(
-        runs,
+    return runs.changed(
         point=choose(probing, course.probes, runs.point),
         phase=np.where(probing, PROBE, runs.phase),
         history=choose(accepted, course.history, history),

@@ -1,7 +1,8 @@
 """The state of a batch of EM runs, which can be saved between any two passes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 
@@ -52,8 +53,14 @@ class Runs:
         taken = {name: getattr(self, name)[runs] for name in _ARRAY_FIELDS}
         return Runs(statistics=arrays.take(self.statistics, runs), **taken)
 
+    def changed(self, **changes: Any) -> "Runs":
+        """`dataclasses.replace` at a tenth of its cost, which shows on small data."""
+        runs = object.__new__(Runs)
+        vars(runs).update(vars(self), **changes)
+        return runs
+
     def stopped(self, reason: int) -> "Runs":
-        return replace(self, stop=np.where(self.stop == GOING, reason, self.stop))
+        return self.changed(stop=np.where(self.stop == GOING, reason, self.stop))
 
 
 _ARRAY_FIELDS = [field.name for field in fields(Runs) if field.name != "statistics"]

@@ -130,7 +130,7 @@ class Searcher:
         marks = search.marks.copy()
         marks[places] = batch.log_likelihood
         stop = np.where(hopeless & (batch.stop == runs.GOING), runs.PRUNED, batch.stop)
-        return replace(search, marks=marks), replace(batch, stop=stop)
+        return replace(search, marks=marks), batch.changed(stop=stop)
 
     def _sort_out(self, search: Search, batch: Runs) -> Search:
         going = batch.stop == runs.GOING

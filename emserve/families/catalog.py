@@ -148,7 +148,8 @@ class Catalog:
         if not (SCALES[0] < scale < SCALES[1] or _is_constant(column)):
             raise bad_column(column.name, "has values too large or too small to square. Change its units")
         centre = mean if centred else 0.0
-        return replace(variable, centre=centre, mean=mean - centre, scale=scale or 1.0, step=_step(cells))
+        variable = replace(variable, step=_step(cells), missing_share=column.n_missing / self.table.n_rows)
+        return replace(variable, centre=centre, mean=mean - centre, scale=scale or 1.0)
 
     def sample_of(self, variable: Variable, column: Column) -> Array:
         """The sample's observed cells, as the family would see them."""

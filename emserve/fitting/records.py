@@ -30,13 +30,16 @@ class Records:
 
     def add_steps(self, steps: Steps, header: bytes, seconds: float) -> None:
         columns = (steps.number, steps.iteration, steps.accelerated, steps.terms, steps.log_likelihood)
-        for run, iteration, accelerated, (q, entropy), log_likelihood, parameters in zip(
-            *(column.tolist() for column in columns), steps.parameters, strict=True
+        n_numbers, points = steps.parameters.shape[1], steps.parameters.tobytes()
+        strides = {
+            iteration: snapshot_stride(iteration, n_numbers) for iteration in set(steps.iteration.tolist())
+        }
+        for place, (run, iteration, accelerated, (q, entropy), log_likelihood) in enumerate(
+            zip(*(column.tolist() for column in columns), strict=True)
         ):
-            if iteration % snapshot_stride(iteration, len(parameters)) == 0:
-                self.snapshots.append(
-                    {"run": run, "iteration": iteration, "parameters": header + parameters.tobytes()}
-                )
+            if iteration % strides[iteration] == 0:
+                parameters = header + points[8 * n_numbers * place : 8 * n_numbers * (place + 1)]
+                self.snapshots.append({"run": run, "iteration": iteration, "parameters": parameters})
             if iteration > 0:
                 self.iterations.append(
                     {

@@ -4,6 +4,7 @@ With α_t the forward message and v_t = b_t β_t the backward one, on any scales
     γ_t(i) ∝ α_t(i) (A v_(t+1))_i        ξ_t(i, j) ∝ α_t(i) A_ij v_(t+1)(j)
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -18,6 +19,8 @@ from emserve.em.mixture import LOG_TINY
 from emserve.em.normal.forms import weigh_rows
 from emserve.em.summation import add_sums, spread
 
+# A sweep is thousands of short calls: two at once would spend their time handing the GIL back and forth.
+_SWEEPING = threading.Lock()
 NEGLIGIBLE = 1e-14  # a share of the posterior that paths through floored transitions may take
 
 
@@ -40,7 +43,8 @@ def chain_sums(
 ) -> tuple[Sums, Array]:
     """The E-step's sums, and [S] whether they are inexact. `tally` takes a chunk's number and its weighted γ."""
     lanes, transitions, back = chain.lanes, algebra.transitions, algebra.reversed()
-    forward, backward = pass_messages(algebra, densities, lanes)
+    with _SWEEPING:
+        forward, backward = pass_messages(algebra, densities, lanes)
     pairs_of = _scaled_pairs if isinstance(algebra, Scaled) else _logarithmic_pairs
 
     def chunk_sums(number: int) -> Sums:

@@ -45,6 +45,10 @@ class GaussianEmission(Emission):
         centred = not structure.diagonal and kernel.has_too_many_features(k, d)
         self.row_width = k * d if centred else features
         self.row_cost = k * d * (2 + d / 12) if centred else features * (0.7 + k / 8)
+        if not structure.diagonal and (holes := sum(variable.missing_share for variable in variables)):
+            self.row_cost += 20 * k * holes * (1 + holes)
+            # Missing cells add hundreds of short calls to a block, which hold the GIL: larger blocks dilute them.
+            self.row_width /= 2.5
         self.step_cost = 2_000 + k * (20 * d if structure.diagonal else 2_000 + 60 * d**2 + d**3)
         if structure.code in ("EVE", "VVE"):
             self.step_cost += k * d * (1_000 + d**3 / 4)

@@ -31,12 +31,12 @@ class Normals:
 
 
 @cache
-def _pairs(d: int) -> tuple[Array, Array, Array]:
-    """Rows and columns of the upper triangle, and [d, d] each entry's place in it."""
+def _pairs(d: int) -> tuple[Array, Array, Array, Array]:
+    """The upper triangle's rows and columns, [d, d] each entry's place in it, and its factor in −xᵀPx / 2."""
     rows, columns = np.triu_indices(d)
     places = np.empty((d, d), dtype=int)
     places[rows, columns] = places[columns, rows] = np.arange(len(rows))
-    return rows, columns, places
+    return rows, columns, places, np.where(rows == columns, -0.5, -1.0)
 
 
 def full_normals(
@@ -47,10 +47,10 @@ def full_normals(
     log_normalizers = -(d * LOG_2PI + log_dets) / 2
     coefficients = None
     if not centred:
-        rows, columns, _ = _pairs(d)
+        rows, columns, _, factors = _pairs(d)
         linear = np.matvec(precisions, means)
-        constant = log_weights + log_normalizers - (linear * means).sum(axis=-1) / 2
-        quadratic = precisions[..., rows, columns] * np.where(rows == columns, -0.5, -1.0)
+        constant = log_weights + log_normalizers - np.vecdot(linear, means) / 2
+        quadratic = precisions[..., rows, columns] * factors
         coefficients = np.concatenate([constant[..., None], linear, quadratic], axis=-1)
     return Normals(centred, means, precisions, whitening, log_normalizers, log_weights, coefficients)
 

@@ -48,7 +48,8 @@ def prepare(means: Array, spreads: Array, log_weights: Array) -> Prepared:
             for starts, form in _by_form(centred)
         ]
     whitening, log_dets = linalg.whitening(spreads)
-    cancellation = (np.matvec(abs(whitening), abs(means)) ** 2).sum(axis=-1).max(axis=-1)
+    reach = np.matvec(abs(whitening), abs(means))
+    cancellation = np.vecdot(reach, reach).max(axis=-1)
     centred = ~(cancellation <= MAX_CANCELLATION) | has_too_many_features(*means.shape[1:])
     return [
         (
@@ -60,7 +61,7 @@ def prepare(means: Array, spreads: Array, log_weights: Array) -> Prepared:
 
 
 def _by_form(centred: Array) -> list[tuple[Array | slice, bool]]:
-    if centred.all() or not centred.any():
+    if np.count_nonzero(centred) in (0, len(centred)):
         return [(slice(None), bool(centred[0]))]
     return [(np.flatnonzero(centred), True), (np.flatnonzero(~centred), False)]
 

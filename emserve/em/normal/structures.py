@@ -26,8 +26,8 @@ def expected_log_density(counts: Array, scatters: Array, spreads: Array) -> Arra
     if spreads.ndim == 3:
         return -(counts * (LOG_2PI + np.log(spreads)) + scatters / spreads).sum(axis=(1, 2)) / 2
     whitening, log_dets = linalg.whitening(spreads)
-    traces = ((whitening @ scatters) * whitening).sum(axis=(-2, -1))
-    return -(counts * (spreads.shape[-1] * LOG_2PI + log_dets) + traces).sum(axis=1) / 2
+    traces = np.vecdot((whitening @ scatters).reshape(len(counts), -1), whitening.reshape(len(counts), -1))
+    return (np.vecdot(counts, spreads.shape[-1] * LOG_2PI + log_dets) + traces) / -2
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ class Structure:
         held_up = np.asarray(
             ~(spreads > floor).all(axis=-1) if self.diagonal else linalg.below_floor(spreads, floor)
         )
-        if len(starts := np.flatnonzero(held_up.any(axis=1))):
+        if held_up.any():
+            starts = held_up.any(axis=1)
             spreads[starts] = self._on_floor(counts[starts], scatters[starts], previous[starts], floor)
         return spreads, held_up
 
