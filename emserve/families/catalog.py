@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from math import isclose, sqrt
 from typing import Any
 
 import numpy as np
@@ -110,7 +111,7 @@ class Catalog:
             return "it is empty"
         if _is_constant(column):
             return "it is constant"
-        if column.is_row_number:
+        if column.is_row_number or _counts_rows(column, n_rows):
             return "it is a row number"
         if column.type != "number" and _IDENTIFIER.search(column.name):
             return "it is an identifier"
@@ -226,6 +227,17 @@ class Catalog:
 
     def categorical(self, column: Column, known: Sequence[str] = ()) -> Variable:
         return Variable(column.name, levels=self.levels(column, known))
+
+
+def _counts_rows(column: Column, n_rows: int) -> bool:
+    """Whether it holds each of n consecutive whole numbers once, as years and serial numbers do."""
+    if (
+        column.type != "integer"
+        or n_rows < FEW_VALUES
+        or (column.maximum or 0) - (column.minimum or 0) != n_rows - 1
+    ):
+        return False
+    return isclose(column.std or 0, sqrt((n_rows**2 - 1) / 12), rel_tol=1e-9)
 
 
 def _is_constant(column: Column) -> bool:

@@ -11,7 +11,7 @@ from service.dashboard.wording import shorten
 
 Trace = dict[str, Any]
 
-INK, MUTED, FAINT, SURFACE = "var(--ink)", "var(--muted)", "var(--faint)", "var(--surface)"
+INK, MUTED, FAINT = "var(--ink)", "var(--muted)", "var(--faint)"
 ACCENT, LIVELY = "var(--accent)", "var(--lively)"
 N_COLOURS = 8
 SYMBOLS = {"circle": "●", "diamond": "◆", "square": "■", "triangle-up": "▲", "x": "✖"}

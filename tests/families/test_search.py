@@ -156,6 +156,18 @@ def test_failed_replicates_are_counted():
     assert fitted.model.summary()["components"][1]["intervals"]["x0"][0] >= 30
 
 
+def test_columns_that_only_count_the_rows_are_left_out():
+    rng = np.random.default_rng(0)
+    data = {
+        "year": rng.permutation(60) + 1900,
+        "age": np.r_[20, 79, rng.integers(20, 80, 58)],
+        "x": rng.random(60),
+    }
+    planned = engine.plan(data)
+    assert planned.columns == ["age", "x"]
+    assert "'year' (it is a row number)" in planned.warnings[0].detail
+
+
 TWO = {"n_components": 2}
 
 
