@@ -13,7 +13,7 @@ from emserve.em.effort import MIN_SAMPLE_ROWS
 from emserve.families.encoding import Encoder
 from emserve.families.layout import Layout
 from emserve.fitting.grouping import GroupedSource
-from emserve.fitting.scratch import scratch_array
+from emserve.fitting.scratch import room_for_a_cache, scratch_array
 from emserve.fitting.source import Source, spread_over
 from emserve.limits import Limits
 from emserve.tables.source import row_group_rows
@@ -65,8 +65,9 @@ class RowSource(Source):
     def _cache(self) -> Array:
         # Rows of a power-of-two length would all compete for the same sets of the processor's cache.
         shape = (self.n_layers, self._chunk_rows + 8)
-        count = min(-(-self.n_rows // self._chunk_rows), CACHE_BYTES // (8 * shape[0] * shape[1]))
         try:
+            room = min(CACHE_BYTES, room_for_a_cache(self._folder))
+            count = min(-(-self.n_rows // self._chunk_rows), room // (8 * shape[0] * shape[1]))
             return scratch_array((count, *shape), self._folder)
         except OSError:  # no room on the disk: slower, but every pass can fetch the rows again
             return np.empty((0, *shape))
