@@ -1,0 +1,72 @@
+"""Writes what a user of this version would have stored: `python -m tests.stored.write tests/stored/v2`.
+
+Run it once for each new format version, and never change the folders of earlier ones.
+"""
+
+import json
+import shutil
+import sqlite3
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from emserve.families.registry import FAMILIES
+from tests.servers import wait_until
+from tests.stack import Stack
+
+UNFINISHED = {"n_starts": 1, "accelerate": False, "tol": 0, "max_iter": 600}
+
+
+def replies(stack, fit_id):
+    """What must read the same in every later version."""
+    routes = [
+        "",
+        "/iterations",
+        "/runs",
+        "/candidates",
+        "/parameters?iteration=1",
+        "/summary",
+        "/predictions",
+    ]
+    return {route: stack.http.get(f"/v1/fits/{fit_id}{route}").raise_for_status().json() for route in routes}
+
+
+def write(folder, stack):
+    stack.start()
+    (folder / "models").mkdir(parents=True)
+    expected = {}
+    for family, spec in FAMILIES.items():
+        request = spec.example_request()
+        options = {**request.get("options", {}), "n_starts": 1, "max_iter": 8}
+        fit_id = stack.fit({**request, "name": family, "options": options})["id"]
+        stack.http.put(f"/v1/aliases/{family}", json={"fit_id": fit_id}).raise_for_status()
+        (folder / "models" / f"{family}.json").write_bytes(
+            stack.http.get(f"/v1/fits/{fit_id}/export").content
+        )
+        expected[family] = {"data": request["data"], "replies": replies(stack, family)}
+
+    # One fit is handed back in mid-climb, so that its checkpoint is stored too.
+    request = {**FAMILIES["hmm"].example_request(), "options": UNFINISHED}
+    calm = stack.fit(request)
+    stack.http.delete(f"/v1/fits/{calm['id']}").raise_for_status()
+    fit_id = stack.submit(request)
+    wait_until(lambda: stack.get(f"/v1/fits/{fit_id}")["progress"]["iteration"])
+    stack.workers[0].terminate()
+    stack.workers[0].wait()
+    assert stack.get(f"/v1/fits/{fit_id}")["status"] == "running"
+    key = stack.run("keys", "create", "default").stdout.strip()
+    unfinished = {"id": fit_id, "log_likelihood": calm["result"]["log_likelihood"]}
+    (folder / "expected.json").write_text(
+        json.dumps({"key": key, "fits": expected, "unfinished": unfinished})
+    )
+
+    stack.kill_all()
+    shutil.copytree(stack.folder / "data" / "datasets", folder / "data" / "datasets")
+    with closing(sqlite3.connect(stack.folder / "data" / "emserve.db")) as database:
+        database.execute("VACUUM INTO ?", [str(folder / "data" / "emserve.db")])
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, Stack(scratch) as running:
+        write(Path(sys.argv[1]), running)
