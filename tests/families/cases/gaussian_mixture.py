@@ -24,5 +24,8 @@ def model(covariance, **fields):
 CASES = [
     Case("gaussian_full", model("full"), clusters),
     Case("gaussian_diag_log", model("diag", transforms={"a": "log"}), clusters),
-    *(Case(f"gaussian_{code}_missing", model(code), gappy_clusters, recovery_tolerance=0.04) for code in CODES),
+    *(
+        Case(f"gaussian_{code}_missing", model(code), gappy_clusters, recovery_tolerance=0.04)
+        for code in CODES
+    ),
 ]
