@@ -118,6 +118,15 @@ def test_threads_and_shards_give_the_same_bits(accelerate):
         )
 
 
+@pytest.mark.parametrize("cache_bytes", [0, 3_000_000])
+def test_rows_beyond_the_cache_give_the_same_bits(cache_bytes, monkeypatch):
+    x, options = overlapping(170_000), {"n_starts": 1, "max_iter": 3, "threads": 2}
+    expected = comparable(engine.fit(x, {"n_components": 3}, **options))
+    monkeypatch.setattr("emserve.fitting.row_source.CACHE_BYTES", cache_bytes)
+    monkeypatch.setattr("emserve.fitting.passes.KEPT_BYTES", 0)
+    assert comparable(engine.fit(x, {"n_components": 3}, **options)) == expected
+
+
 def test_candidates_and_replicates_spread_over_workers_give_one_workers_result(monkeypatch):
     model, options = {"n_components": [1, 2, 3], "covariance": ["diag", "tied"]}, {"bootstrap": 12}
     alone = engine.fit(FAITHFUL, model, **options)
