@@ -1,12 +1,12 @@
 """The demonstration: Old Faithful by textbook EM, from a start poor enough that the climb can be seen."""
 
-import csv
-from importlib.resources import files
 from typing import Any
+
+from emserve.families.examples import example_data
 
 
 def demo_request() -> dict[str, Any]:
-    columns, *rows = csv.reader(files("emserve").joinpath("data/faithful.csv").read_text().splitlines())
+    columns = ["eruptions", "waiting"]
     start = {
         "weights": [0.5, 0.5],
         "means": [[2.5, 80], [4.5, 60]],
@@ -14,7 +14,7 @@ def demo_request() -> dict[str, Any]:
     }
     return {
         "name": "Old Faithful",
-        "data": {"columns": columns, "rows": [[float(cell) for cell in row] for row in rows]},
-        "model": {"family": "gaussian_mixture", "columns": ["eruptions", "waiting"], "n_components": 2},
+        "data": example_data("faithful.csv", columns),
+        "model": {"family": "gaussian_mixture", "columns": columns, "n_components": 2},
         "options": {"n_starts": 1, "accelerate": False, "init": {"parameters": start}},
     }
