@@ -19,6 +19,12 @@ QUEUE_NAME = "emserve"
 EMBEDDED_SCHEME = "sqla+sqlite:///"
 TIMEOUT_SECONDS = 1.0
 REST_SECONDS = 2.0
+REDIS_OPTIONS = {
+    "socket_timeout": TIMEOUT_SECONDS,
+    "socket_connect_timeout": TIMEOUT_SECONDS,
+    # An acknowledgement that times out would fill the worker's one prefetch slot for good. Leases redeliver.
+    "ack_emulation": False,
+}
 
 # As a transport option this would be passed on to create_engine, which refuses it.
 sql_transport.Transport.polling_interval = 0.1
@@ -29,14 +35,13 @@ class Queue:
         url = settings.broker
         self._file = make_url(url).database if url.startswith(EMBEDDED_SCHEME) else None
         self._resting_until = 0.0
-        timeouts = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
         self.celery = Celery("emserve", set_as_current=False, fixups=[])
         self.celery.conf.update(
             broker_url=url,
             # A CELERY_BROKER_URL meant for another program overrides the setting above, but not these.
             broker_read_url=url,
             broker_write_url=url,
-            broker_transport_options={"max_retries": 0} | ({} if self._file else timeouts),
+            broker_transport_options={"max_retries": 0} | ({} if self._file else REDIS_OPTIONS),
             broker_connection_timeout=TIMEOUT_SECONDS,
             task_default_queue=QUEUE_NAME,
             task_ignore_result=True,

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from emserve.demo import demo_request
+from emserve.queue import TIMEOUT_SECONDS
 from emserve.tables.datasets import stored_keys
 from emserve.tables.storage import Storage
 from tests.conftest import require
@@ -60,6 +61,19 @@ def test_fits_are_accepted_without_redis_and_finish_once_it_is_back(stack, fault
         assert fits.differences(fits.evidence(stack, fit_id), stack.calm_demo) == []
     if when == "busy":
         assert fits.differences(fits.evidence(stack, running), stack.calm_sweep) == []
+
+
+def test_a_worker_that_ends_its_work_while_redis_is_frozen_takes_more_later(stack):
+    running = stack.submit(fits.endless_on(stack.dataset))
+    fits.wait_for_progress(stack, running)
+    stack.redis.process.send_signal(signal.SIGSTOP)
+    try:
+        assert stack.http.post(f"/v1/fits/{running}/cancel").is_success
+        wait_until(lambda: fits.logged(stack, "Dropped the fit", running))
+        time.sleep(2 * TIMEOUT_SECONDS)  # for any word to the broker about the message to time out
+    finally:
+        stack.redis.process.send_signal(signal.SIGCONT)
+    assert stack.wait(stack.submit(demo_request()), seconds=30)["status"] == "succeeded"
 
 
 def test_a_crash_of_postgresql_gives_503_and_loses_nothing(stack, database):
