@@ -30,7 +30,7 @@ class Lease:
         self._renewed = time.monotonic()
 
     def check(self) -> None:
-        """Raise if computing should end. Called between blocks, from any thread."""
+        """Raise if computing should end. Called often, from any thread."""
         if self._is_lost:
             raise ClaimLost
         if self._stopping.is_set():

@@ -5,11 +5,13 @@ from functools import lru_cache
 
 import numpy as np
 
+from emserve.em import interruption
 from emserve.em.arrays import Array
 
 
 def _isolating(operation: Callable[[Array], Array], stack: Array) -> Array:
     """Apply `operation`, halving the stack to find the matrices that it refuses."""
+    interruption.check()
     try:
         return operation(stack)
     except np.linalg.LinAlgError:
@@ -30,6 +32,7 @@ def inverse(stack: Array) -> Array:
 
 def eigh(stack: Array) -> tuple[Array, Array]:
     """Ascending eigenvalues and their vectors."""
+    interruption.check()
     finite = np.asarray(np.isfinite(stack).all(axis=(-2, -1)))
     values, vectors = np.linalg.eigh(np.where(finite[..., None, None], stack, 0.0))
     return np.where(finite[..., None], values, np.nan), vectors

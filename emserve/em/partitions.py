@@ -8,6 +8,7 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.optimize import linear_sum_assignment
 from scipy.special import softmax
 
+from emserve.em import interruption
 from emserve.em.arrays import Array
 from emserve.em.family import Start
 
@@ -20,6 +21,7 @@ PROBE_ROWS = 200
 def in_batches(partition: Partition, starts: Sequence[Start], size: int) -> Iterator[Array]:
     size = max(size, 1)
     for first in range(0, len(starts), size):
+        interruption.check()
         yield np.stack([partition(start) for start in starts[first : first + size]])
 
 

@@ -8,6 +8,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import TypeVar
 
+from emserve.em import interruption
 from emserve.em.arrays import Sums
 
 Task = TypeVar("Task")
@@ -87,5 +88,10 @@ _spare_threads: ContextVar[Threads | None] = ContextVar("spare_threads", default
 
 def spread(function: Callable[[Task], Result], tasks: list[Task]) -> Iterator[Result]:
     """For work within one block, such as a long sequence: in order, on threads that have no block of their own."""
+
+    def checked(task: Task) -> Result:
+        interruption.check()
+        return function(task)
+
     threads = _spare_threads.get()
-    return threads.map(function, tasks) if threads else map(function, tasks)
+    return threads.map(checked, tasks) if threads else map(checked, tasks)

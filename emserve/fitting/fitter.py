@@ -3,7 +3,7 @@
 A part either advances whole jobs for a while, or sums some blocks for one pass of one job (a shard).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from itertools import pairwise
@@ -19,6 +19,7 @@ from emserve.em import runs, summation
 from emserve.em.arrays import Sums
 from emserve.em.effort import plain_effort, search_effort
 from emserve.em.exploration import Explorer
+from emserve.em.interruption import Check, interruptible_by
 from emserve.em.loop import Rules
 from emserve.em.search import Pass, Searcher
 from emserve.em.selection import Choice
@@ -40,8 +41,6 @@ LOCAL_SLICE = 0.1  # seconds
 SHARED_SLICE = 1.0  # long enough to pay for a round of messages
 SHARDING_PAYS = 1e9  # nanoseconds a pass
 LONGEST_PART = 3e9
-
-Check = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -160,15 +159,13 @@ class Fitter:
 
     def compute(self, part: Slice | Shard, check: Check = lambda: None) -> Sliced | Summed:
         started = perf_counter()
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), interruptible_by(check):
             if isinstance(part, Slice):
-                return self._advance_jobs(part, check)
+                return self._advance_jobs(part)
             passes = self._passes(part.choice, part.replicate)
-            return Summed(
-                passes.subtrees(part.asked, check, range(part.first, part.stop)), perf_counter() - started
-            )
+            return Summed(passes.subtrees(part.asked, range(part.first, part.stop)), perf_counter() - started)
 
-    def _advance_jobs(self, part: Slice, check: Check) -> Sliced:
+    def _advance_jobs(self, part: Slice) -> Sliced:
         started, records, moved = perf_counter(), Records(), []
         time_limit = self._plan.options.max_seconds or inf
         for job in part.jobs:
@@ -180,9 +177,7 @@ class Fitter:
                 if job.search.stage == "new":
                     job = replace(job, search=searcher.begin(job.search))
                 else:
-                    sums = self._passes(job.choice, _replicate(job)).total(
-                        searcher.next_pass(job.search), check
-                    )
+                    sums = self._passes(job.choice, _replicate(job)).total(searcher.next_pass(job.search))
                     job = self._advance(job, sums, records, part.clock + perf_counter() - started)
                 # A pass that may be worth sharding is left for `next_parts` to place.
                 pausing = perf_counter() - started >= part.seconds or self._n_shards(job, workers=2) > 1

@@ -1,7 +1,6 @@
 """Passes over the data: packs blocks, keeps what fits a budget, and sums them on a pool of threads."""
 
 import threading
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from emserve.em import arrays, summation
+from emserve.em import arrays, interruption, summation
 from emserve.em.arrays import Sums
 from emserve.em.data import Rows
 from emserve.em.description import describe
@@ -95,10 +94,10 @@ class Passes:
                 self._kept_bytes += size
         return block
 
-    def total(self, asked: Pass, check: Callable[[], None]) -> Sums:
-        return summation.total(self.subtrees(asked, check))
+    def total(self, asked: Pass) -> Sums:
+        return summation.total(self.subtrees(asked))
 
-    def subtrees(self, asked: Pass, check: Callable[[], None], numbers: range | None = None) -> list[Subtree]:
+    def subtrees(self, asked: Pass, numbers: range | None = None) -> list[Subtree]:
         """The sums of the numbered blocks (default: all), joined as far as the summation tree allows."""
         on_sample = asked.kind == "sample" and not self.sample_is_whole
         numbers = numbers or range(len(self._sample_blocks) if on_sample else self.n_blocks)
@@ -120,6 +119,7 @@ class Passes:
                 return {**self._family.expect(prepared[task[1]], block.packed), "totals": block.totals}
 
         def quietly(task: tuple[int, int]) -> Sums:
+            interruption.check()
             with np.errstate(all="ignore"), self._threads.lent() if len(tasks) == 1 else nullcontext():
                 return work(task)
 
@@ -128,7 +128,6 @@ class Passes:
         results = self._threads.map(quietly, tasks) if cost > WORTH_A_THREAD else map(quietly, tasks)
 
         def leaf(number: int) -> Subtree:
-            check()
             batches = list(islice(results, n_batches))
             totals, *_ = [batch.pop("totals", {}) for batch in batches]
             return Subtree(number, 1, {**arrays.join(batches), **totals})

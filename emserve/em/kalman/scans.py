@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from emserve.em import linalg
+from emserve.em import interruption, linalg
 from emserve.em.arrays import Array
 
 Steps = list[Array]  # the last array is each step's value when it starts from 0
@@ -71,6 +71,7 @@ def riccati(matrices: Array, information: Array, covariances: Array) -> Array:
 
 def times(left: Array, right: Array) -> Array:
     """`@`, without a call to BLAS for each of many products that have nothing to add up."""
+    interruption.check()
     return left * right if left.shape[-1] == 1 else left @ right
 
 

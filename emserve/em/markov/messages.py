@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from emserve.em import interruption
 from emserve.em.arrays import Array
 from emserve.em.markov.algebra import Algebra
 from emserve.em.markov.lanes import Lanes, Links, Steps
@@ -72,6 +73,7 @@ def _sweep(
     state = entering.copy()
     times, propagate, every = algebra.times, algebra.propagate, algebra.rescale_every
     for count, (start, stop) in enumerate(steps, 1):
+        interruption.check()
         live = state[..., : stop - start]
         messages = times(live, densities[..., start:stop], out=out[..., start:stop])
         if count % every == 0:
@@ -144,6 +146,7 @@ def _transfers(algebra: Algebra, densities: Array, steps: Steps) -> Array:
     live = np.where(diagonal, densities[:, :, None, :width], algebra.zero)
     transfers = np.empty_like(live)
     for count, (start, stop) in enumerate(steps[1:], 2):
+        interruption.check()
         if stop - start < width:
             transfers[..., stop - start : width] = live[..., stop - start :]
             width = stop - start

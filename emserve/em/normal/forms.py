@@ -6,12 +6,13 @@ the centre, and has too many features when d is large. A centred form then subtr
 Moments are Σ w, Σ w y and Σ w y yᵀ (or its diagonal), where y is x in a feature form and x − μ in a centred one.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from emserve.em import linalg
+from emserve.em import interruption, linalg
 from emserve.em.arrays import LOG_2PI, Array
 
 Moments = tuple[Array, Array, Array]
@@ -106,43 +107,59 @@ class FullCentred:
     WIDE = 2**15  # numbers per component from which it pays to go through the components one by one
 
     def __init__(self, normals: Normals, x: Array, observed: Array | None) -> None:
-        self._normals = normals
-        self._offsets = x - normals.means[..., None]  # [S, K, d, n]
-        if observed is not None:
-            self._offsets *= observed
+        self._normals, self._x, self._observed = normals, x, observed
+        self._all_offsets = self._offsets(normals.means) if x.size < self.WIDE else None  # [S, K, d, n]
+
+    def _offsets(self, means: Array, rows: Array | None = None) -> Array:
+        offsets = (self._x if rows is None else self._x.take(rows, axis=1)) - means[..., None]
+        if self._observed is not None:
+            offsets *= self._observed if rows is None else self._observed.take(rows, axis=1)
+        return offsets
+
+    def _components(self) -> Iterator[tuple[int, ...]]:
+        for index in np.ndindex(self._normals.means.shape[:2]):
+            interruption.check()
+            yield index
+
+    def _distances(self, whitening: Array, offsets: Array) -> Array:
+        whitened = np.empty_like(offsets)
+        for top in range(0, len(self._x), self.PANEL):  # the whitening is triangular
+            panel, left = slice(top, top + self.PANEL), slice(top + self.PANEL)
+            np.matmul(whitening[..., panel, left], offsets[..., left, :], out=whitened[..., panel, :])
+        return np.einsum("...dn,...dn->...n", whitened, whitened)
 
     def log_densities(self) -> Array:
         normals = self._normals
         assert normals.whitening is not None
-        whitened = np.empty_like(self._offsets)
-        for top in range(0, whitened.shape[2], self.PANEL):  # the whitening is triangular
-            panel, left = slice(top, top + self.PANEL), slice(top + self.PANEL)
-            np.matmul(
-                normals.whitening[..., panel, left], self._offsets[:, :, left], out=whitened[:, :, panel]
-            )
-        log_densities = np.einsum("skdn,skdn->skn", whitened, whitened)
+        if self._all_offsets is not None:
+            log_densities = self._distances(normals.whitening, self._all_offsets)
+        else:
+            log_densities = np.empty(normals.means.shape[:2] + self._x.shape[1:])
+            for index in self._components():
+                offsets = self._offsets(normals.means[index])
+                log_densities[index] = self._distances(normals.whitening[index], offsets)
         log_densities *= -0.5
         log_densities += (normals.log_normalizers + normals.log_weights)[..., None]
         return log_densities
 
     def moments(self, weights: Array) -> Moments:
-        offsets = self._offsets
-        first = np.matvec(offsets, weights)
-        if offsets[0, 0].size < self.WIDE:
-            return weights.sum(axis=-1), first, linalg.symmetric((offsets * weights[:, :, None]) @ offsets.mT)
-        second = np.empty(first.shape + first.shape[-1:])
-        for index in np.ndindex(weights.shape[:2]):
-            rows = np.flatnonzero(weights[index] >= self.NEGLIGIBLE * weights[index].max())
-            scaled = offsets[index].take(rows, axis=1)
-            scaled *= np.sqrt(weights[index][rows])
-            second[index] = np.dot(scaled, scaled.T)
-        return weights.sum(axis=-1), first, second
+        means, counts = self._normals.means, weights.sum(axis=-1)
+        if (offsets := self._all_offsets) is not None:
+            second = linalg.symmetric((offsets * weights[:, :, None]) @ offsets.mT)
+            return counts, np.matvec(offsets, weights), second
+        first, second = np.empty(means.shape), np.empty(means.shape + means.shape[-1:])
+        for index in self._components():
+            rows = np.flatnonzero(~(weights[index] < self.NEGLIGIBLE * weights[index].max()))
+            roots, scaled = np.sqrt(weights[index][rows]), self._offsets(means[index], rows)
+            scaled *= roots
+            first[index], second[index] = np.dot(scaled, roots), np.dot(scaled, scaled.T)
+        return counts, first, second
 
     def gradient(self, column: int, rows: Array) -> Array:
-        return np.vecmat(self._normals.precisions[:, :, column], self._offsets.take(rows, axis=-1))
+        return np.vecmat(self._normals.precisions[:, :, column], self._offsets(self._normals.means, rows))
 
     def weigh(self, weights: Array, column: int, rows: Array) -> Array:
-        return np.matvec(self._offsets.take(rows, axis=-1), weights)
+        return np.matvec(self._offsets(self._normals.means, rows), weights)
 
 
 class DiagonalFeatures:
