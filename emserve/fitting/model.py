@@ -135,6 +135,9 @@ class Model:
                 v.name: decode(v, values)
                 for v, values in zip(self._layout.variables, rows.values, strict=True)
             }
+        for variable in self._layout.variables:
+            if variable.domain in ("count", "binary") and variable.levels is None:
+                columns[variable.name] = columns[variable.name].cast(pa.int64())
         if self._family.unit == "item" and self._layout.group_column and rows.lengths is not None:
             columns = {
                 self._layout.group_column: np.arange(len(rows.lengths)).repeat(rows.lengths) + 1,

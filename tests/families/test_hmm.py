@@ -177,6 +177,11 @@ def test_a_sample_is_one_sequence_in_order_of_time():
     assert [high[1:][high[:-1] == state].mean() for state in (0, 1)] == pytest.approx([0.2, 0.7], abs=0.01)
 
 
+def test_a_sample_gives_counts_as_integers():
+    sample = engine.fit(TINY, TINY_MODEL, init={"parameters": MIXED}, max_iter=1).model.sample(20, 0)
+    assert [type(sample[name][0].as_py()) for name in ("x", "count", "kind")] == [float, int, str]
+
+
 def test_given_zeros_stay_and_the_likelihood_is_right_when_the_data_jumps_across_them():
     x = np.r_[np.zeros(3), np.full(2, 100.0), np.zeros(6), np.full(3, 100.0)] + np.linspace(0, 0.13, 14)
     start = {
