@@ -48,11 +48,12 @@ def describe(family: Family, parameters: Parameters, rows: Rows, edges: Array | 
     weights = (rows.weights[rows.first_rows] if family.unit == "item" else rows.weights) * informative
     sums: Sums = {name: [value] for name, value in fields.items() if name.startswith("carried_")}
     # The E-step again, now that the components have their final numbers, by which warnings must name them.
-    block = family.pack(replace(rows, weights=weights) if family.unit == "row" else rows)
-    expected = family.expect(family.prepare(parameters, parameters), block)
+    used = replace(rows, weights=weights) if family.unit == "row" else rows
+    expected = family.expect(family.prepare(parameters, parameters), family.pack(used))
     sums |= {_EXPECTED + name: value for name, value in expected.items()}
     sums["n_rows"] = int(informative.sum())
     sums["n"] = weights.sum()
+    sums["n_cells"] = ~np.isnan(rows.values) @ used.weights
 
     for index, (variable, cells) in enumerate(zip(family.variables, rows.values, strict=True)):
         seen = ~np.isnan(cells)

@@ -49,6 +49,7 @@ class Family(ABC):
     row_cost: float  # rough nanoseconds of `expect` per row and start; it sizes the search
     step_cost: float = 5_000  # rough nanoseconds of the rest of an iteration, per start
     row_bytes: float = 0  # rough memory for each row of a sequence, which is held whole
+    pattern_bytes: float = 0  # and for each of its patterns of missing cells
     classes: tuple[str | None, ...] | None = None  # the components' names, which then fix their order
     dear_passes = False  # even on small data, so that runs which cannot win are given up there too
     unimodal = False  # one start is enough
@@ -69,9 +70,9 @@ class Family(ABC):
         observed = np.asarray(~np.isnan(rows.values).all(axis=0))
         return observed if rows.labels is None else observed | (rows.labels >= 0)
 
-    def n_values(self, statistics: Statistics, n: float) -> float:
-        """How many numbers the data holds, which bounds how many parameters it can determine."""
-        return n * len(self.variables)
+    def n_values(self, n_cells: Array) -> float:
+        """How many modelled numbers the data holds, from [d] each column's observed cells, by weight."""
+        return float(n_cells.sum())
 
     def pack(self, rows: Rows) -> Any:
         """A block: the rows in the form that `expect` wants. Blocks are cached, so copy sparingly."""

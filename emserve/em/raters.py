@@ -54,8 +54,8 @@ class DawidSkene(Family):
     def informative(self, rows: Rows) -> Array:
         return np.logical_or.reduceat(~np.isnan(rows.values).any(axis=0), rows.first_rows)
 
-    def n_values(self, statistics: Statistics, n: float) -> float:
-        return float(statistics["counts"].sum())
+    def n_values(self, n_cells: Array) -> float:
+        return float(n_cells.min())  # a vote takes a cell of each column
 
     def pack(self, rows: Rows) -> Ballots:
         k, codes = self.n_components, rows.values[0] * self.n_components + rows.values[1]

@@ -84,4 +84,5 @@ def _obstacle(layout: Layout, sample: Rows) -> str | None:
         return None
     involved = np.flatnonzero(abs(directions[:, spreads <= DEPENDENT * spreads[0]]).max(axis=1) > 1e-4)
     names = ", ".join(quoted(layout.variables[j].name) for j in involved[:20])
-    return f"Columns {names} are exact linear functions of each other. Leave one out"
+    checked = f"in the {values.shape[1]:,} rows checked"
+    return f"Columns {names} are exact linear functions of each other {checked}. Leave one out"

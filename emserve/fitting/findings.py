@@ -111,11 +111,10 @@ def conclude(
     notices = family.diagnose(statistics, parameters)
     if stop_reason in _STOPS:
         notices.append(_STOPS[stop_reason])
-    notices += _doubts(family, parameters, explorer.given, result, family.n_values(statistics, n))
+    n_values = family.n_values(sums["n_cells"])
+    notices += _doubts(family, parameters, explorer.given, result, n_values)
     sound, handicap = bool(runs.soundness(family, best)[0]), 0.0
-    if plan.grid.is_sweep and (
-        handicap := selection.handicap(family.n_parameters, n * len(family.variables))
-    ):
+    if plan.grid.is_sweep and (handicap := selection.handicap(family.n_parameters, n_values)):
         detail = (
             f"With {family.n_parameters} parameters for so little data, the criterion rewards chance patterns, "
             f"so this candidate was ranked as if it were {handicap:.0f} higher. Use more rows."

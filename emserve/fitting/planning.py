@@ -10,6 +10,7 @@ from emserve.em.acceleration import to_coordinates
 from emserve.em.data import Rows
 from emserve.em.effort import MAX_SAMPLE_ROWS, search_effort
 from emserve.em.family import Family
+from emserve.em.patterns import expected_patterns
 from emserve.em.selection import Choice, Grid
 from emserve.em.slots import is_complete, overlay, placeholder
 from emserve.errors import InvalidRequest
@@ -46,7 +47,7 @@ def plan_fit(request: FitRequest, table: Table, limits: Limits, warm_start: Mode
         layout = spec.measured(layout, sample, catalog)
         grid = _grid(spec, layout, sample, catalog)
         _check_bootstrap(spec, layout, options)
-        _enforce_cost(spec, layout, grid, options, source, limits)
+        _enforce_cost(spec, layout, grid, options, source, sample, limits)
         if init or options.fixed:
             _check_init(spec, layout, grid, options, init)
     return Plan(
@@ -133,7 +134,13 @@ def _check_bootstrap(spec: ModelSpec, layout: Layout, options: Options) -> None:
 
 
 def _enforce_cost(
-    spec: ModelSpec, layout: Layout, grid: Grid, options: Options, source: Source, limits: Limits
+    spec: ModelSpec,
+    layout: Layout,
+    grid: Grid,
+    options: Options,
+    source: Source,
+    sample: Rows,
+    limits: Limits,
 ) -> None:
     """Rough estimates, meant to refuse only what is out of all proportion."""
     n_rows = source.n_rows
@@ -143,8 +150,13 @@ def _enforce_cost(
     numbers = sum(prod(slot.shape) for slot in largest.slots.values())
     n_bytes = 8 * numbers * (20 * n_starts + 4 * (options.bootstrap or 0))
     way_out = "Use fewer columns, components or starts, or a diagonal covariance"
-    if (unit_bytes := largest.row_bytes * source.longest_unit) > n_bytes:
-        way_out = "Split the longest sequence into several, or use fewer components"
+    unit_bytes = largest.row_bytes * source.longest_unit
+    if largest.pattern_bytes:
+        unit_bytes += largest.pattern_bytes * expected_patterns(
+            ~np.isnan(sample.values.T), source.longest_unit
+        )
+    if unit_bytes > n_bytes:
+        way_out = "Split the longest sequence into several, or use fewer columns or components"
     limits.enforce("max_fit_bytes", n_bytes + unit_bytes, "The fit's estimated memory in bytes", way_out)
 
     passes = options.max_iter if options.tol == 0 else min(options.max_iter, TYPICAL_PASSES)

@@ -107,9 +107,17 @@ def test_more_columns_than_rows_need_a_diagonal_structure():
     assert adjusted_rand_score(labels, found.predict()["label"]) == 1
 
 
+def test_missing_cells_do_not_count_as_values():
+    x = np.random.default_rng(0).normal(size=(12, 4))
+    model, options = gaussian(3, "diag"), {"n_starts": 1, "max_iter": 5}
+    assert "not_identified" not in engine.fit(x, model, **options).warnings
+    x[::2, :2] = x[1::2, 2:] = np.nan
+    assert "26 parameters for 24 values" in engine.fit(x, model, **options).warnings["not_identified"]
+
+
 def test_a_multiple_of_another_column_is_named():
     x = blobs()[0]
-    with pytest.raises(InvalidRequest, match="'x0', 'x2' are exact linear"):
+    with pytest.raises(InvalidRequest, match=r"'x0', 'x2' are exact linear .* in the 300 rows checked"):
         engine.plan(np.c_[x, 3 * x[:, 0]], gaussian(2))
     assert "'x0', 'x2'" in engine.fit(np.c_[x, 3 * x[:, 0]], gaussian(3, "auto")).warnings["diagonal_only"]
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
 from scipy.stats import multivariate_normal, norm
 
-from emserve.errors import InvalidRequest
+from emserve.errors import EmserveError, InvalidRequest
 from tests import engine, reference
 from tests.families.cases.state_space import holding
 
@@ -301,6 +301,21 @@ def test_sequences_of_one_row_each_leave_the_transition_alone():
 
 def test_more_parameters_than_values_warn():
     assert "not_identified" in fit({"y": noisy_walk(6)}, 2, n_starts=1, max_iter=20).warnings
+
+
+@pytest.mark.parametrize(("n_sequences", "warns"), [(1, False), (2, True), (3, False)])
+def test_an_initial_covariance_from_few_sequences_warns(n_sequences, warns):
+    data = with_runs(noisy_walk(60)[:, None], [60 // n_sequences] * n_sequences)
+    assert ("few_sequences" in textbook(data, some_parameters(1, 1), max_iter=3).warnings) == warns
+
+
+def test_patterns_of_missing_cells_count_towards_the_memory_limit():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(10_000, 200))
+    model = {"family": "state_space", "n_components": 1}
+    engine.plan(values, model, n_starts=1)
+    with pytest.raises(EmserveError, match="estimated memory"):
+        engine.plan(np.where(rng.random(values.shape) < 0.05, np.nan, values), model, n_starts=1)
 
 
 def test_a_bootstrap_needs_a_fixed_basis():

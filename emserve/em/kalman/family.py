@@ -81,6 +81,7 @@ class StateSpaceModel(Family):
         }
         self.terrain = StateTerrain(self.floor)
         self.row_bytes = 8 * (24 * k * (k + 1) + 8 * d)
+        self.pattern_bytes = 8 * 8 * d * d
         self.block_rows = block_rows_for(self.row_bytes / 8)
         self.row_cost = (600 if k == 1 else 3_000 + 700 * k**2) + 20 * d**2
         self.step_cost = 100_000 + 100 * (k + d) ** 3
@@ -191,6 +192,17 @@ class StateSpaceModel(Family):
         drifting = np.trace(Regression.named(INITIAL.name, statistics).learnt[0]) > DRIFTING
         if self._pinned and drifting and not self.degenerate(statistics, parameters)[0]:
             notices.append(_DRIFTING_UNITS)
+        n_sequences, needed = (
+            Regression.named(INITIAL.name, statistics).count.item(),
+            2 * self.n_components + 1,
+        )
+        if INITIAL.covariance not in self.fixed and n_sequences < needed:
+            detail = (
+                f"initial_covariance is estimated from the first states of {n_sequences:g} sequences, and needs "
+                f"{needed}. The first rows of other sequences may be scored as far less likely than they are. "
+                "Fit more sequences, or fix initial_covariance."
+            )
+            notices.append(Notice("few_sequences", detail))
         return notices
 
     def _floor_notices(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:

@@ -27,6 +27,9 @@ class RegressionMixture(Mixture):
     def informative(self, rows: Rows) -> Array:
         return ~np.any(np.isnan(rows.values), axis=0)
 
+    def n_values(self, n_cells: Array) -> float:
+        return float(n_cells[-1])  # the predictors are given, not modelled
+
     def start(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
         rows = rows.select(rows.weights > 0)
         cloud = partitions.Cloud(self.emission.embed(rows), rows.weights, self.n_components)
