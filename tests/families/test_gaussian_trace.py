@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from sklearn.mixture import GaussianMixture
 
 from emserve.em.normal import kernel
+from emserve.em.normal.forms import FullCentred
 from emserve.em.normal.structures import CODES, Structure, expected_log_density
 from tests import engine
 from tests.families import textbook
@@ -39,10 +40,14 @@ def as_arrays(parameters):
     return np.array(parameters["weights"]), np.array(parameters["means"]), np.array(covariances)
 
 
-@pytest.fixture(params=["features", "centred"])
+@pytest.fixture(params=["features", "centred", "wide", "too wide to hold"])
 def form(request, monkeypatch):
-    if request.param == "centred":
+    if request.param != "features":
         monkeypatch.setattr(kernel, "MAX_CANCELLATION", -1)
+    if "wide" in request.param:
+        monkeypatch.setattr(FullCentred, "WIDE", 0)
+    if request.param == "too wide to hold":
+        monkeypatch.setattr(FullCentred, "MOST_HELD", 0)
 
 
 @pytest.mark.parametrize(

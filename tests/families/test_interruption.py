@@ -17,7 +17,7 @@ class Ended(Exception):
     ("shape", "model", "step"),
     [
         ((300, 2), {}, "in_batches"),
-        ((1000, 40), {}, "log_densities"),
+        ((6000, 100), {"n_components": 8}, "log_densities"),
         ((1000, 40), {}, "moments"),
         ((300, 2), {"family": "hmm"}, "pass_messages"),
         ((300, 2), {"family": "state_space"}, "riccati"),

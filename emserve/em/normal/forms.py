@@ -105,10 +105,12 @@ class FullCentred:
     NEGLIGIBLE = 1e-24
     PANEL = 32
     WIDE = 2**15  # numbers per component from which it pays to go through the components one by one
+    MOST_HELD = 2**22  # offsets of one start; beyond this, each component's are made when needed
 
     def __init__(self, normals: Normals, x: Array, observed: Array | None) -> None:
         self._normals, self._x, self._observed = normals, x, observed
-        self._all_offsets = self._offsets(normals.means) if x.size < self.WIDE else None  # [S, K, d, n]
+        held = normals.means.shape[1] * x.size <= self.MOST_HELD
+        self._all_offsets = self._offsets(normals.means) if held else None  # [S, K, d, n]
 
     def _offsets(self, means: Array, rows: Array | None = None) -> Array:
         offsets = (self._x if rows is None else self._x.take(rows, axis=1)) - means[..., None]
@@ -144,13 +146,16 @@ class FullCentred:
 
     def moments(self, weights: Array) -> Moments:
         means, counts = self._normals.means, weights.sum(axis=-1)
-        if (offsets := self._all_offsets) is not None:
+        if (offsets := self._all_offsets) is not None and self._x.size < self.WIDE:
             second = linalg.symmetric((offsets * weights[:, :, None]) @ offsets.mT)
             return counts, np.matvec(offsets, weights), second
         first, second = np.empty(means.shape), np.empty(means.shape + means.shape[-1:])
         for index in self._components():
             rows = np.flatnonzero(~(weights[index] < self.NEGLIGIBLE * weights[index].max()))
-            roots, scaled = np.sqrt(weights[index][rows]), self._offsets(means[index], rows)
+            roots = np.sqrt(weights[index][rows])
+            scaled = (
+                self._offsets(means[index], rows) if offsets is None else offsets[index].take(rows, axis=1)
+            )
             scaled *= roots
             first[index], second[index] = np.dot(scaled, roots), np.dot(scaled, scaled.T)
         return counts, first, second
