@@ -109,10 +109,15 @@ class FullCentred:
 
     def __init__(self, normals: Normals, x: Array, observed: Array | None) -> None:
         self._normals, self._x, self._observed = normals, x, observed
-        held = normals.means.shape[1] * x.size <= self.MOST_HELD
-        self._all_offsets = self._offsets(normals.means) if held else None  # [S, K, d, n]
+        self._held: Array | None = None
+        if normals.means.shape[1] * x.size <= self.MOST_HELD:
+            self._held = self._offsets()
 
-    def _offsets(self, means: Array, rows: Array | None = None) -> Array:
+    def _offsets(self, index: tuple[int, ...] = (), rows: Array | None = None) -> Array:
+        """x − μ, [S, K, d, n], or [d, n] of the indexed component. With `rows`, it is a copy."""
+        if self._held is not None:
+            return self._held[index] if rows is None else self._held[index].take(rows, axis=-1)
+        means = self._normals.means[index]
         offsets = (self._x if rows is None else self._x.take(rows, axis=1)) - means[..., None]
         if self._observed is not None:
             offsets *= self._observed if rows is None else self._observed.take(rows, axis=1)
@@ -133,38 +138,35 @@ class FullCentred:
     def log_densities(self) -> Array:
         normals = self._normals
         assert normals.whitening is not None
-        if self._all_offsets is not None:
-            log_densities = self._distances(normals.whitening, self._all_offsets)
+        if self._held is not None:
+            log_densities = self._distances(normals.whitening, self._held)
         else:
             log_densities = np.empty(normals.means.shape[:2] + self._x.shape[1:])
             for index in self._components():
-                offsets = self._offsets(normals.means[index])
-                log_densities[index] = self._distances(normals.whitening[index], offsets)
+                log_densities[index] = self._distances(normals.whitening[index], self._offsets(index))
         log_densities *= -0.5
         log_densities += (normals.log_normalizers + normals.log_weights)[..., None]
         return log_densities
 
     def moments(self, weights: Array) -> Moments:
         means, counts = self._normals.means, weights.sum(axis=-1)
-        if (offsets := self._all_offsets) is not None and self._x.size < self.WIDE:
+        if (offsets := self._held) is not None and self._x.size < self.WIDE:
             second = linalg.symmetric((offsets * weights[:, :, None]) @ offsets.mT)
             return counts, np.matvec(offsets, weights), second
         first, second = np.empty(means.shape), np.empty(means.shape + means.shape[-1:])
         for index in self._components():
             rows = np.flatnonzero(~(weights[index] < self.NEGLIGIBLE * weights[index].max()))
             roots = np.sqrt(weights[index][rows])
-            scaled = (
-                self._offsets(means[index], rows) if offsets is None else offsets[index].take(rows, axis=1)
-            )
+            scaled = self._offsets(index, rows)
             scaled *= roots
             first[index], second[index] = np.dot(scaled, roots), np.dot(scaled, scaled.T)
         return counts, first, second
 
     def gradient(self, column: int, rows: Array) -> Array:
-        return np.vecmat(self._normals.precisions[:, :, column], self._offsets(self._normals.means, rows))
+        return np.vecmat(self._normals.precisions[:, :, column], self._offsets(rows=rows))
 
     def weigh(self, weights: Array, column: int, rows: Array) -> Array:
-        return np.matvec(self._offsets(self._normals.means, rows), weights)
+        return np.matvec(self._offsets(rows=rows), weights)
 
 
 class DiagonalFeatures:
