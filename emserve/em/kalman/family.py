@@ -189,13 +189,11 @@ class StateSpaceModel(Family):
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         notices = self._floor_notices(statistics, parameters)
-        drifting = np.trace(Regression.named(INITIAL.name, statistics).learnt[0]) > DRIFTING
+        initial = Regression.named(INITIAL.name, statistics)
+        drifting = np.trace(initial.learnt[0]) > DRIFTING
         if self._pinned and drifting and not self.degenerate(statistics, parameters)[0]:
             notices.append(_DRIFTING_UNITS)
-        n_sequences, needed = (
-            Regression.named(INITIAL.name, statistics).count.item(),
-            2 * self.n_components + 1,
-        )
+        n_sequences, needed = initial.count.item(), 2 * self.n_components + 1
         if INITIAL.covariance not in self.fixed and n_sequences < needed:
             detail = (
                 f"initial_covariance is estimated from the first states of {n_sequences:g} sequences, and needs "
