@@ -12,7 +12,7 @@ from typing import Any
 
 from emserve.settings import Settings
 
-OUR_LOGGERS = ("emserve", "service", "worker")
+OUR_LOGGERS = ("emserve", "emserve_service", "emserve_worker")
 URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"]*@")
 STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 

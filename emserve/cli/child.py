@@ -18,7 +18,7 @@ def serve_api(listener: socket.socket) -> None:
     import uvicorn
 
     config = uvicorn.Config(
-        resolve_name("service.app:create_app")(),
+        resolve_name("emserve_service.app:create_app")(),
         log_config=None,
         access_log=False,  # the app logs requests itself
         timeout_graceful_shutdown=2,  # event streams do not end by themselves
@@ -28,7 +28,7 @@ def serve_api(listener: socket.socket) -> None:
 
 
 def serve_worker() -> None:
-    main = resolve_name("worker.app:main")
+    main = resolve_name("emserve_worker.app:main")
     _warm_up()
     main()
 

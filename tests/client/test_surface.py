@@ -9,7 +9,16 @@ import emserve
 from emserve.sklearn import GaussianMixture
 
 MANUAL = (Path(__file__).parents[2] / "docs/python.md").read_text()
-SERVER = {"fastapi", "starlette", "uvicorn", "sqlalchemy", "celery", "scipy", "service", "worker"}
+SERVER = {
+    "fastapi",
+    "starlette",
+    "uvicorn",
+    "sqlalchemy",
+    "celery",
+    "scipy",
+    "emserve_service",
+    "emserve_worker",
+}
 
 
 def documented(heading):

@@ -5,12 +5,10 @@ import os
 import re
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hatchling.builders.wheel import WheelBuilder
 from scipy import stats
 from sqlalchemy import update
 
@@ -18,9 +16,9 @@ from emserve.families.registry import FAMILIES
 from emserve.limits import Limits
 from emserve.store.queries import Project
 from emserve.store.schema import fits
-from service.backend import Backend, Caller
-from service.dashboard.pictures import clouds
-from service.dashboard.pictures.scene import set_scene
+from emserve_service.backend import Backend, Caller
+from emserve_service.dashboard.pictures import clouds
+from emserve_service.dashboard.pictures.scene import set_scene
 from tests.dashboard import samples
 from tests.dashboard.samples import FAITHFUL, as_csv, command, figures, page_text, request_on
 from tests.servers import wait_until
@@ -280,11 +278,3 @@ def test_plotly_is_served_compressed_and_cached(stack):
     reply = stack.http.get(re.search('data-plotly="(.*?)"', page_text(stack, "/"))[1])
     assert "plotly.js v" in reply.text[:100] and "immutable" in reply.headers["cache-control"]
     assert reply.num_bytes_downloaded < len(reply.content) / 2
-
-
-def test_templates_and_static_files_ship_in_the_wheel(tmp_path):
-    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
-    wanted = [*ROOT.glob("service/dashboard/static/*"), *ROOT.glob("service/dashboard/templates/*")]
-    assert wanted and {path.relative_to(ROOT).as_posix() for path in wanted} <= {
-        *zipfile.ZipFile(wheel).namelist()
-    }

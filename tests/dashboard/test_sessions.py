@@ -8,7 +8,7 @@ from sqlalchemy import select, update
 
 from emserve.store.keys import create_key, revoke_key
 from emserve.store.schema import sessions
-from service.dashboard.routes import routers
+from emserve_service.dashboard.routes import routers
 from tests.dashboard.samples import FAITHFUL, PAGE, request_on
 
 PUBLIC = {"/sign-in", "/sign-out", "/static/{version}/{name}"}

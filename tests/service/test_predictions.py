@@ -9,8 +9,8 @@ from scipy.stats import multivariate_normal
 
 from emserve.fitting.model import Model
 from emserve.schemas.results import Prediction, Summary
-from service.model_cache import MOST_BYTES, Fitted, ModelCache
-from service.predictions import choose_format
+from emserve_service.model_cache import MOST_BYTES, Fitted, ModelCache
+from emserve_service.predictions import choose_format
 from tests.service.helpers import FAITHFUL, ONE_ROW, problem, quick_request
 
 READERS = {"csv": pd.read_csv, "parquet": pd.read_parquet}

@@ -10,7 +10,7 @@ from pydantic import RootModel
 
 from emserve.errors import TooLarge
 from emserve.limits import Limits
-from service.bodies import parse
+from emserve_service.bodies import parse
 from tests.service.helpers import ONE_ROW, problem
 
 

@@ -1,0 +1,62 @@
+"""What one API process holds, and the caller on whose behalf a request uses it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from anyio import CapacityLimiter, to_thread
+from fastapi import Depends, Request
+from sqlalchemy import Engine
+
+from emserve.limits import Limits
+from emserve.queue import Queue
+from emserve.settings import Settings
+from emserve.store.database import connect
+from emserve.store.queries import Project
+from emserve.tables.storage import Storage
+from emserve_service.model_cache import ModelCache
+from emserve_service.watcher import Watcher
+
+Value = TypeVar("Value")
+
+BULKY_BYTES = 64 * 1024
+BULKY_AT_ONCE = 8
+
+
+class Backend:
+    def __init__(self, settings: Settings, limits: Limits) -> None:
+        self.settings = settings
+        self.limits = limits
+        self.engine = connect(settings)
+        self.storage = Storage(settings.storage)
+        self.queue = Queue(settings)
+        self.models = ModelCache()
+        self.watcher = Watcher(self.engine)
+        self._bulky_turns = CapacityLimiter(BULKY_AT_ONCE)
+        # A SQLite read waits for no writer, and takes less time than a visit to a thread. With a pool of
+        # its own, the event loop waits for no connection either.
+        self._engine_of_loop = connect(settings) if self.engine.dialect.name == "sqlite" else None
+
+    async def read_row(self, read: Callable[[Engine], Value]) -> Value:
+        """Read one small row by its key."""
+        if self._engine_of_loop:
+            return read(self._engine_of_loop)
+        return await self.run(read, self.engine)
+
+    async def run(self, work: Callable[..., Value], *arguments: Any, bulky: bool = False) -> Value:
+        """Do blocking work on a thread. Bulky work takes turns, to bound memory and spare small requests."""
+        return await to_thread.run_sync(work, *arguments, limiter=self._bulky_turns if bulky else None)
+
+
+@dataclass(frozen=True)
+class Caller:
+    backend: Backend
+    project: Project
+    key: str  # as presented, so that a long stream can notice its revocation
+
+
+async def _current_caller(request: Request) -> Caller:
+    return request.scope["caller"]  # put there by access.Guard
+
+
+CurrentCaller = Annotated[Caller, Depends(_current_caller)]

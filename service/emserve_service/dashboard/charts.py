@@ -1,0 +1,169 @@
+"""Figures for plotly. Colours are CSS variables, which the script resolves for the theme in use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from pydantic_core import to_json
+
+from emserve_service.dashboard.wording import shorten
+
+Trace = dict[str, Any]
+
+INK, MUTED, FAINT = "var(--ink)", "var(--muted)", "var(--faint)"
+ACCENT, LIVELY = "var(--accent)", "var(--lively)"
+N_COLOURS = 8
+SYMBOLS = {"circle": "●", "diamond": "◆", "square": "■", "triangle-up": "▲", "x": "✖"}
+
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "{": "&#123;"})
+
+
+class Template(str):
+    """Our own markup for plotly. Users' text reaches it only by reference, as in %{text}."""
+
+
+def escaped(value: Any) -> Any:
+    """Plotly reads tags, entities and %{…} in text. No string escapes this, unless it is a Template."""
+    if isinstance(value, str):
+        return str(value) if isinstance(value, Template) else value.translate(_ENTITIES)
+    if isinstance(value, dict):
+        return {name: escaped(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [escaped(each) for each in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return escaped(value.tolist()) if value.dtype.kind in "OU" else value.tolist()
+    return value
+
+
+@dataclass(frozen=True)
+class Key:
+    """An entry of a legend. Legends are HTML, which wraps on a phone."""
+
+    label: str
+    colour: str
+    mark: str = "●"
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    traces: list[Trace]
+    layout: dict[str, Any]
+    legend: list[Key] = field(default_factory=list)
+    height: int = 320
+    is_small: bool = False  # shares its row with others
+    shows_title: bool = False  # most are named well enough by their axes
+
+    @property
+    def figure(self) -> str:
+        return to_json(escaped({"data": self.traces, "layout": self.layout}), inf_nan_mode="null").decode()
+
+
+def colour(k: int) -> str:
+    return f"var(--c{k % N_COLOURS})"
+
+
+def symbol(k: int) -> str:
+    """Tells components apart once the colours repeat."""
+    return list(SYMBOLS)[k // N_COLOURS % len(SYMBOLS)]
+
+
+def component_key(k: int, name: str) -> Key:
+    return Key(name, colour(k), SYMBOLS[symbol(k)])
+
+
+def tint(variable: str, opacity: float) -> str:
+    return f"{variable}/{opacity}"
+
+
+def hover(template: str | None) -> Trace:
+    return {"hovertemplate": Template(template + "<extra></extra>")} if template else {"hoverinfo": "skip"}
+
+
+def line(x: Any, y: Any, ink: str, tip: str | None = None, **style: Any) -> Trace:
+    return {"x": x, "y": y, "mode": "lines", "line": {"color": ink, "width": 2, **style}, **hover(tip)}
+
+
+def dots(x: Any, y: Any, ink: str, tip: str | None = None, **style: Any) -> Trace:
+    return {"x": x, "y": y, "mode": "markers", "marker": {"color": ink, "size": 6, **style}, **hover(tip)}
+
+
+def staggered(n_rows: int, place: int, count: int) -> Any:
+    """Heights on a named axis for one of `count` series, a little apart so that equal values all show."""
+    return np.arange(n_rows) + min(0.15 * count, 0.7) * ((place + 0.5) / count - 0.5)
+
+
+def error_bars(estimates: Any, intervals: Any, ink: str) -> Trace:
+    lower, upper = np.asarray(intervals).T
+    return {
+        "array": upper - estimates,
+        "arrayminus": estimates - lower,
+        "color": ink,
+        "thickness": 1.5,
+        "width": 3,
+    }
+
+
+def axis(title: str, **settings: Any) -> dict[str, Any]:
+    return {"title": {"text": shorten(title, 44)}, **settings}
+
+
+def score_axis(title: str, ends: list[float]) -> dict[str, Any]:
+    """Likelihoods and criteria differ in their last digits, so their ticks are written out."""
+    return axis(title, range=ends, exponentformat="none", separatethousands=True)
+
+
+def named_axis(title: str, names: Sequence[str], downwards: bool = False) -> dict[str, Any]:
+    """Names stand at 0, 1, …: as data, plotly would merge equal ones and read some as numbers or dates."""
+    ends = [-0.5, len(names) - 0.5]
+    every = 1 if downwards else len(names) // 20 + 1
+    return axis(
+        title,
+        tickvals=list(range(0, len(names), every)),
+        ticktext=[shorten(name, 22) for name in names[::every]],
+        range=ends[::-1] if downwards else ends,
+        showgrid=downwards,
+        fixedrange=True,
+    )
+
+
+def padded(*values: Any, share: float = 0.06) -> list[float]:
+    """An axis's range around the values."""
+    cells = np.concatenate([np.ravel(each) for each in values])
+    cells = cells[np.isfinite(cells)]
+    low, high = (float(cells.min()), float(cells.max())) if len(cells) else (0.0, 1.0)
+    margin = share * (high - low) or 1e-3 * abs(high) or 1.0
+    return [low - margin, high + margin]
+
+
+def heatmap(
+    title: str,
+    values: Any,
+    rows: tuple[str, Sequence[str]],
+    columns: tuple[str, Sequence[str]],
+    signed: bool = False,
+) -> Chart:
+    """Of numbers within [0, 1], or if signed [−1, 1]. `rows` and `columns` are an axis's title and names."""
+    scale = [[0, "var(--heat-zero)"], [1, "var(--heat-high)"]]
+    if signed:
+        scale = [[0, "var(--heat-low)"], [0.5, "var(--heat-zero)"], [1, "var(--heat-high)"]]
+    has_room = len(columns[1]) <= 8
+    trace = {
+        "type": "heatmap",
+        "z": np.round(values, 4) + 0.0,
+        "zmin": -1 if signed else 0,
+        "zmax": 1,
+        "colorscale": scale,
+        "showscale": not has_room,
+        "colorbar": {"thickness": 10, "outlinewidth": 0},
+        "xgap": 2 if has_room else 1,
+        "ygap": 2 if has_room else 1,
+        "text": [[f"{shorten(row, 40)} · {shorten(each, 40)}" for each in columns[1]] for row in rows[1]],
+        "texttemplate": Template("%{z:.2f}" if has_room else ""),
+        "textfont": {"color": INK},
+        **hover("%{text}: %{z:.3f}"),
+    }
+    bare = {"showgrid": False, "ticks": ""}
+    layout = {"xaxis": named_axis(*columns) | bare, "yaxis": named_axis(*rows, downwards=True) | bare}
+    return Chart(title, [trace], layout, height=max(180, 80 + 18 * len(rows[1])), shows_title=True)

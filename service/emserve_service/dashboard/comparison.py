@@ -1,0 +1,87 @@
+"""Several fits side by side."""
+
+from typing import Any
+
+from sqlalchemy import Row
+
+from emserve.fitting.plan import Plan
+from emserve.store.queries import Project, Rows
+from emserve_service.dashboard import charts
+from emserve_service.dashboard.charts import Chart
+from emserve_service.dashboard.traces import heights_in_view, iteration_axis, read_climbs
+from emserve_service.dashboard.wording import shorten
+
+CRITERIA = ("bic", "aic", "icl")
+
+
+def obstacle(project: Project, fits: Rows) -> str | None:
+    """Why the fits' likelihoods cannot be ranked, if they cannot."""
+    if len({fit.dataset_id for fit in fits}) > 1:
+        return "These fits are not on the same data set."
+    plans = [Plan.model_validate(project.plan(fit.id)) for fit in fits]
+    if len({_columns(plan) for plan in plans}) > 1:
+        return "These fits do not use the same columns in the same roles."
+    if len({_discrete_columns(plan) for plan in plans}) > 1:
+        return "Some of these fits give a column a probability, and others a density."
+    return None
+
+
+def _columns(plan: Plan) -> tuple[Any, ...]:
+    layout = plan.layout
+    item = layout.group_column if plan.spec.unit == "item" else None
+    return (
+        frozenset(layout.names),
+        layout.weight_column,
+        layout.label_column,
+        item,
+        plan.model.get("response_column"),
+    )
+
+
+def _discrete_columns(plan: Plan) -> frozenset[str]:
+    return frozenset(v.name for v in plan.layout.variables if v.levels or v.domain in ("count", "binary"))
+
+
+def lowest(fits: Rows) -> dict[str, float | None]:
+    """Of each criterion, among the fits that have it."""
+    results = [fit.result for fit in fits if fit.result]
+    return {name: min((r[name] for r in results if r[name] is not None), default=None) for name in CRITERIA}
+
+
+def traces_chart(project: Project, fits: Rows) -> Chart | None:
+    climbs = {k: climb for k, fit in enumerate(fits) for climb in read_climbs(project, fit, rivals=0)}
+    last = max((int(climb.iteration[-1]) for climb in climbs.values()), default=0)
+    if not last:
+        return None
+    tip = "%{meta[0]}<br>Iteration %{x}<br>ℓ %{y:,.4f}"
+    traces = []
+    for k, climb in climbs.items():
+        x, y, named = climb.iteration, climb.log_likelihood, {"meta": [_name(fits[k])]}
+        traces.append(charts.line(x, y, charts.colour(k), tip) | named)
+        traces.append(
+            charts.dots(x[-1:], y[-1:], charts.colour(k), tip, symbol=charts.symbol(k), size=8) | named
+        )
+    heights = charts.padded(*(heights_in_view(climb, last) for climb in climbs.values()))
+    layout = {"xaxis": iteration_axis(last), "yaxis": charts.score_axis("Log-likelihood", heights)}
+    legend = [charts.component_key(k, _name(fits[k])) for k in climbs]
+    return Chart("Traces", traces, layout, legend)
+
+
+def criteria_chart(fits: Rows) -> Chart | None:
+    scored = {k: fit for k, fit in enumerate(fits) if fit.result}
+    if not scored:
+        return None
+    traces, tip = [], "%{meta[0]}<br>%{text} %{x:,.2f}"
+    names = [name.upper() for name in CRITERIA]
+    for place, (k, fit) in enumerate(scored.items()):
+        heights = charts.staggered(len(CRITERIA), place, len(scored))
+        values = [fit.result[name] for name in CRITERIA]
+        trace = charts.dots(values, heights, charts.colour(k), tip, symbol=charts.symbol(k), size=11)
+        traces.append(trace | {"meta": [_name(fit)], "text": names})
+    layout = {"xaxis": charts.axis("Lower is better"), "yaxis": charts.named_axis("Criterion", names, True)}
+    legend = [charts.component_key(k, _name(fit)) for k, fit in scored.items()]
+    return Chart("Criteria", traces, layout, legend)
+
+
+def _name(fit: Row[Any]) -> str:
+    return shorten(fit.name or fit.id, 40)

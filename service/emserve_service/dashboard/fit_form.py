@@ -1,0 +1,218 @@
+"""The form for a new fit. Its fields follow the family's spec, so a new family needs no work here."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args, get_origin
+
+import numpy as np
+from pydantic import BaseModel
+from pydantic_core import from_json
+from starlette.datastructures import QueryParams
+
+from emserve.errors import EmserveError, InvalidRequest
+from emserve.families.catalog import NUMERIC, Catalog
+from emserve.families.registry import FAMILIES, parse_model
+from emserve.limits import Limits
+from emserve.schemas.requests import Options
+from emserve.tables.columns import quoted
+from emserve.tables.table import Table
+from emserve_service.dashboard.wording import humanize
+
+OPTIONS = ("criterion", "n_starts", "bootstrap", "seed", "max_iter", "tol", "max_seconds", "accelerate")
+PER_COLUMN = ("transforms", "distributions")
+LABELS = {
+    "n_components": "Components (K)", "n_starts": "Starts", "bootstrap": "Bootstrap replicates",
+    "max_iter": "Most iterations", "tol": "Tolerance", "max_seconds": "Time limit in seconds",
+}  # fmt: skip
+HELP = {
+    "n_components": "A number, several such as 2, 3, 4, or auto. The best by the criterion wins.",
+    "covariance": "By default, full for one K, and otherwise the best of all.",
+    "criterion": "Chooses among the candidates.",
+    "seed": "The same seed gives the same result.",
+    "max_iter": "For each run.",
+    "bootstrap": "Gives standard errors and 95% intervals. 200 is usual.",
+}
+# Names that suggest a column for a role that must be filled.
+ROLE_HINTS = {
+    "item_column": "item|task|subject|question",
+    "rater_column": "rater|worker|annotator|judge|coder",
+    "vote_column": "vote|rating|label|answer",
+    "response_column": "^y$|response|target|outcome",
+}
+
+
+@dataclass(frozen=True)
+class Control:
+    path: str  # the request's field, as errors name it
+    label: str
+    help: str
+    value: str
+    blank: str | None  # what leaving it empty means; None if it is required
+    choices: list[str] = field(default_factory=list)  # none for a text box
+
+
+def family_blurb(family: str) -> str:
+    first_paragraph = (FAMILIES[family].__doc__ or "").partition("\n\n")[0]
+    return first_paragraph.replace("`n_components`", "K").replace("`", "")
+
+
+def starting_model(family: str, table: Table, limits: Limits) -> dict[str, Any]:
+    """Required roles filled by a guess, and the columns that the family would take by default."""
+    spec, free = FAMILIES[family], list(table.columns)
+    model: dict[str, Any] = {"family": family}
+    for name, definition in spec.model_fields.items():
+        if name.endswith("_column") and definition.is_required() and free:
+            hinted = [c for c in free if re.search(ROLE_HINTS.get(name, name), c.name, re.IGNORECASE)]
+            measured = [c for c in reversed(free) if c.type in NUMERIC and name == "response_column"]
+            free.remove(column := [*hinted, *measured, *free][0])
+            model[name] = column.name
+    # Where no default works, nothing is ticked, and submitting says why.
+    with suppress(EmserveError, ValueError), np.errstate(all="ignore"):
+        resolved, _ = parse_model(model).resolve(Catalog(table, limits, {}))
+        model["columns"] = getattr(resolved, "columns", None) or []
+    return model
+
+
+def values_of(request: dict[str, Any], names: list[str]) -> QueryParams:
+    """A request as the form holds it. Columns go by their places, as a browser rewrites line breaks in names."""
+    model, options = dict(request["model"]), dict(request.get("options", {}))
+    places = {name: str(place) for place, name in enumerate(names)}
+    columns = [name for name in model.pop("columns", []) if name in places]
+    values = [("name", request.get("name", "")), *(("model.columns", places[name]) for name in columns)]
+    for name in PER_COLUMN:
+        given = model.pop(name, {})
+        by_column = given if isinstance(given, dict) else dict.fromkeys(columns, given)
+        values += [(f"model.{name}.{places[c]}", value) for c, value in by_column.items() if c in places]
+    for name, value in model.items():
+        values.append((f"model.{name}", places.get(value, "") if name.endswith("_column") else _spell(value)))
+    values += [(f"options.{name}", _spell(options.pop(name))) for name in OPTIONS if name in options]
+    values.append(("options", json.dumps(options) if options else ""))
+    values.append(("metadata", json.dumps(request["metadata"]) if request.get("metadata") else ""))
+    # Parameters in `init` follow the order of the columns, which need not be the table's.
+    values.append(("order", " ".join(places[name] for name in columns)))
+    return QueryParams(values)
+
+
+def request_from(values: QueryParams, family: str, dataset_id: str, names: list[str]) -> dict[str, Any]:
+    """The inverse of `values_of`. What is left empty takes the API's default."""
+    fields, named = FAMILIES[family].model_fields, {str(place): name for place, name in enumerate(names)}
+    model: dict[str, Any] = {"family": family}
+    for name in _plain_fields(family):
+        if text := values.get(f"model.{name}", "").strip():
+            model[name] = named.get(text, text) if name.endswith("_column") else _read(text)
+    if "columns" in fields:
+        roles = [value for name, value in model.items() if name.endswith("_column")]
+        ticked = dict.fromkeys(
+            p for p in values.getlist("model.columns") if p in named and named[p] not in roles
+        )
+        places = [*{**{p: None for p in values.get("order", "").split() if p in ticked}, **ticked}]
+        if places or values.get("order"):  # unticking every column asks for none, not for the default
+            model["columns"] = [named[place] for place in places]
+        for name in per_column_choices(family):
+            if chosen := {named[p]: value for p in places if (value := values.get(f"model.{name}.{p}"))}:
+                model[name] = chosen
+    options = {name: text for name in OPTIONS if (text := values.get(f"options.{name}", "").strip())}
+    return {
+        "name": values.get("name") or None,
+        "metadata": _json_object(values, "metadata"),
+        "data": {"dataset_id": dataset_id},
+        "model": model,
+        "options": _json_object(values, "options") | options,
+    }
+
+
+def model_controls(family: str, values: QueryParams) -> list[Control]:
+    """Required ones first, and optional roles last."""
+    controls = [_control(FAMILIES[family], "model", name, values) for name in _plain_fields(family)]
+    return sorted(controls, key=lambda each: (each.blank is not None, each.path.endswith("_column")))
+
+
+def option_controls(values: QueryParams) -> list[Control]:
+    return [_control(Options, "options", name, values) for name in OPTIONS]
+
+
+def per_column_choices(family: str) -> dict[str, list[str]]:
+    fields = FAMILIES[family].model_fields
+    return {
+        name: [*dict.fromkeys(_literals(fields[name].annotation))] for name in PER_COLUMN if name in fields
+    }
+
+
+def place_of_error(error: EmserveError, family: str, values: QueryParams, names: list[str]) -> str:
+    """The path of the control beside which the error belongs, or "" for the top of the form."""
+    path = ".".join((error.field or _field_of_column(error.detail, values, names)).split(".")[:2])
+    part, _, name = path.partition(".")
+    if part == "model" and name in FAMILIES[family].model_fields.keys() - {"family"}:
+        return "model.columns" if name in PER_COLUMN else path
+    if part == "options":
+        return path if name in OPTIONS else part
+    return part if part in ("name", "metadata") else ""
+
+
+def _field_of_column(detail: str, values: QueryParams, names: list[str]) -> str:
+    """An error about a cell has no field, but opens with its column's name."""
+    at_fault = {
+        str(place) for place, name in enumerate(names) if detail.startswith(f"Column {quoted(name)} ")
+    }
+    roles = (path for path, place in values.items() if path.endswith("_column") and place in at_fault)
+    return next(roles, "model.columns" if at_fault else "")
+
+
+def _plain_fields(family: str) -> list[str]:
+    return [name for name in FAMILIES[family].model_fields if name not in ("family", "columns", *PER_COLUMN)]
+
+
+def _control(schema: type[BaseModel], part: str, name: str, values: QueryParams) -> Control:
+    definition, value = schema.model_fields[name], values.get(f"{part}.{name}", "")
+    choices = ["true", "false"] if definition.annotation is bool else [*_literals(definition.annotation)]
+    if name == "n_components":
+        choices = []
+    elif choices and value:
+        choices.append(value)  # it may be a list of them
+    default = "none" if name in ("bootstrap", "max_seconds") else "default"
+    blank = (
+        None
+        if definition.is_required()
+        else default
+        if definition.default is None
+        else _spell(definition.default)
+    )
+    described = HELP.get(name) or (definition.description or "").replace("`", "")
+    return Control(
+        f"{part}.{name}",
+        LABELS.get(name) or humanize(name),
+        described,
+        value,
+        blank,
+        [*dict.fromkeys(choices)],
+    )
+
+
+def _literals(annotation: Any) -> Iterator[str]:
+    if get_origin(annotation) is Literal:
+        yield from get_args(annotation)
+    else:
+        for inner in get_args(annotation):
+            yield from _literals(inner)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_spell, value))
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _read(text: str) -> str | list[str]:
+    """Numbers stay text, which the request's schema converts or refuses."""
+    words = text.replace(",", " ").split()
+    return words[0] if len(words) == 1 else words
+
+
+def _json_object(values: QueryParams, name: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(document := from_json(values.get(name, "").strip() or "{}"), dict):
+            return document
+    raise InvalidRequest("invalid_json", "Write a JSON object here, or leave it empty.", field=name)

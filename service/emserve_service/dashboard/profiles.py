@@ -1,0 +1,69 @@
+"""A data set at a glance: its first rows, and how each column's values are spread."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from emserve.families.catalog import NUMERIC
+from emserve.tables.cells import as_levels, as_numbers, as_times
+from emserve.tables.columns import Column
+from emserve.tables.table import Table
+from emserve_service.dashboard.wording import number, shorten
+
+BINS, LEVELS, PREVIEW_ROWS = 24, 4, 10
+
+
+@dataclass(frozen=True)
+class Profile:
+    column: Column
+    bars: list[tuple[str, float]]  # what each stands for, and its share of the sample
+    ends: tuple[str, str] | None  # of a histogram; the commonest levels have none
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.column.type in NUMERIC
+
+
+def profile_columns(table: Table, columns: list[Column]) -> list[Profile]:
+    sample = table.sample([column.name for column in columns])
+    return [
+        _profile(column, cells.drop_null()) for column, cells in zip(columns, sample.columns, strict=True)
+    ]
+
+
+def preview(table: Table, columns: list[Column]) -> list[tuple[Any, ...]]:
+    head = table.read([column.name for column in columns], 0, PREVIEW_ROWS)
+    return list(zip(*(as_levels(cells).to_pylist() for cells in head.columns), strict=True))
+
+
+def _profile(column: Column, cells: pa.ChunkedArray) -> Profile:
+    if not len(cells):
+        return Profile(column, [], None)
+    if column.type in ("text", "boolean"):
+        counts = pc.value_counts(as_levels(cells))
+        commonest = counts.take(pc.array_sort_indices(counts.field("counts"), "descending")[:LEVELS])
+        bars = [(shorten(each["values"], 60), each["counts"] / len(cells)) for each in commonest.to_pylist()]
+        return Profile(column, bars, None)
+
+    is_time = column.type == "datetime"
+    values = (as_times if is_time else as_numbers)(cells, column.name).astype(float)
+    spell = _date if is_time else int if column.type == "integer" else float
+    low, high = (values.min(), values.max()) if is_time else (column.minimum or 0.0, column.maximum or 0.0)
+    # Halves, as the range of two finite numbers may not be finite.
+    places = (values / 2 - low / 2) / (high / 2 - low / 2 or 1)
+    one_each = low == high or (column.type == "integer" and high - low < BINS)
+    n_bins = int(high - low) + 1 if one_each else BINS
+    shares = np.bincount((places * n_bins).astype(int).clip(0, n_bins - 1), minlength=n_bins) / len(values)
+    steps = np.arange(n_bins) / n_bins
+    starts = low + np.arange(n_bins) if one_each else low * (1 - steps) + high * steps
+    labels = [("" if one_each else "from ") + number(spell(start)) for start in starts]
+    bars = list(zip(labels, shares.tolist(), strict=True))
+    return Profile(column, bars, (number(spell(low)), number(spell(high))))
+
+
+def _date(microseconds: float) -> str:
+    return (datetime(1970, 1, 1) + timedelta(days=int(microseconds // 86_400e6))).date().isoformat()

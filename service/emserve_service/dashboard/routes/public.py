@@ -1,0 +1,69 @@
+"""What needs no key: static files, and signing in and out."""
+
+import re
+
+from fastapi import Request, Response
+from starlette.datastructures import QueryParams
+
+from emserve.errors import TooLarge
+from emserve.store import keys
+from emserve_service.access import refuse_other_sites
+from emserve_service.backend import Backend
+from emserve_service.dashboard.assets import PREFIX, send_asset
+from emserve_service.dashboard.pages import (
+    SESSION_COOKIE,
+    SIGN_IN_PATH,
+    SIGN_OUT_PATH,
+    page_router,
+    redirect,
+    render,
+)
+
+router = page_router()
+router.get(PREFIX + "{version}/{name}")(send_asset)
+
+FORM_BYTES = 16 * 1024
+# Browsers read //host and /\host as another site, and drop tabs and line breaks before they do.
+OUR_PATH = re.compile(r"/(?![/\\])[!-~]*")
+
+
+@router.get(SIGN_IN_PATH)
+def show_sign_in(request: Request, next: str = "/") -> Response:
+    if not keys.any_key(request.app.state.backend.engine):
+        return redirect("/")
+    return render(request, "sign_in.html", next=next, refused=False)
+
+
+@router.post(SIGN_IN_PATH)
+async def sign_in(request: Request) -> Response:
+    refuse_other_sites(request, [])
+    backend: Backend = request.app.state.backend
+    form = await _small_form(request)
+    destination = form.get("next", "/")
+    token = await backend.run(keys.open_session, backend.engine, form.get("key", "").strip())
+    if token is None:
+        return render(request, "sign_in.html", 401, next=destination, refused=True)
+    reply = redirect(destination if OUR_PATH.fullmatch(destination) else "/")
+    # Behind a proxy, only the browser's Origin tells that the page came over TLS.
+    secure = request.headers.get("origin", request.url.scheme).startswith("https")
+    lifetime = int(keys.SESSION_LIFETIME.total_seconds())
+    reply.set_cookie(SESSION_COOKIE, token, lifetime, secure=secure, httponly=True, samesite="lax")
+    return reply
+
+
+@router.post(SIGN_OUT_PATH)
+def sign_out(request: Request) -> Response:
+    refuse_other_sites(request, [])
+    keys.close_session(request.app.state.backend.engine, request.cookies.get(SESSION_COOKIE, ""))
+    reply = redirect(SIGN_IN_PATH)
+    reply.delete_cookie(SESSION_COOKIE)
+    return reply
+
+
+async def _small_form(request: Request) -> QueryParams:
+    """Anyone may post here, so the limit on JSON bodies would be far too generous."""
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > FORM_BYTES:
+            raise TooLarge("form_too_large", "That is too long to be a key.")
+    return QueryParams(body)

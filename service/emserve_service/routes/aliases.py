@@ -1,0 +1,60 @@
+"""Aliases: names that programs use in place of a fit's id."""
+
+import re
+from operator import attrgetter
+from typing import Annotated
+
+from fastapi import Path, Request, Response
+
+from emserve.errors import InvalidRequest
+from emserve.schemas.base import Body
+from emserve.schemas.responses import Alias, Page
+from emserve.store.aliases import remove_alias, set_alias
+from emserve_service.backend import CurrentCaller
+from emserve_service.bodies import reply
+from emserve_service.openapi import json_body, problems
+from emserve_service.paging import Cursor, Limit, Pager
+from emserve_service.routing import api_router, with_json
+from emserve_service.views import alias_view
+
+router = api_router("Aliases")
+pager: Pager[str] = Pager(str, attrgetter("name"))
+
+NAME = re.compile(r"(?!fit_)[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+NAME_RULE = (
+    "An alias is up to 100 letters, digits, dots, hyphens and underscores. "
+    "It starts with a letter or digit, and not with `fit_`."
+)
+Name = Annotated[str, Path(description=NAME_RULE, examples=["segments"])]
+
+
+class AliasRequest(Body):
+    fit_id: str
+    """A succeeded fit's id, or another alias, which is read once."""
+
+
+@router.put(
+    "/v1/aliases/{name}",
+    response_model=Alias,
+    responses=problems(409, 413),
+    openapi_extra=json_body(AliasRequest, {}),
+)
+async def put_alias(caller: CurrentCaller, request: Request, name: Name) -> Response:
+    """Make an alias, or move it. From this reply on, every API process answers with the new fit."""
+    if not NAME.fullmatch(name):
+        raise InvalidRequest("invalid_alias", NAME_RULE, field="name")
+    alias = await with_json(
+        caller, request, AliasRequest, lambda body: set_alias(caller.project, name, body.fit_id)
+    )
+    return reply(alias_view(alias))
+
+
+@router.get("/v1/aliases", response_model=Page[Alias])
+def list_aliases(caller: CurrentCaller, limit: Limit = 100, cursor: Cursor = None) -> Response:
+    return reply(pager.page(caller.project.aliases(pager.key(cursor), limit + 1), limit, alias_view))
+
+
+@router.delete("/v1/aliases/{name}", status_code=204)
+def delete_alias(caller: CurrentCaller, name: Name) -> None:
+    """The fit stays."""
+    remove_alias(caller.project, name)

@@ -1,0 +1,67 @@
+"""Data sets."""
+
+from operator import attrgetter
+from typing import Annotated
+
+from fastapi import Query, Request, Response
+
+from emserve.schemas.responses import Dataset, Page
+from emserve.store.datasets import remove_dataset
+from emserve.tables.options import ReadOptions
+from emserve_service.backend import CurrentCaller
+from emserve_service.bodies import reply
+from emserve_service.data import discard_files
+from emserve_service.openapi import problems
+from emserve_service.paging import Cursor, Limit, Pager
+from emserve_service.routes import examples
+from emserve_service.routing import api_router
+from emserve_service.uploads import store_upload
+from emserve_service.views import dataset_view
+
+router = api_router("Data sets")
+pager: Pager[int] = Pager(int, attrgetter("seq"))
+
+FILE = {"type": "string", "format": "binary"}
+UPLOAD = {
+    "required": True,
+    "content": {
+        "multipart/form-data": {
+            "schema": {"type": "object", "properties": {"file": FILE}, "required": ["file"]}
+        },
+        "text/csv": {"schema": {"type": "string"}, "example": examples.CSV},
+        "application/octet-stream": {"schema": FILE},
+    },
+}
+
+
+@router.post(
+    "/v1/datasets",
+    status_code=201,
+    response_model=Dataset,
+    responses=problems(413),
+    openapi_extra={"requestBody": UPLOAD},
+)
+async def upload_dataset(
+    caller: CurrentCaller, request: Request, options: Annotated[ReadOptions, Query()]
+) -> Response:
+    """Send a file as the whole body, or as the multipart field `file`. Its content tells its format."""
+    dataset = await store_upload(caller, request, options)
+    return reply(dataset_view(dataset), 201, {"Location": f"/v1/datasets/{dataset.id}"})
+
+
+@router.get("/v1/datasets", response_model=Page[Dataset])
+def list_datasets(caller: CurrentCaller, limit: Limit = 100, cursor: Cursor = None) -> Response:
+    """Newest first."""
+    return reply(pager.page(caller.project.datasets(pager.key(cursor), limit + 1), limit, dataset_view))
+
+
+@router.get("/v1/datasets/{dataset_id}", response_model=Dataset)
+def get_dataset(caller: CurrentCaller, dataset_id: str) -> Response:
+    return reply(dataset_view(caller.project.dataset(dataset_id)))
+
+
+@router.delete("/v1/datasets/{dataset_id}", status_code=204, responses=problems(409))
+def delete_dataset(caller: CurrentCaller, dataset_id: str) -> None:
+    """Refused while an unfinished fit needs it. Finished fits go on predicting without it."""
+    remove_dataset(caller.project.engine, caller.project.name, dataset_id)
+    discard_files(caller, dataset_id)

@@ -1,0 +1,108 @@
+"""Fits: submit, list, wait, cancel and delete."""
+
+import asyncio
+from operator import attrgetter
+from typing import Annotated, Any
+
+from fastapi import Header, Query, Request, Response
+from sqlalchemy import Row
+
+from emserve.errors import NotFound, Unavailable
+from emserve.families.registry import FAMILIES
+from emserve.schemas.requests import FitRequest
+from emserve.schemas.responses import Fit, Page, Status
+from emserve.store import transitions
+from emserve.store.schema import UNFINISHED
+from emserve_service.backend import Caller, CurrentCaller
+from emserve_service.bodies import reply
+from emserve_service.data import discard_files
+from emserve_service.openapi import json_body, problems
+from emserve_service.paging import Cursor, Limit, Pager
+from emserve_service.routes import examples
+from emserve_service.routing import FitId, api_router, with_json
+from emserve_service.submission import submit_fit
+from emserve_service.views import fit_view, whole_fit_view
+
+router = api_router("Fits")
+pager: Pager[int] = Pager(int, attrgetter("seq"))
+
+Wait = Annotated[
+    float, Query(ge=0, le=60, description="Hold the reply until the fit ends, up to these seconds.")
+]
+IdempotencyKey = Annotated[str | None, Header(description="A repeat with the same key gives the same fit.")]
+EXAMPLES = {"geyser": examples.FIT} | {name: spec.example_request() for name, spec in FAMILIES.items()}
+
+
+@router.post(
+    "/v1/fits",
+    status_code=202,
+    response_model=Fit,
+    responses=problems(404, 409, 413, 429),
+    openapi_extra=json_body(FitRequest, EXAMPLES),
+)
+async def create_fit(
+    caller: CurrentCaller, request: Request, wait: Wait = 0, idempotency_key: IdempotencyKey = None
+) -> Response:
+    """Check the request against its data, and queue it."""
+
+    def submit(body: FitRequest) -> Row[Any]:
+        return caller.project.whole_fit(submit_fit(caller, body, idempotency_key))
+
+    fit = await with_json(caller, request, FitRequest, submit)
+    try:
+        view = whole_fit_view(await _after_waiting(caller, fit, wait))
+    except Unavailable:  # the fit was accepted all the same, and the client needs its id
+        view = whole_fit_view(fit)
+    except NotFound:  # deleting a fit cancels it
+        view = whole_fit_view(fit) | {"status": "cancelled"}
+    return reply(view, 202, {"Location": f"/v1/fits/{fit.id}"})
+
+
+@router.get("/v1/fits", response_model=Page[Fit])
+def list_fits(
+    caller: CurrentCaller,
+    status: Status | None = None,
+    family: str | None = None,
+    name: str | None = None,
+    dataset_id: str | None = None,
+    limit: Limit = 100,
+    cursor: Cursor = None,
+) -> Response:
+    """Newest first, without `result.parameters`."""
+    filters = {"status": status, "family": family, "name": name, "dataset_id": dataset_id}
+    return reply(pager.page(caller.project.fits(filters, pager.key(cursor), limit + 1), limit, fit_view))
+
+
+@router.get("/v1/fits/{fit_id}", response_model=Fit)
+async def get_fit(caller: CurrentCaller, fit_id: FitId, wait: Wait = 0) -> Response:
+    fit = await caller.backend.run(caller.project.whole_fit, fit_id)
+    return reply(whole_fit_view(await _after_waiting(caller, fit, wait)))
+
+
+@router.post("/v1/fits/{fit_id}/cancel", response_model=Fit)
+def cancel_fit(caller: CurrentCaller, fit_id: FitId) -> Response:
+    """Does nothing to a finished fit. The trace and the snapshots so far stay readable."""
+    project = caller.project
+    fit_id = project.fit_state(fit_id).id
+    transitions.cancel(project.engine, project.name, fit_id)
+    return reply(whole_fit_view(project.whole_fit(fit_id)))
+
+
+@router.delete("/v1/fits/{fit_id}", status_code=204, responses=problems(409))
+def delete_fit(caller: CurrentCaller, fit_id: FitId) -> None:
+    """Cancels it first. Inline data goes with it. Refused while an alias names it."""
+    project = caller.project
+    if inline_dataset_id := transitions.remove_fit(
+        project.engine, project.name, project.fit_state(fit_id).id
+    ):
+        discard_files(caller, inline_dataset_id)
+
+
+async def _after_waiting(caller: Caller, fit: Row[Any], seconds: float) -> Row[Any]:
+    if not seconds or fit.status not in UNFINISHED:
+        return fit
+    try:
+        await caller.backend.watcher.wait_for_end(fit.id, seconds)
+    except asyncio.CancelledError:  # the server is stopping: this is the last chance to give the fit's id
+        return fit
+    return await caller.backend.run(caller.project.whole_fit, fit.id)

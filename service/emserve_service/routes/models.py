@@ -1,0 +1,183 @@
+"""Using a fitted model: predict, impute, sample, forecast, summarise and export."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import Query, Request, Response
+
+from emserve.errors import Conflict, InvalidRequest, NotFound
+from emserve.schemas.requests import ForecastRequest, PredictRequest, SampleRequest
+from emserve.schemas.responses import Rows
+from emserve.schemas.results import Forecast, Prediction, Summary
+from emserve.tables.writing import json_rows
+from emserve_service.backend import CurrentCaller
+from emserve_service.bodies import reply
+from emserve_service.data import request_table, stored_table
+from emserve_service.fitted import fetch_fitted, find_fitted
+from emserve_service.model_cache import Fitted
+from emserve_service.openapi import json_body, problems
+from emserve_service.predictions import MEDIA_TYPES, Format, choose_format, limit_reply, predictions_reply
+from emserve_service.routes import examples
+from emserve_service.routing import CandidateNumber, FitId, Weight, api_router, with_json
+
+router = api_router("Models")
+
+TRIVIAL_ROWS, TRIVIAL_MODEL_BYTES = 10, 128 * 1024
+LIGHT_ROWS = 1000
+
+Keep = Annotated[Sequence[str], Query(description="Input columns to carry through.")]
+AskedFormat = Annotated[Format | None, Query(description="Default: what `Accept` asks for, else JSON.")]
+TABLES: dict[int | str, dict[str, Any]] = {
+    200: {"content": {MEDIA_TYPES["csv"]: {}, MEDIA_TYPES["parquet"]: {}}}
+}
+
+
+@router.post(
+    "/v1/fits/{fit_id}/predict",
+    response_model=Prediction,
+    responses=TABLES | problems(409, 413),
+    openapi_extra=json_body(PredictRequest, {"geyser": examples.PREDICT}),
+)
+async def predict(
+    caller: CurrentCaller,
+    request: Request,
+    fit_id: FitId,
+    keep: Keep = (),
+    format: AskedFormat = None,
+    candidate: CandidateNumber = None,
+) -> Response:
+    """Score rows. Columns are matched by name, and those that the model does not use are ignored."""
+    fitted = await fetch_fitted(caller, fit_id, candidate)
+
+    def score(body: PredictRequest) -> Response:
+        table = request_table(caller, body.data, fitted.model.input_columns)
+        predictions = fitted.model.predict(table, keep=keep, resume=body.resume)
+        chosen = choose_format(format, request.headers.get("accept", ""))
+        return predictions_reply(caller.backend, fitted.fit_id, table, predictions, chosen)
+
+    return await with_json(caller, request, PredictRequest, score, partial(_weigh, fitted))
+
+
+@router.get("/v1/fits/{fit_id}/predictions", response_model=Prediction, responses=TABLES | problems(409, 413))
+async def get_predictions(
+    caller: CurrentCaller,
+    request: Request,
+    fit_id: FitId,
+    keep: Keep = (),
+    dataset_id: Annotated[str | None, Query(description="Default: the training rows.")] = None,
+    resume: Annotated[bool | None, Query(alias="continue", description="As in the body of predict.")] = None,
+    format: AskedFormat = None,
+    candidate: CandidateNumber = None,
+) -> Response:
+    """Score a stored data set. CSV and Parquet stream at any size."""
+    fitted, training = await fetch_fitted(caller, fit_id, candidate), dataset_id is None
+    if training and resume:
+        detail = "The training rows cannot follow themselves. Leave out `continue`, or pass ?dataset_id=."
+        raise InvalidRequest("invalid_request", detail, field="continue")
+
+    def score() -> Response:
+        try:
+            table = stored_table(caller, fitted.dataset_id if dataset_id is None else dataset_id)
+        except NotFound:
+            if training:
+                detail = "This fit's data set has been deleted. Upload it again, and pass ?dataset_id=."
+                raise Conflict("dataset_deleted", detail) from None
+            raise
+        predictions = fitted.model.predict(table, training=training, keep=keep, resume=resume)
+        chosen = choose_format(format, request.headers.get("accept", ""))
+        return predictions_reply(caller.backend, fitted.fit_id, table, predictions, chosen)
+
+    return await caller.backend.run(score, bulky=True)
+
+
+@router.post(
+    "/v1/fits/{fit_id}/impute",
+    response_model=Rows,
+    responses=problems(409, 413),
+    openapi_extra=json_body(PredictRequest, {"geyser": examples.IMPUTE}),
+)
+async def impute(
+    caller: CurrentCaller, request: Request, fit_id: FitId, candidate: CandidateNumber = None
+) -> Response:
+    """The same rows, with their missing cells filled by the model."""
+    fitted = await fetch_fitted(caller, fit_id, candidate)
+
+    def fill(body: PredictRequest) -> Response:
+        table = request_table(caller, body.data, fitted.model.input_columns)
+        limit_reply(
+            caller.backend.limits, table.n_rows, len(table.names), "Send the rows in several requests"
+        )
+        return reply({"fit_id": fitted.fit_id, **json_rows(fitted.model.impute(table, body.resume))})
+
+    return await with_json(caller, request, PredictRequest, fill, partial(_weigh, fitted))
+
+
+@router.post(
+    "/v1/fits/{fit_id}/sample",
+    response_model=Rows,
+    responses=problems(409, 413),
+    openapi_extra=json_body(SampleRequest, {"five rows": {"n": 5, "seed": 0}}),
+)
+async def sample(
+    caller: CurrentCaller, request: Request, fit_id: FitId, candidate: CandidateNumber = None
+) -> Response:
+    """Draw exactly `n` new rows from the model."""
+    fitted = await fetch_fitted(caller, fit_id, candidate)
+
+    def draw(body: SampleRequest) -> Response:
+        way_out = "Draw several samples with different seeds"
+        limit_reply(caller.backend.limits, body.n, len(fitted.model.columns), way_out)
+        return reply({"fit_id": fitted.fit_id, **json_rows(fitted.model.sample(body.n, body.seed))})
+
+    return await with_json(
+        caller, request, SampleRequest, draw, lambda body: "bulky" if body.n > LIGHT_ROWS else "light"
+    )
+
+
+@router.post(
+    "/v1/fits/{fit_id}/forecast",
+    response_model=Forecast,
+    responses=problems(409, 413),
+    openapi_extra=json_body(ForecastRequest, {"three steps": {"steps": 3}}),
+)
+async def forecast(
+    caller: CurrentCaller, request: Request, fit_id: FitId, candidate: CandidateNumber = None
+) -> Response:
+    """Sequence families: means and intervals for the steps after the training data, or after `data`."""
+    fitted = await fetch_fitted(caller, fit_id, candidate)
+
+    def look_ahead(body: ForecastRequest) -> Response:
+        model = fitted.model
+        limit_reply(caller.backend.limits, body.steps, len(model.columns), "Forecast fewer steps")
+        table = request_table(caller, body.data, model.input_columns) if body.data else None
+        return reply(
+            {"fit_id": fitted.fit_id, **model.forecast(body.steps, table, body.resume, body.coverage)}
+        )
+
+    # Even one step is one for each of however many sequences.
+    return await with_json(caller, request, ForecastRequest, look_ahead, lambda _: "bulky")
+
+
+@router.get("/v1/fits/{fit_id}/summary", response_model=Summary, responses=problems(409))
+def get_summary(caller: CurrentCaller, fit_id: FitId, candidate: CandidateNumber = None) -> Response:
+    """Each component's size, certainty and typical values, beside the overall ones."""
+    return reply(find_fitted(caller, fit_id, candidate).model.summary())
+
+
+@router.get("/v1/fits/{fit_id}/export", response_model=dict[str, Any], responses=problems(409))
+def export_model(caller: CurrentCaller, fit_id: FitId, candidate: CandidateNumber = None) -> Response:
+    """One JSON file that `emserve.load` opens, to predict without the service."""
+    fitted = find_fitted(caller, fit_id, candidate)
+    headers = {"Content-Disposition": f'attachment; filename="{fitted.fit_id}.json"'}
+    return reply(fitted.model.document, headers=headers)
+
+
+def _weigh(fitted: Fitted, body: PredictRequest) -> Weight:
+    if body.data.rows is None:
+        return "bulky"
+    return (
+        "trivial"
+        if len(body.data.rows) <= TRIVIAL_ROWS and fitted.n_bytes <= TRIVIAL_MODEL_BYTES
+        else "light"
+    )

@@ -1,0 +1,77 @@
+"""What all routes share: unknown query parameters are refused, and work is done off the event loop."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Annotated, Any, Literal, get_origin
+
+from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel
+
+from emserve.errors import InvalidRequest
+from emserve_service.backend import BULKY_BYTES, Caller, Value
+from emserve_service.bodies import Schema, parse, read_json
+
+# Trivial work does no I/O, and takes about as long as handing it to a thread would.
+Weight = Literal["trivial", "light", "bulky"]
+
+FitId = Annotated[str, Path(description="A fit's id, or an alias.")]
+CandidateNumber = Annotated[int | None, Query(ge=0, description="Another candidate than the winner.")]
+
+
+class StrictRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        repeatable = self._query_parameters()
+
+        async def handle_strictly(request: Request) -> Response:
+            if request.scope["query_string"]:
+                _check_query(request, repeatable)
+            return await handle(request)
+
+        return handle_strictly
+
+    def _query_parameters(self) -> dict[str, bool]:
+        """Each parameter's name, and whether it may be given more than once."""
+        types: dict[str, Any] = {}
+        for parameter in self.dependant.query_params:
+            annotation = parameter.field_info.annotation
+            if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+                types |= {name: field.annotation for name, field in annotation.model_fields.items()}
+            else:
+                types[parameter.alias] = annotation
+        return {name: get_origin(annotation) in (list, Sequence) for name, annotation in types.items()}
+
+
+def _check_query(request: Request, repeatable: dict[str, bool]) -> None:
+    seen = set()
+    for name, _ in request.query_params.multi_items():
+        if name not in repeatable:
+            known = ", ".join(f"`{each}`" for each in repeatable) or "none"
+            detail = f"`{name}` is not a query parameter of this route. It takes {known}."
+            raise InvalidRequest("unknown_parameter", detail, field=name)
+        if name in seen and not repeatable[name]:
+            raise InvalidRequest("repeated_parameter", f"`{name}` is given twice. Give it once.", field=name)
+        seen.add(name)
+
+
+def api_router(tag: str) -> APIRouter:
+    return APIRouter(
+        tags=[tag], route_class=StrictRoute, generate_unique_id_function=lambda route: route.name
+    )
+
+
+async def with_json(
+    caller: Caller,
+    request: Request,
+    schema: type[Schema],
+    work: Callable[[Schema], Value],
+    weigh: Callable[[Schema], Weight] = lambda _: "light",
+) -> Value:
+    """Read the body, and do the `work`. A large body is bulky; `weigh` says how much a small one asks for."""
+    backend = caller.backend
+    content = await read_json(request, backend.limits)
+    if len(content) > BULKY_BYTES:
+        return await backend.run(lambda: work(parse(content, schema, backend.limits)), bulky=True)
+    body = parse(content, schema, backend.limits)
+    weight = weigh(body)
+    return work(body) if weight == "trivial" else await backend.run(work, body, bulky=weight == "bulky")

@@ -1,0 +1,68 @@
+"""Accepting a fit: validate it against its data, store it, and nudge a worker."""
+
+import hashlib
+import json
+import logging
+
+from emserve.errors import Unavailable
+from emserve.fitting.planning import plan_fit
+from emserve.schemas.requests import FitRequest
+from emserve.store import transitions
+from emserve.store.datasets import NewDataset
+from emserve.store.schema import new_id
+from emserve.store.transitions import Idempotency, NewFit
+from emserve.store.webhooks import check_webhook_url
+from emserve.tables.datasets import ingest_table, open_dataset
+from emserve.tables.table import MemoryTable, Table
+from emserve_service.backend import Caller
+from emserve_service.data import discard_files, request_table
+from emserve_service.fitted import find_fitted
+
+logger = logging.getLogger(__name__)
+
+
+def submit_fit(caller: Caller, request: FitRequest, idempotency_key: str | None = None) -> str:
+    """The id of the fit. This blocks: call it on a thread."""
+    backend, project = caller.backend, caller.project
+    idempotency = Idempotency(idempotency_key, _fingerprint(request)) if idempotency_key else None
+    # First of all, because what the request names may have moved or gone since it was accepted.
+    if idempotency and (earlier := transitions.find_repeat(project.engine, project.name, idempotency)):
+        return earlier
+    if request.webhook_url is not None:
+        check_webhook_url(request.webhook_url, backend.settings)
+    init = request.options.init
+    warm_start = find_fitted(caller, init.fit_id).model if init and init.fit_id is not None else None
+
+    table = request_table(caller, request.data)
+    dataset: str | NewDataset = request.data.dataset_id or ""
+    if isinstance(table, MemoryTable):
+        dataset, table = _store_inline(caller, table)
+    files_are_needed = False
+    try:
+        plan = plan_fit(request, table, backend.limits, warm_start).model_dump(mode="json")
+        fit = NewFit(request.name, request.metadata, plan, dataset, request.webhook_url, idempotency)
+        try:
+            fit_id, files_are_needed = transitions.submit(project.engine, project.name, fit, backend.limits)
+        except Unavailable:
+            files_are_needed = True  # the commit may have gone through
+            raise
+    finally:
+        if isinstance(dataset, NewDataset) and not files_are_needed:
+            discard_files(caller, dataset.id)
+    backend.queue.nudge(fit_id)
+    logger.info("Fit accepted", extra={"fit_id": fit_id, "project": project.name})
+    return fit_id
+
+
+def _store_inline(caller: Caller, table: MemoryTable) -> tuple[NewDataset, Table]:
+    """The fit is planned on the stored table, whose cells have the types that the worker will read."""
+    storage, dataset_id = caller.backend.storage, new_id("ds")
+    stored = ingest_table(table, storage, dataset_id, caller.backend.limits)
+    dataset = NewDataset(dataset_id, None, stored.n_rows, stored.columns, stored.warnings)
+    return dataset, open_dataset(storage, dataset_id, stored.n_rows, stored.columns)
+
+
+def _fingerprint(request: FitRequest) -> str:
+    """The same for two bodies that differ only in spacing and in the order of their keys."""
+    text = json.dumps(request.model_dump(mode="json", exclude_unset=True), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()

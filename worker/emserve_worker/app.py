@@ -1,0 +1,122 @@
+"""A worker process: Celery consumes messages on the main thread, and other threads do the regular chores."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+
+from celery.utils.sysinfo import cpu_budget
+
+from emserve.errors import Unavailable
+from emserve.logs import configure_logging
+from emserve.queue import TASK_NAME, Queue
+from emserve.settings import Settings
+from emserve.store import cleanup, scheduling
+from emserve.store.database import connect
+from emserve.store.migration import check_schema
+from emserve.store.schema import new_id
+from emserve.tables.storage import Storage
+from emserve_worker.lease import RENEWALS_PER_LEASE, WATCH_SECONDS
+from emserve_worker.runner import Runner
+from emserve_worker.webhooks import WebhookSender
+from emserve_worker.workbench import Workbench
+
+logger = logging.getLogger(__name__)
+
+LOOK_AROUND_SECONDS = 0.5
+WEBHOOK_SECONDS = 0.5
+ORPHAN_SWEEP_SECONDS = 6 * 3600
+STOP_SECONDS = 5  # Docker kills after 10
+
+
+class WorkerProcess:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._engine = connect(settings)
+        check_schema(self._engine)
+        self._queue = Queue(settings)
+        self._storage = Storage(settings.storage)
+        threads = settings.threads or cpu_budget(use_cgroup_quota=True).count
+        self._identity = scheduling.Worker(new_id("worker"), socket.gethostname(), os.getpid(), threads)
+        workbench = Workbench(self._engine, self._storage, settings.scratch_dir, threads)
+        self._runner = Runner(settings, self._engine, self._queue, workbench, self._identity.id)
+        self._stopping = threading.Event()
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: threading.Thread(target=self._exit, args=[0]).start())
+        self._start_chores()
+        logger.info("The worker started", extra={"worker_id": self._identity.id})
+        self._consume()
+        self._exit(1)
+
+    def _consume(self) -> None:
+        celery = self._queue.celery
+        celery.conf.update(
+            task_acks_late=True,
+            worker_prefetch_multiplier=1,
+            worker_enable_remote_control=False,
+            broker_connection_retry_on_startup=True,
+            broker_connection_max_retries=None,
+        )
+
+        @celery.task(name=TASK_NAME)
+        def work(fit_id: str) -> None:
+            self._runner.work()
+
+        # The solo pool runs tasks in this process: unlike prefork it survives a restart of the broker.
+        celery.WorkController(
+            pool_cls="solo", concurrency=1, without_mingle=True, without_gossip=True, without_heartbeat=True
+        ).start()
+
+    def _start_chores(self) -> None:
+        lease_seconds = self._settings.lease_seconds
+        register = partial(scheduling.register_worker, self._engine, self._identity, lease_seconds)
+        chores: list[tuple[Callable[[], None], float]] = [
+            (register, lease_seconds / RENEWALS_PER_LEASE),
+            (self._runner.watch_lease, WATCH_SECONDS),
+            (self._runner.look_around, LOOK_AROUND_SECONDS),
+            (WebhookSender(self._settings, self._engine).send_due, WEBHOOK_SECONDS),
+            (self._tidy, 2 * lease_seconds),
+            (partial(cleanup.sweep_orphans, self._engine, self._storage), ORPHAN_SWEEP_SECONDS),
+        ]
+        for chore, interval in chores:
+            threading.Thread(target=self._repeat, args=[chore, interval], daemon=True).start()
+
+    def _repeat(self, chore: Callable[[], None], interval: float) -> None:
+        while not self._stopping.is_set():
+            try:
+                chore()
+            except Unavailable:
+                pass  # logged where it arose
+            except Exception:
+                logger.exception("A chore failed")
+            time.sleep(interval)
+
+    def _tidy(self) -> None:
+        cleanup.sweep_scratch(self._settings.scratch_dir)
+        self._queue.prune()
+        scheduling.forget_dead_workers(self._engine)
+        if days := self._settings.retention_days:
+            cleanup.apply_retention(self._engine, self._storage, timedelta(days=days))
+
+    def _exit(self, code: int) -> None:
+        self._runner.stop(STOP_SECONDS)
+        self._stopping.set()
+        with suppress(Unavailable):
+            scheduling.unregister_worker(self._engine, self._identity.id)
+        logger.info("The worker stopped")
+        # Celery's own shutdown would wait on a frozen broker, to settle messages that hold nothing.
+        os._exit(code)
+
+
+def main() -> None:
+    settings = Settings()
+    configure_logging(settings)
+    WorkerProcess(settings).run()

@@ -1,0 +1,130 @@
+"""What a message sets off: claiming parts until none is due, and seeing each turn to an orderly end."""
+
+import errno
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from sqlalchemy import Engine
+
+from emserve.errors import EmserveError, Notice, Unavailable
+from emserve.logs import log_context
+from emserve.queue import Queue
+from emserve.settings import Settings
+from emserve.store import scheduling, transitions
+from emserve.store.transitions import Claim, ClaimLost
+from emserve_worker.lease import NEGLECTED_SECONDS, Lease
+from emserve_worker.turn import Turn
+from emserve_worker.workbench import Workbench
+
+logger = logging.getLogger(__name__)
+
+DATABASE_RETRY_SECONDS = 0.5
+
+
+class Runner:
+    def __init__(
+        self, settings: Settings, engine: Engine, queue: Queue, workbench: Workbench, worker_id: str
+    ) -> None:
+        self._settings = settings
+        self._engine = engine
+        self._queue = queue
+        self._workbench = workbench
+        self._worker_id = worker_id
+        self._lease: Lease | None = None
+        self._busy = threading.Lock()
+        self._stopping = threading.Event()
+
+    def work(self) -> None:
+        """The database says whose turn it is, whichever fit the message named."""
+        with self._busy, suppress(Unavailable):
+            while not self._stopping.is_set() and (claim := self._claim_next()):
+                started = time.monotonic()
+                self._lease = Lease(self._engine, claim, self._settings.lease_seconds, self._stopping)
+                try:
+                    with log_context(fit_id=claim.fit_id):
+                        self._take_turn(self._lease)
+                finally:
+                    self._lease = None
+                scheduling.charge(self._engine, claim.project, time.monotonic() - started)
+
+    def watch_lease(self) -> None:
+        if lease := self._lease:
+            lease.watch()
+
+    def look_around(self) -> None:
+        """While idle, announce work whose message was lost or whose lease has lapsed."""
+        if not self._busy.acquire(blocking=False):
+            return
+        try:
+            self._workbench.close_finished()
+        finally:
+            self._busy.release()
+        if fit_id := scheduling.next_due_fit(self._engine, waited_seconds=NEGLECTED_SECONDS):
+            self._queue.nudge(fit_id)
+
+    def stop(self, timeout: float) -> None:
+        """Return once the current turn has been handed back. No other begins."""
+        self._stopping.set()
+        if not self._busy.acquire(timeout=timeout) and (lease := self._lease):
+            # Stuck in a step that makes no checks: give up the work since the last checkpoint.
+            with suppress(ClaimLost, Unavailable):
+                transitions.hand_back(self._engine, lease.claim, None)
+
+    def _claim_next(self) -> Claim | None:
+        settings = self._settings
+        return transitions.claim_next(
+            self._engine,
+            self._worker_id,
+            settings.lease_seconds,
+            settings.max_attempts,
+            self._workbench.familiar_positions(),
+        )
+
+    def _take_turn(self, lease: Lease) -> None:
+        claim = lease.claim
+        logger.log(logging.DEBUG if claim.work else logging.INFO, "Claimed the fit")
+        try:
+            fit = self._workbench.open(claim)
+            if not Turn(self._engine, self._queue, lease, fit, self._settings.turn_seconds).take():
+                return
+        except ClaimLost:
+            logger.info("Dropped the fit: it was cancelled, deleted or taken over")
+        except Unavailable as outage:
+            logger.warning("Postponed the fit", extra={"cause": outage.code})
+            self._insist(transitions.postpone, claim, Notice(outage.code, outage.detail))
+        except Exception as error:
+            reason = _reason(error)
+            logger.error(
+                "The fit failed", extra={"cause": reason.code}, exc_info=not isinstance(error, EmserveError)
+            )
+            self._insist(transitions.fail, claim, reason)
+        self._workbench.close(claim.fit_id)
+
+    def _insist(self, transition: Callable[[Engine, Claim, Notice], None], claim: Claim, why: Notice) -> None:
+        """Wait out a database that is down: a lease left to lapse would count as a crash."""
+        while True:
+            with suppress(Unavailable):
+                with suppress(ClaimLost):
+                    transition(self._engine, claim, why)
+                return
+            if self._stopping.wait(DATABASE_RETRY_SECONDS):
+                return
+
+
+def _reason(error: Exception) -> Notice:
+    if isinstance(error, EmserveError):
+        return Notice(error.code, error.detail)
+    if isinstance(error, MemoryError):
+        return Notice(
+            "out_of_memory",
+            "The worker ran out of memory. Fit fewer columns or components, or give the workers more memory.",
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return Notice("disk_full", "The worker's disk is full. Free some space, then submit the fit again.")
+    return Notice(
+        "internal_error",
+        f"The fit stopped on an unexpected {type(error).__name__}. The worker's log has more under its id.",
+    )

@@ -1,0 +1,122 @@
+"""One turn at a fit: from a claim until the fit ends, is shared out as parts, or is handed back."""
+
+import logging
+import time
+from typing import Any
+
+from sqlalchemy import Engine
+
+from emserve.fitting.packing import pack, unpack
+from emserve.fitting.records import Records
+from emserve.queue import Queue
+from emserve.store import scheduling, transitions
+from emserve_worker.lease import Lease, Stopping
+from emserve_worker.workbench import OpenFit
+
+logger = logging.getLogger(__name__)
+
+FIRST_SAVE_SECONDS = 0.1
+SHORTEST_SAVE_INTERVAL = 0.25
+LONGEST_SAVE_INTERVAL = 10.0
+SAVING_SHARE = 0.03
+# What a trace row costs to store whenever it is stored: saving less often does not lessen it.
+ROW_SECONDS = 50e-6
+
+
+class Turn:
+    def __init__(self, engine: Engine, queue: Queue, lease: Lease, fit: OpenFit, seconds: float) -> None:
+        self._engine = engine
+        self._queue = queue
+        self._lease = lease
+        self._claim = lease.claim
+        self._plan = fit.plan
+        self._fitter = fit.fitter
+        self._saved_at = time.monotonic()
+        self._save_at = self._saved_at + FIRST_SAVE_SECONDS
+        self._ends_at = self._saved_at + seconds
+        self._last_save_cost = 0.0
+        self._state: Any = None
+        self._records = Records()
+
+    def take(self) -> bool:
+        """Whether the fit succeeded in this turn."""
+        try:
+            return self._reach_state() and self._go_on()
+        except Stopping:
+            self._hand_back()
+            return False
+
+    def _reach_state(self) -> bool:
+        """Load the checkpoint or, holding a part of a round, compute it. Only the last to arrive goes on."""
+        if self._claim.work is None:
+            checkpoint = transitions.read_checkpoint(self._engine, self._claim)
+            self._state = self._fitter.begin() if checkpoint is None else unpack(checkpoint)
+            return True
+        result = self._fitter.compute(unpack(self._claim.work), self._lease.check)
+        results = transitions.arrive(self._engine, self._claim, pack(result), self._unsaved_seconds())
+        if results is None:
+            return False
+        checkpoint = transitions.read_checkpoint(self._engine, self._claim)
+        assert checkpoint is not None, "a round is opened together with a checkpoint"
+        self._state, self._records = self._fitter.reduce(unpack(checkpoint), [unpack(one) for one in results])
+        return True
+
+    def _go_on(self) -> bool:
+        self._lease.count_idle_workers()
+        while parts := self._fitter.next_parts(self._state, 1 + self._lease.idle_workers):
+            self._lease.check()
+            if len(parts) > 1:
+                self._share_out(parts)
+                return False
+            result = self._fitter.compute(parts[0], self._lease.check)
+            self._state, records = self._fitter.reduce(self._state, [result])
+            self._records += records
+            if self._lease.others_wait and time.monotonic() > self._ends_at:
+                self._hand_back()
+                return False
+            if time.monotonic() > self._save_at:
+                self._save()
+        self._succeed()
+        return True
+
+    def _save(self) -> None:
+        started, n_rows = time.monotonic(), len(self._records.iterations)
+        transitions.save(self._engine, self._claim, self._advance())
+        cost = time.monotonic() - started - n_rows * ROW_SECONDS
+        # One slow save is a busy moment. Two in a row are a large checkpoint or a slow database.
+        interval = min(cost, self._last_save_cost) / SAVING_SHARE
+        self._last_save_cost = cost
+        self._save_at = time.monotonic() + min(max(interval, SHORTEST_SAVE_INTERVAL), LONGEST_SAVE_INTERVAL)
+
+    def _share_out(self, parts: list[Any]) -> None:
+        transitions.open_round(self._engine, self._claim, self._advance(), [pack(part) for part in parts])
+        # This worker takes a part next, and busy ones look for work as they finish: tell only the idle.
+        idle_workers = scheduling.spare_workers(self._engine) + len(parts) - 1
+        self._queue.nudge(self._claim.fit_id, min(idle_workers, len(parts) - 1))
+
+    def _hand_back(self) -> None:
+        transitions.hand_back(self._engine, self._claim, None if self._state is None else self._advance())
+        logger.info("Handed the fit back")
+
+    def _succeed(self) -> None:
+        outcome = self._fitter.outcome(self._state)
+        transitions.succeed(
+            self._engine,
+            self._claim,
+            self._records,
+            self._fitter.progress(self._state),
+            result=outcome.result,
+            warnings=[*self._plan.warnings, *outcome.warnings],
+            run=outcome.run,
+            candidate=outcome.candidate,
+        )
+        logger.info("The fit succeeded")
+
+    def _advance(self) -> transitions.Advance:
+        records, self._records = self._records, Records()
+        progress = self._fitter.progress(self._state)
+        return transitions.Advance(pack(self._state), records, progress, self._unsaved_seconds())
+
+    def _unsaved_seconds(self) -> float:
+        since, self._saved_at = self._saved_at, time.monotonic()
+        return self._saved_at - since
