@@ -60,7 +60,10 @@ def write(folder, stack):
     (folder / "expected.json").write_text(
         json.dumps({"key": key, "fits": expected, "unfinished": unfinished})
     )
+    copy_data(stack, folder)
 
+
+def copy_data(stack, folder):
     stack.kill_all()
     shutil.copytree(stack.folder / "data" / "datasets", folder / "data" / "datasets")
     with closing(sqlite3.connect(stack.folder / "data" / "emserve.db")) as database:
