@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from emserve.fitting.checkpoint import pack, unpack
 from emserve.fitting.fitter import Fitter
 from emserve.fitting.model import Model
-from emserve.fitting.packing import pack, unpack
 from emserve.fitting.plan import Plan
 from emserve.fitting.planning import plan_fit
 from emserve.fitting.records import Records

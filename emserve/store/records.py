@@ -41,6 +41,11 @@ def write_records(connection: Connection, fit_id: str, records: Records) -> None
             connection.execute(insert(table), [row | {"fit_id": fit_id} for row in rows])
 
 
+def delete_records(connection: Connection, fit_id: str) -> None:
+    for table in (iterations, snapshots, runs, candidates):
+        connection.execute(delete(table).where(table.c.fit_id == fit_id))
+
+
 def keep_snapshots_of(connection: Connection, fit_id: str, run: int) -> None:
     connection.execute(delete(snapshots).where(snapshots.c.fit_id == fit_id, snapshots.c.run != run))
 

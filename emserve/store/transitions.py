@@ -22,7 +22,7 @@ from emserve.errors import Conflict, NotFound, Notice, QueueFull
 from emserve.limits import Limits
 from emserve.store.database import now, reading, upsert, writing
 from emserve.store.datasets import NewDataset, insert_dataset, remove_if_unused, require_dataset
-from emserve.store.records import Records, keep_snapshots_of, write_records
+from emserve.store.records import Records, delete_records, keep_snapshots_of, write_records
 from emserve.store.scheduling import count_waiting, fairest_fit, lock_due_part
 from emserve.store.schema import (
     UNFINISHED,
@@ -43,6 +43,7 @@ STALL_LIMIT = timedelta(hours=1)
 NO_PROGRESS = {"fraction": 0.0, "stage": "queued"} | dict.fromkeys(
     ("run", "iteration", "elbo", "log_likelihood")
 )
+STARTING = NO_PROGRESS | {"stage": "starting"}
 
 
 @dataclass(frozen=True)
@@ -208,8 +209,7 @@ def claim_next(
                 lease_end = _after(now(connection), lease_seconds)
                 lease = {"claim": claim.token, "worker_id": worker_id, "due_at": lease_end}
                 connection.execute(update(parts).where(parts.c.id == part.id).values(lease))
-                progress = NO_PROGRESS | {"stage": "starting"}
-                started = {"status": "running", "attempts": 1, "started_at": time, "progress": progress}
+                started = {"status": "running", "attempts": 1, "started_at": time, "progress": STARTING}
                 _change(connection, fit_id, started, fits.c.status == "queued")
                 return claim
 
@@ -267,6 +267,16 @@ def hand_back(engine: Engine, claim: Claim, advance: Advance | None) -> None:
         if advance:
             _advance(connection, claim, advance)
         _release(connection, claim, now(connection))
+
+
+def restart(engine: Engine, claim: Claim) -> None:
+    """Drop the checkpoint, any open round and the trace so far. The next claim begins from the plan."""
+    with _holding(engine, claim) as connection:
+        delete_records(connection, claim.fit_id)
+        _change_job(connection, claim.fit_id, checkpoint=None)
+        _change(connection, claim.fit_id, {"progress": STARTING})
+        _delete_other_parts(connection, claim)
+        _release(connection, claim, now(connection), work=None)
 
 
 def open_round(engine: Engine, claim: Claim, advance: Advance, works: Sequence[bytes]) -> None:
@@ -383,8 +393,12 @@ def _advance(connection: Connection, claim: Claim, advance: Advance) -> None:
     _change_job(connection, claim.fit_id, checkpoint=advance.checkpoint, seconds=seconds, stalled_since=None)
     _change(connection, claim.fit_id, {"progress": advance.progress})
     if claim.work is not None:  # the checkpoint now includes the round that this part belonged to
-        connection.execute(delete(parts).where(parts.c.fit_id == claim.fit_id, parts.c.id != claim.part_id))
+        _delete_other_parts(connection, claim)
         connection.execute(update(parts).where(claim.holds).values(work=None))
+
+
+def _delete_other_parts(connection: Connection, claim: Claim) -> None:
+    connection.execute(delete(parts).where(parts.c.fit_id == claim.fit_id, parts.c.id != claim.part_id))
 
 
 def _release(connection: Connection, claim: Claim, due_at: datetime | None, **values: Any) -> None:

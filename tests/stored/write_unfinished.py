@@ -14,7 +14,7 @@ import numpy as np
 
 import emserve
 from emserve.fitting import fitter as fitter_module
-from emserve.fitting.packing import pack
+from emserve.fitting.checkpoint import pack
 from emserve.fitting.records import Records
 from emserve.sklearn import GaussianMixture
 from emserve.store import transitions

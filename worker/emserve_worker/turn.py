@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Engine
 
-from emserve.fitting.packing import pack, unpack
+from emserve.fitting.checkpoint import OtherVersion, pack, unpack
 from emserve.fitting.records import Records
 from emserve.queue import Queue
 from emserve.store import scheduling, transitions
@@ -44,7 +44,10 @@ class Turn:
             return self._reach_state() and self._go_on()
         except Stopping:
             self._hand_back()
-            return False
+        except OtherVersion:
+            transitions.restart(self._engine, self._claim)
+            logger.info("Restarted the fit: another version wrote its checkpoint")
+        return False
 
     def _reach_state(self) -> bool:
         """Load the checkpoint or, holding a part of a round, compute it. Only the last to arrive goes on."""

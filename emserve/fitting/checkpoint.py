@@ -1,0 +1,92 @@
+"""A fit's state, its tasks and their results as bytes: versioned MessagePack. Nothing is pickled."""
+
+from dataclasses import fields
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from emserve.em.exploration import Exploration
+from emserve.em.heaps import Heap
+from emserve.em.runs import Runs
+from emserve.em.search import Pass, Search
+from emserve.em.selection import Choice, Score
+from emserve.em.summation import Subtree
+from emserve.errors import Notice
+from emserve.fitting.campaign import Job, State
+from emserve.fitting.findings import Finding
+from emserve.fitting.fitter import Shard, Slice, Sliced, Summed
+from emserve.fitting.records import Records
+
+# Raise it in any release that changes a stored class, a family's statistics or the course of the search.
+VERSION = 2
+_HEADER = f"emserve checkpoint {VERSION}\n".encode()
+
+# A class is stored under its tag, so it can be moved or renamed freely.
+_CLASSES: dict[str, Any] = {
+    "candidate": Choice,
+    "candidate_result": Finding,
+    "fit_state": State,
+    "pass": Pass,
+    "point_mass": Heap,
+    "records": Records,
+    "run_batch": Runs,
+    "score": Score,
+    "screening": Exploration,
+    "search": Search,
+    "shard": Shard,
+    "shard_result": Summed,
+    "slice_result": Sliced,
+    "subfit": Job,
+    "subtree": Subtree,
+    "time_slice": Slice,
+    "warning": Notice,
+}
+_TAGS = {kind: tag for tag, kind in _CLASSES.items()}
+_ARRAY, _TUPLE, _DATACLASS = range(3)
+
+
+class OtherVersion(Exception):
+    """Another version of emserve wrote these bytes. Fits are seeded, so starting again loses only time."""
+
+
+def pack(value: Any) -> bytes:
+    return _HEADER + _encode(value)
+
+
+def unpack(data: bytes) -> Any:
+    if not data.startswith(_HEADER):
+        raise OtherVersion
+    return _decode(memoryview(data)[len(_HEADER) :])
+
+
+def _encode(value: Any) -> bytes:
+    return msgpack.packb(value, default=_to_extension, strict_types=True)
+
+
+def _decode(data: bytes | memoryview) -> Any:
+    return msgpack.unpackb(data, ext_hook=_from_extension, strict_map_key=False)
+
+
+def _to_extension(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return msgpack.ExtType(_ARRAY, _encode([value.dtype.str, list(value.shape), value.tobytes()]))
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, tuple):
+        return msgpack.ExtType(_TUPLE, _encode(list(value)))
+    tag = _TAGS[type(value)]
+    return msgpack.ExtType(
+        _DATACLASS, _encode([tag, {f.name: getattr(value, f.name) for f in fields(value)}])
+    )
+
+
+def _from_extension(kind: int, data: bytes) -> Any:
+    content = _decode(data)
+    if kind == _TUPLE:
+        return tuple(content)
+    if kind == _ARRAY:
+        dtype, shape, buffer = content
+        return np.frombuffer(buffer, dtype).reshape(shape).copy()
+    tag, state = content
+    return _CLASSES[tag](**state)
