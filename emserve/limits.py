@@ -30,7 +30,7 @@ class Limits(BaseSettings):
     max_fit_seconds: PositiveInt = 7 * 86_400
 
     def enforce(
-        self, limit: str, value: float, subject: str, way_out: str, error: type[EmserveError] = TooLarge
+        self, limit: str, value: float, subject: str, hint: str, error: type[EmserveError] = TooLarge
     ) -> None:
         """Refuse a `value` above the named limit. `subject` says what was counted: "The number of columns"."""
         allowed = getattr(self, limit)
@@ -38,5 +38,5 @@ class Limits(BaseSettings):
             raise error(
                 limit,
                 f"{subject} is {value:,.0f}, above the limit of {allowed:,}. "
-                f"{way_out}, or raise EMSERVE_{limit.upper()}.",
+                f"{hint}, or raise EMSERVE_{limit.upper()}.",
             )

@@ -49,8 +49,8 @@ class Queue:
             accept_content=["json"],
         )
 
-    def nudge(self, fit_id: str, workers: int = 1) -> None:
-        """Wake some workers, after the commit. A failure is only logged: idle workers nudge again."""
+    def notify(self, fit_id: str, workers: int = 1) -> None:
+        """Wake some workers, after the commit. A failure is only logged: idle workers notify again."""
         if time.monotonic() < self._resting_until:
             return
         try:

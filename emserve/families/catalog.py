@@ -207,9 +207,9 @@ class Catalog:
     def levels(self, column: Column, known: Sequence[str] = ()) -> tuple[str, ...]:
         """The known levels in their order, then the column's others."""
         if column.levels is None:
-            way_out = f"Column {quoted(column.name)} has too many values to be categories: group them"
+            hint = f"Column {quoted(column.name)} has too many values to be categories: group them"
             self.limits.enforce(
-                "max_levels", column.n_distinct or self.table.n_rows, "Its number of values", way_out
+                "max_levels", column.n_distinct or self.table.n_rows, "Its number of values", hint
             )
             raise bad_column(column.name, "holds measurements, not categories")
         return tuple(dict.fromkeys([*known, *self._weighted(column.name, column.levels)]))

@@ -164,10 +164,8 @@ class Model:
             names, warnings = scoring.groups.names.to_pylist(), scoring.notices()
             for states in carried.values():
                 _refuse_overflow(states.reshape(len(names), -1), 0, "Sequence")
-        way_out = "Ask for fewer steps, or send only some sequences as data"
-        Limits().enforce(
-            "max_reply_rows", steps * len(names), "The number of steps over all sequences", way_out
-        )
+        hint = "Ask for fewer steps, or send only some sequences as data"
+        Limits().enforce("max_reply_rows", steps * len(names), "The number of steps over all sequences", hint)
         with np.errstate(all="ignore"):
             outlook = self._family.forecast(self._parameters, carried, steps, coverage)
             sequences = [_sequence_forecast(self._layout, outlook, place) for place in range(len(names))]

@@ -149,23 +149,23 @@ def _enforce_cost(
     n_starts = search_effort(largest, n_rows, options.n_starts, light=False).n_starts
     numbers = sum(prod(slot.shape) for slot in largest.slots.values())
     n_bytes = 8 * numbers * (20 * n_starts + 4 * (options.bootstrap or 0))
-    way_out = "Use fewer columns, components or starts, or a diagonal covariance"
+    hint = "Use fewer columns, components or starts, or a diagonal covariance"
     unit_bytes = largest.row_bytes * source.longest_unit
     if largest.pattern_bytes:
         unit_bytes += largest.pattern_bytes * expected_patterns(
             ~np.isnan(sample.values.T), source.longest_unit
         )
     if unit_bytes > n_bytes:
-        way_out = "Split the longest sequence into several, or use fewer columns or components"
-    limits.enforce("max_fit_bytes", n_bytes + unit_bytes, "The fit's estimated memory in bytes", way_out)
+        hint = "Split the longest sequence into several, or use fewer columns or components"
+    limits.enforce("max_fit_bytes", n_bytes + unit_bytes, "The fit's estimated memory in bytes", hint)
 
     passes = options.max_iter if options.tol == 0 else min(options.max_iter, TYPICAL_PASSES)
     n_runs = len(sizes) * (min(3, len(grid.structures)) if grid.auto_structures else len(grid.structures))
     n_runs = n_runs * (options.n_starts or 1 if options.tol == 0 else 1) + (options.bootstrap or 0)
     seconds = 1e-9 * n_runs * passes * (largest.row_cost * n_rows + largest.step_cost)
-    way_out = "Set options.max_seconds, use fewer rows, candidates or iterations"
+    hint = "Set options.max_seconds, use fewer rows, candidates or iterations"
     subject = "The fit's estimated computing time in seconds"
-    limits.enforce("max_fit_seconds", min(seconds, options.max_seconds or seconds), subject, way_out)
+    limits.enforce("max_fit_seconds", min(seconds, options.max_seconds or seconds), subject, hint)
 
 
 def _check_init(spec: ModelSpec, layout: Layout, grid: Grid, options: Options, init: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import Connection, Engine, Row, case, delete, exists, func, select, update
 
 from emserve.store.database import now, reading, upsert, writing
-from emserve.store.schema import counters, fits, jobs, parts, projects, workers
+from emserve.store.schema import counters, fits, jobs, projects, tasks, workers
 
 # A fit goes ahead of those that have had more of the workers' time, until it has had this much itself.
 HEAD_START_SECONDS = 30.0
@@ -16,7 +16,7 @@ HEAD_START_SECONDS = 30.0
 USE_FADES_SECONDS = 10.0
 EPSILON_SECONDS = 1e-3
 
-IS_WAITING = ~exists().where(parts.c.fit_id == jobs.c.fit_id, parts.c.claim.is_not(None))
+IS_WAITING = ~exists().where(tasks.c.fit_id == jobs.c.fit_id, tasks.c.claim.is_not(None))
 
 
 @dataclass(frozen=True)
@@ -35,27 +35,27 @@ class QueueState:
 
 
 def fairest_fit(connection: Connection, time: datetime) -> str | None:
-    """Of the fits with a part due: by the project's use, then by the fit's own, then by the wait."""
+    """Of the fits with a task due: by the project's use, then by the fit's own, then by the wait."""
     seconds = case((jobs.c.seconds < HEAD_START_SECONDS, jobs.c.seconds), else_=HEAD_START_SECONDS)
     query = (
-        select(parts.c.fit_id)
-        .join(jobs, jobs.c.fit_id == parts.c.fit_id)
+        select(tasks.c.fit_id)
+        .join(jobs, jobs.c.fit_id == tasks.c.fit_id)
         .join(projects, projects.c.name == jobs.c.project)
-        .where(parts.c.due_at <= time)
-        .order_by(projects.c.recent_use, seconds, parts.c.due_at, parts.c.id)
+        .where(tasks.c.due_at <= time)
+        .order_by(projects.c.recent_use, seconds, tasks.c.due_at, tasks.c.id)
     )
     return connection.scalar(query.limit(1))
 
 
-def lock_due_part(connection: Connection, fit_id: str, time: datetime, familiar: Sequence[int]) -> Row | None:
+def lock_due_task(connection: Connection, fit_id: str, time: datetime, cached: Sequence[int]) -> Row | None:
     """A shard in a position that the worker has had before covers the blocks that it has cached."""
-    is_due = (parts.c.fit_id == fit_id) & (parts.c.due_at <= time)
-    due = set(connection.scalars(select(parts.c.position).where(is_due)))
+    is_due = (tasks.c.fit_id == fit_id) & (tasks.c.due_at <= time)
+    due = set(connection.scalars(select(tasks.c.position).where(is_due)))
     if not due:  # other workers were quicker
         return None
-    position = next((position for position in familiar if position in due), min(due))
-    query = select(parts, jobs.c.project).join(jobs).where(is_due, parts.c.position == position)
-    return connection.execute(query.with_for_update(of=parts)).first()
+    position = next((position for position in cached if position in due), min(due))
+    query = select(tasks, jobs.c.project).join(jobs).where(is_due, tasks.c.position == position)
+    return connection.execute(query.with_for_update(of=tasks)).first()
 
 
 def charge(engine: Engine, project: str, seconds: float) -> None:
@@ -75,14 +75,14 @@ def charge(engine: Engine, project: str, seconds: float) -> None:
 def next_due_fit(engine: Engine, *, waited_seconds: float = 0) -> str | None:
     with reading(engine) as connection:
         time = now(connection) - timedelta(seconds=waited_seconds)
-        return connection.scalar(select(parts.c.fit_id).where(parts.c.due_at <= time).limit(1))
+        return connection.scalar(select(tasks.c.fit_id).where(tasks.c.due_at <= time).limit(1))
 
 
 def spare_workers(engine: Engine) -> int:
-    """Live workers less the parts held or waiting. Below zero, some part waits for a busy worker."""
+    """Live workers less the tasks held or waiting. Below zero, some task waits for a busy worker."""
     with reading(engine) as connection:
         time = now(connection)
-        wanted = select(func.count()).where(parts.c.claim.is_not(None) | (parts.c.due_at <= time))
+        wanted = select(func.count()).where(tasks.c.claim.is_not(None) | (tasks.c.due_at <= time))
         live = select(func.count()).where(workers.c.expires_at > time)
         return connection.execute(select(live.scalar_subquery() - wanted.scalar_subquery())).scalar_one()
 
@@ -96,7 +96,7 @@ def queue_state(connection: Connection) -> QueueState:
     """Over all projects. It reads only the unfinished fits."""
     waiting = connection.execute(select(func.count()).select_from(jobs).where(IS_WAITING)).scalar_one()
     running = connection.execute(select(func.count()).select_from(jobs).where(~IS_WAITING)).scalar_one()
-    oldest = connection.scalar(select(func.min(parts.c.due_at)))
+    oldest = connection.scalar(select(func.min(tasks.c.due_at)))
     wait = (now(connection) - oldest).total_seconds() if oldest else 0.0
     return QueueState(waiting, running, max(wait, 0.0))
 
@@ -104,9 +104,9 @@ def queue_state(connection: Connection) -> QueueState:
 def live_workers(connection: Connection) -> list[Row]:
     """Each worker's row, with the `fit_id`, `fit_name` and `project` of what it holds, or nulls."""
     query = (
-        select(workers, parts.c.fit_id, fits.c.name.label("fit_name"), fits.c.project)
-        .outerjoin(parts, parts.c.worker_id == workers.c.id)
-        .outerjoin(fits, fits.c.id == parts.c.fit_id)
+        select(workers, tasks.c.fit_id, fits.c.name.label("fit_name"), fits.c.project)
+        .outerjoin(tasks, tasks.c.worker_id == workers.c.id)
+        .outerjoin(fits, fits.c.id == tasks.c.fit_id)
         .where(workers.c.expires_at > now(connection))
         .order_by(workers.c.started_at, workers.c.id)
     )

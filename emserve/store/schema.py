@@ -213,8 +213,9 @@ jobs = Table(
     Column("checkpoint", LargeBinary),
 )
 
-# What a worker claims: one part of a job's current round or, with no `work`, the job from its checkpoint on.
-parts = Table(
+# What a worker claims: one task of a job's current round or, with no `work`, the job from its checkpoint on.
+# The table keeps the name under which it was released.
+tasks = Table(
     "parts",
     metadata,
     Column("id", SafeInteger, primary_key=True),

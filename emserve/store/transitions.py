@@ -2,10 +2,10 @@
 
     queued -> running -> succeeded, failed or cancelled
 
-An unfinished fit has a job, which holds its checkpoint, and one or more parts for workers to claim. A claim
-is a random token with a lease. A worker's write counts only while the part still bears its token.
+An unfinished fit has a job, which holds its checkpoint, and one or more tasks for workers to claim. A claim
+is a random token with a lease. A worker's write counts only while the task still bears its token.
 
-Locks are taken in one order: project or fit, then part or data set, then counter.
+Locks are taken in one order: project or fit, then task or data set, then counter.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ from emserve.limits import Limits
 from emserve.store.database import now, reading, upsert, writing
 from emserve.store.datasets import NewDataset, insert_dataset, remove_if_unused, require_dataset
 from emserve.store.records import Records, delete_records, keep_snapshots_of, write_records
-from emserve.store.scheduling import count_waiting, fairest_fit, lock_due_part
+from emserve.store.scheduling import count_waiting, fairest_fit, lock_due_task
 from emserve.store.schema import (
     UNFINISHED,
     aliases,
@@ -32,8 +32,8 @@ from emserve.store.schema import (
     fits,
     jobs,
     new_id,
-    parts,
     projects,
+    tasks,
 )
 
 # Crashes this much work apart are taken for bad luck, and do not add up to a verdict on the fit.
@@ -71,14 +71,14 @@ class NewFit:
 class Claim:
     fit_id: str
     project: str
-    part_id: int
+    task_id: int
     token: str
     position: int
     work: bytes | None
 
     @property
     def holds(self) -> ColumnElement[bool]:
-        return (parts.c.id == self.part_id) & (parts.c.claim == self.token)
+        return (tasks.c.id == self.task_id) & (tasks.c.claim == self.token)
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Advance:
 
 
 class ClaimLost(Exception):
-    """The fit was cancelled or deleted, or another worker has taken the part over."""
+    """The fit was cancelled or deleted, or another worker has taken the task over."""
 
 
 # What the API does
@@ -148,7 +148,7 @@ def submit(engine: Engine, project: str, fit: NewFit, limits: Limits) -> tuple[s
         connection.execute(insert(fits), row)
         connection.execute(insert(fit_details), {"fit_id": fit_id, "plan": fit.plan})
         connection.execute(insert(jobs), job)
-        connection.execute(insert(parts), {"fit_id": fit_id, "position": 0, "due_at": time, "crashes": 0})
+        connection.execute(insert(tasks), {"fit_id": fit_id, "position": 0, "due_at": time, "crashes": 0})
         _count(connection, "submitted")
         return fit_id, True
 
@@ -190,11 +190,11 @@ def claim_next(
     worker_id: str,
     lease_seconds: float,
     max_attempts: int,
-    familiar: Mapping[str, Sequence[int]],
+    cached: Mapping[str, Sequence[int]],
 ) -> Claim | None:
-    """Claim a part of the fit whose turn it is. Taking over a lapsed lease counts as a crash of its holder.
+    """Claim a task of the fit whose turn it is. Taking over a lapsed lease counts as a crash of its holder.
 
-    `familiar` has, for some fits, the positions in a round that this worker has had, latest first.
+    `cached` has, for some fits, the positions in a round that this worker has had, latest first.
     """
     while True:
         with writing(engine) as connection:
@@ -203,12 +203,12 @@ def claim_next(
             if fit_id is None:
                 return None
             _lock(connection, fit_id)
-            part = lock_due_part(connection, fit_id, time, familiar.get(fit_id, ()))
-            if part and (part.claim is None or _survives_crash(connection, part, max_attempts)):
-                claim = Claim(fit_id, part.project, part.id, secrets.token_hex(8), part.position, part.work)
+            task = lock_due_task(connection, fit_id, time, cached.get(fit_id, ()))
+            if task and (task.claim is None or _survives_crash(connection, task, max_attempts)):
+                claim = Claim(fit_id, task.project, task.id, secrets.token_hex(8), task.position, task.work)
                 lease_end = _after(now(connection), lease_seconds)
                 lease = {"claim": claim.token, "worker_id": worker_id, "due_at": lease_end}
-                connection.execute(update(parts).where(parts.c.id == part.id).values(lease))
+                connection.execute(update(tasks).where(tasks.c.id == task.id).values(lease))
                 started = {"status": "running", "attempts": 1, "started_at": time, "progress": STARTING}
                 _change(connection, fit_id, started, fits.c.status == "queued")
                 return claim
@@ -216,13 +216,13 @@ def claim_next(
 
 def is_held(engine: Engine, claim: Claim) -> bool:
     with reading(engine) as connection:
-        return connection.scalar(select(parts.c.id).where(claim.holds)) is not None
+        return connection.scalar(select(tasks.c.id).where(claim.holds)) is not None
 
 
 def read_checkpoint(engine: Engine, claim: Claim) -> bytes | None:
     """The state that the claim goes on from, or None before the first checkpoint."""
     with reading(engine) as connection:
-        job = connection.execute(select(jobs.c.checkpoint).join(parts).where(claim.holds)).first()
+        job = connection.execute(select(jobs.c.checkpoint).join(tasks).where(claim.holds)).first()
     if job is None:
         raise ClaimLost
     return job.checkpoint
@@ -231,28 +231,28 @@ def read_checkpoint(engine: Engine, claim: Claim) -> bytes | None:
 def renew(engine: Engine, claim: Claim, lease_seconds: float) -> None:
     with writing(engine) as connection:
         connection.execute(
-            update(parts).where(claim.holds).values(due_at=_after(now(connection), lease_seconds))
+            update(tasks).where(claim.holds).values(due_at=_after(now(connection), lease_seconds))
         )
 
 
-def arrive(engine: Engine, claim: Claim, result: bytes, seconds: float) -> list[bytes] | None:
+def complete_task(engine: Engine, claim: Claim, result: bytes, seconds: float) -> list[bytes] | None:
     """The barrier of a round. The last to arrive gets all the results, in order, and goes on with the job.
 
-    Its part stays claimed and unfinished until its next write, so a crash before then costs only that part.
+    Its task stays claimed and unfinished until its next write, so a crash before then costs only that task.
     """
     with _holding(engine, claim) as connection:
         _change_job(connection, claim.fit_id, seconds=jobs.c.seconds + seconds)
-        this_round = parts.c.fit_id == claim.fit_id
-        unfinished = select(parts.c.id).where(
-            this_round, parts.c.id != claim.part_id, parts.c.due_at.is_not(None)
+        this_round = tasks.c.fit_id == claim.fit_id
+        unfinished = select(tasks.c.id).where(
+            this_round, tasks.c.id != claim.task_id, tasks.c.due_at.is_not(None)
         )
         if connection.scalar(unfinished.limit(1)) is not None:
-            _release(connection, claim, None, result=result, work=None)
+            _unclaim(connection, claim, None, result=result, work=None)
             return None
         stored = connection.execute(
-            select(parts.c.id, parts.c.result).where(this_round).order_by(parts.c.position)
+            select(tasks.c.id, tasks.c.result).where(this_round).order_by(tasks.c.position)
         )
-        return [result if part.id == claim.part_id else part.result for part in stored]
+        return [result if task.id == claim.task_id else task.result for task in stored]
 
 
 def save(engine: Engine, claim: Claim, advance: Advance) -> None:
@@ -261,12 +261,12 @@ def save(engine: Engine, claim: Claim, advance: Advance) -> None:
         _advance(connection, claim, advance)
 
 
-def hand_back(engine: Engine, claim: Claim, advance: Advance | None) -> None:
+def release(engine: Engine, claim: Claim, advance: Advance | None) -> None:
     """Let any worker go on from here. This is no crash, and `attempts` stays as it is."""
     with _holding(engine, claim) as connection:
         if advance:
             _advance(connection, claim, advance)
-        _release(connection, claim, now(connection))
+        _unclaim(connection, claim, now(connection))
 
 
 def restart(engine: Engine, claim: Claim) -> None:
@@ -275,19 +275,19 @@ def restart(engine: Engine, claim: Claim) -> None:
         delete_records(connection, claim.fit_id)
         _change_job(connection, claim.fit_id, checkpoint=None)
         _change(connection, claim.fit_id, {"progress": STARTING})
-        _delete_other_parts(connection, claim)
-        _release(connection, claim, now(connection), work=None)
+        _delete_other_tasks(connection, claim)
+        _unclaim(connection, claim, now(connection), work=None)
 
 
 def open_round(engine: Engine, claim: Claim, advance: Advance, works: Sequence[bytes]) -> None:
-    """Store a checkpoint, and give up the job for the parts that follow from it."""
+    """Store a checkpoint, and give up the job for the tasks that follow from it."""
     with _holding(engine, claim) as connection:
         _advance(connection, claim, advance)
-        connection.execute(delete(parts).where(claim.holds))
+        connection.execute(delete(tasks).where(claim.holds))
         crashes = connection.scalar(select(jobs.c.crashes).where(jobs.c.fit_id == claim.fit_id))
         shared = {"fit_id": claim.fit_id, "due_at": now(connection), "crashes": crashes}
         connection.execute(
-            insert(parts),
+            insert(tasks),
             [shared | {"position": position, "work": work} for position, work in enumerate(works)],
         )
 
@@ -301,7 +301,7 @@ def postpone(engine: Engine, claim: Claim, outage: Notice) -> None:
             _finish(connection, claim.fit_id, "failed", error=outage)
         else:
             _change_job(connection, claim.fit_id, stalled_since=since)
-            _release(connection, claim, time + STALL_RETRY)
+            _unclaim(connection, claim, time + STALL_RETRY)
 
 
 def succeed(
@@ -357,32 +357,32 @@ def _repeated_fit(connection: Connection, project: str, idempotency: Idempotency
 def _holding(engine: Engine, claim: Claim) -> Iterator[Connection]:
     with writing(engine) as connection:
         _lock(connection, claim.fit_id)
-        if connection.scalar(select(parts.c.id).where(claim.holds)) is None:
+        if connection.scalar(select(tasks.c.id).where(claim.holds)) is None:
             raise ClaimLost
         yield connection
 
 
-def _survives_crash(connection: Connection, part: Row, max_attempts: int) -> bool:
-    """Count a lapsed lease. Each part has its own count: one lost machine may have held many."""
+def _survives_crash(connection: Connection, task: Row, max_attempts: int) -> bool:
+    """Count a lapsed lease. Each task has its own count: one lost machine may have held many."""
     query = select(jobs.c.seconds, jobs.c.crashes, jobs.c.seconds_at_crash).where(
-        jobs.c.fit_id == part.fit_id
+        jobs.c.fit_id == task.fit_id
     )
     job = connection.execute(query).one()
     forgiven = job.seconds - job.seconds_at_crash > CRASHES_FORGIVEN_SECONDS
-    crashes = 1 if forgiven else part.crashes + 1
+    crashes = 1 if forgiven else task.crashes + 1
     if crashes >= max_attempts:
         detail = (
             f"The worker died or froze {crashes} times in a row on this fit, most likely for lack of memory. "
             "Fit fewer columns or components, or give the workers more memory."
         )
-        _finish(connection, part.fit_id, "failed", error=Notice("worker_lost", detail))
+        _finish(connection, task.fit_id, "failed", error=Notice("worker_lost", detail))
         return False
     if forgiven:
-        connection.execute(update(parts).where(parts.c.fit_id == part.fit_id).values(crashes=0))
-    connection.execute(update(parts).where(parts.c.id == part.id).values(crashes=crashes))
+        connection.execute(update(tasks).where(tasks.c.fit_id == task.fit_id).values(crashes=0))
+    connection.execute(update(tasks).where(tasks.c.id == task.id).values(crashes=crashes))
     most = crashes if forgiven else max(crashes, job.crashes)
-    _change_job(connection, part.fit_id, crashes=most, seconds_at_crash=job.seconds)
-    _change(connection, part.fit_id, {"attempts": fits.c.attempts + 1})
+    _change_job(connection, task.fit_id, crashes=most, seconds_at_crash=job.seconds)
+    _change(connection, task.fit_id, {"attempts": fits.c.attempts + 1})
     _count(connection, "takeovers")
     return True
 
@@ -392,18 +392,18 @@ def _advance(connection: Connection, claim: Claim, advance: Advance) -> None:
     seconds = jobs.c.seconds + advance.seconds
     _change_job(connection, claim.fit_id, checkpoint=advance.checkpoint, seconds=seconds, stalled_since=None)
     _change(connection, claim.fit_id, {"progress": advance.progress})
-    if claim.work is not None:  # the checkpoint now includes the round that this part belonged to
-        _delete_other_parts(connection, claim)
-        connection.execute(update(parts).where(claim.holds).values(work=None))
+    if claim.work is not None:  # the checkpoint now includes the round that this task belonged to
+        _delete_other_tasks(connection, claim)
+        connection.execute(update(tasks).where(claim.holds).values(work=None))
 
 
-def _delete_other_parts(connection: Connection, claim: Claim) -> None:
-    connection.execute(delete(parts).where(parts.c.fit_id == claim.fit_id, parts.c.id != claim.part_id))
+def _delete_other_tasks(connection: Connection, claim: Claim) -> None:
+    connection.execute(delete(tasks).where(tasks.c.fit_id == claim.fit_id, tasks.c.id != claim.task_id))
 
 
-def _release(connection: Connection, claim: Claim, due_at: datetime | None, **values: Any) -> None:
+def _unclaim(connection: Connection, claim: Claim, due_at: datetime | None, **values: Any) -> None:
     connection.execute(
-        update(parts).where(claim.holds).values(claim=None, worker_id=None, due_at=due_at, **values)
+        update(tasks).where(claim.holds).values(claim=None, worker_id=None, due_at=due_at, **values)
     )
 
 

@@ -72,15 +72,13 @@ def parquet_source(path: Path, limits: Limits) -> Source:
 
 
 def npy_source(path: Path, limits: Limits) -> Source:
-    way_out = "Save a 1-D or 2-D array of numbers with numpy.save"
+    hint = "Save a 1-D or 2-D array of numbers with numpy.save"
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     except Exception:  # the header is Python source, and fails in as many ways
-        raise unreadable(
-            "The .npy file is cut off, damaged, or holds pickled Python objects", way_out
-        ) from None
+        raise unreadable("The .npy file is cut off, damaged, or holds pickled Python objects", hint) from None
     if array.ndim not in ((1,) if array.dtype.names else (1, 2)):
-        raise unreadable(f"The array has {array.ndim} dimensions, and a table has rows and columns", way_out)
+        raise unreadable(f"The array has {array.ndim} dimensions, and a table has rows and columns", hint)
     enforce_unpacked_bytes(max(array.nbytes, array.size), limits)
     if array.dtype.names:
         names, columns = list(array.dtype.names), [array[name] for name in array.dtype.names]
@@ -93,7 +91,7 @@ def npy_source(path: Path, limits: Limits) -> Source:
         try:
             return pa.table([_from_numpy(column[start:stop]) for column in columns], names=names)
         except (pa.ArrowException, ValueError):
-            raise unreadable(f"The array's values ({array.dtype}) do not make a table", way_out) from None
+            raise unreadable(f"The array's values ({array.dtype}) do not make a table", hint) from None
 
     size = row_group_rows(len(names))
     return _source(table(0, 0).schema, lambda: (table(row, row + size) for row in range(0, len(array), size)))

@@ -91,8 +91,8 @@ class Converter:
                 f"{quoted(word)} in {count} {'row' if count == 1 else 'rows'}"
                 for word, count in self.read_as_missing.most_common()
             )
-            way_out = "" if self.survey.codes else " If these are values, upload with default_missing=false."
-            yield Notice("missing_values", f"{column}: read as missing: {listed}.{way_out}")
+            hint = "" if self.survey.codes else " If these are values, upload with default_missing=false."
+            yield Notice("missing_values", f"{column}: read as missing: {listed}.{hint}")
         if self.survey.is_text:
             return
         if self.stray:

@@ -64,5 +64,5 @@ def no_rows() -> InvalidRequest:
     return InvalidRequest("no_rows", "The data has no rows. Send at least one row of values.")
 
 
-def unreadable(what: str, way_out: str = "Save it again and upload the whole file") -> InvalidRequest:
-    return InvalidRequest("unreadable_file", f"{what}. {way_out}.")
+def unreadable(what: str, hint: str = "Save it again and upload the whole file") -> InvalidRequest:
+    return InvalidRequest("unreadable_file", f"{what}. {hint}.")

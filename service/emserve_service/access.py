@@ -124,7 +124,7 @@ def _is_address(name: str) -> bool:
 
 
 def _no_valid_key(key: str) -> Unauthorized:
-    way_out = "Make one with: emserve keys create PROJECT"
+    hint = "Make one with: emserve keys create PROJECT"
     if key:
-        return Unauthorized("invalid_key", f"This key is unknown or has been revoked. {way_out}")
-    return Unauthorized("key_required", f"Send a key in the header `Authorization: Bearer KEY`. {way_out}")
+        return Unauthorized("invalid_key", f"This key is unknown or has been revoked. {hint}")
+    return Unauthorized("key_required", f"Send a key in the header `Authorization: Bearer KEY`. {hint}")

@@ -18,20 +18,20 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 async def limited_stream(
-    request: Request, limits: Limits, limit: str, subject: str, way_out: str
+    request: Request, limits: Limits, limit: str, subject: str, hint: str
 ) -> AsyncIterator[bytes]:
     """The request's body in chunks. One that declares too great a length is refused before any is read."""
-    limits.enforce(limit, int(request.headers.get("content-length", 0)), subject, way_out)
+    limits.enforce(limit, int(request.headers.get("content-length", 0)), subject, hint)
     received = 0
     async for chunk in request.stream():
         received += len(chunk)
-        limits.enforce(limit, received, f"{subject} so far", way_out)
+        limits.enforce(limit, received, f"{subject} so far", hint)
         yield chunk
 
 
 async def read_json(request: Request, limits: Limits) -> bytes:
-    way_out = "Upload the table to /v1/datasets and give its dataset_id"
-    chunks = limited_stream(request, limits, "max_json_bytes", "The size of the JSON body in bytes", way_out)
+    hint = "Upload the table to /v1/datasets and give its dataset_id"
+    chunks = limited_stream(request, limits, "max_json_bytes", "The size of the JSON body in bytes", hint)
     return b"".join([chunk async for chunk in chunks])
 
 

@@ -66,8 +66,8 @@ def _no_snapshot(fit: Row[Any]) -> Conflict:
 
 def _candidate_number(fit: Row[Any], asked: int | None) -> int:
     if fit.status != "succeeded":
-        way_out = "Wait for it with ?wait=60" if fit.status in UNFINISHED else "Submit it again"
-        detail = f"Fit {fit.id} has no model: its status is {fit.status}. {way_out}."
+        hint = "Wait for it with ?wait=60" if fit.status in UNFINISHED else "Submit it again"
+        detail = f"Fit {fit.id} has no model: its status is {fit.status}. {hint}."
         raise Conflict("fit_not_succeeded", detail)
     return fit.winning_candidate if asked is None else asked
 

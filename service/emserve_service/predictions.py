@@ -43,9 +43,9 @@ def choose_format(asked: Format | None, accept: str) -> Format:
     return max(MEDIA_TYPES, key=lambda name: quality.get(MEDIA_TYPES[name], 0))
 
 
-def limit_reply(limits: Limits, n_rows: int, n_columns: int, way_out: str) -> None:
-    limits.enforce("max_reply_rows", n_rows, "The number of rows in this JSON reply", way_out)
-    limits.enforce("max_reply_cells", n_rows * n_columns, "The number of cells in this JSON reply", way_out)
+def limit_reply(limits: Limits, n_rows: int, n_columns: int, hint: str) -> None:
+    limits.enforce("max_reply_rows", n_rows, "The number of rows in this JSON reply", hint)
+    limits.enforce("max_reply_cells", n_rows * n_columns, "The number of cells in this JSON reply", hint)
 
 
 def predictions_reply(
@@ -70,13 +70,13 @@ def predictions_reply(
 
 
 def _within_limits(batches: Iterable[pa.Table], n_rows: int, limits: Limits) -> Iterator[pa.Table]:
-    way_out = "Ask for ?format=csv or ?format=parquet, which have no limit"
-    limit_reply(limits, n_rows, 1, way_out)
+    hint = "Ask for ?format=csv or ?format=parquet, which have no limit"
+    limit_reply(limits, n_rows, 1, hint)
     for batch in batches:
         width = sum(
             getattr(kind, "list_size", None) or max(kind.num_fields, 1) for kind in batch.schema.types
         )
-        limit_reply(limits, n_rows, width, way_out)
+        limit_reply(limits, n_rows, width, hint)
         yield batch
 
 

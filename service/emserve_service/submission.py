@@ -1,4 +1,4 @@
-"""Accepting a fit: validate it against its data, store it, and nudge a worker."""
+"""Accepting a fit: validate it against its data, store it, and notify a worker."""
 
 import hashlib
 import json
@@ -49,7 +49,7 @@ def submit_fit(caller: Caller, request: FitRequest, idempotency_key: str | None 
     finally:
         if isinstance(dataset, NewDataset) and not files_are_needed:
             discard_files(caller, dataset.id)
-    backend.queue.nudge(fit_id)
+    backend.queue.notify(fit_id)
     logger.info("Fit accepted", extra={"fit_id": fit_id, "project": project.name})
     return fit_id
 

@@ -47,10 +47,8 @@ def _ingest(caller: Caller, path: Path, options: ReadOptions) -> Row[Any]:
 async def _receive(caller: Caller, request: Request, file: BinaryIO) -> str | None:
     """Write the upload to `file`. Gives the name that a form had for it."""
     backend = caller.backend
-    way_out = "Send it as Parquet, or with fewer rows or columns"
-    chunks = limited_stream(
-        request, backend.limits, "max_upload_bytes", "The upload's size in bytes", way_out
-    )
+    hint = "Send it as Parquet, or with fewer rows or columns"
+    chunks = limited_stream(request, backend.limits, "max_upload_bytes", "The upload's size in bytes", hint)
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
     if media_type.lower() != b"multipart/form-data" or b"boundary" not in parameters:
         async for chunk in chunks:

@@ -30,7 +30,7 @@ def was_shared(stack, fit_id):
 
 def count_parts(stack, *conditions):
     with reading(stack.engine) as connection:
-        return connection.scalar(select(func.count()).select_from(schema.parts).where(*conditions))
+        return connection.scalar(select(func.count()).select_from(schema.tasks).where(*conditions))
 
 
 @pytest.mark.parametrize("accelerate", [False, True])

@@ -33,8 +33,8 @@ def submit(engine, project="a", *, name=None, data=None, key=None, limits=None):
     return transitions.submit(engine, project, fit, limits or Limits())[0]
 
 
-def claim(engine, lease=60, familiar=None):
-    return transitions.claim_next(engine, "worker", lease, max_attempts=3, familiar=familiar or {})
+def claim(engine, lease=60, cached=None):
+    return transitions.claim_next(engine, "worker", lease, max_attempts=3, cached=cached or {})
 
 
 def advance(seconds=0.0, **rows):
@@ -111,8 +111,8 @@ def test_no_write_counts_after_a_takeover(engine):
     late, current = claim(engine, LAPSED), claim(engine)
     for write in (
         lambda: transitions.save(engine, late, advance()),
-        lambda: transitions.hand_back(engine, late, None),
-        lambda: transitions.arrive(engine, late, b"", 0),
+        lambda: transitions.release(engine, late, None),
+        lambda: transitions.complete_task(engine, late, b"", 0),
         lambda: transitions.open_round(engine, late, advance(), [b"0", b"1"]),
         lambda: transitions.fail(engine, late, Notice("late", "")),
     ):
@@ -126,7 +126,7 @@ def test_no_write_counts_after_a_takeover(engine):
 
 def test_handing_back_keeps_the_checkpoint_and_the_attempts(engine):
     fit_id = submit(engine)
-    transitions.hand_back(engine, claim(engine), advance())
+    transitions.release(engine, claim(engine), advance())
     assert transitions.read_checkpoint(engine, claim(engine)) == b"state"
     assert stored(engine, fit_id).attempts == 1
 
@@ -146,7 +146,9 @@ def test_only_the_last_part_to_arrive_gets_the_results_and_in_order(engine):
     works = [bytes([number]) for number in range(6)]
     transitions.open_round(engine, claim(engine), advance(), works)
     claims = [claim(engine) for _ in works][::-1]
-    arrivals = at_once(*[lambda one=one: transitions.arrive(engine, one, one.work * 2, 0) for one in claims])
+    arrivals = at_once(
+        *[lambda one=one: transitions.complete_task(engine, one, one.work * 2, 0) for one in claims]
+    )
     assert [results for results in arrivals if results] == [[work * 2 for work in works]]
 
 
@@ -154,14 +156,14 @@ def test_a_repeated_part_is_refused_and_a_lost_reduction_is_done_again(engine):
     submit(engine)
     transitions.open_round(engine, claim(engine), advance(), [b"0", b"1"])
     first, last = claim(engine), claim(engine, LAPSED)
-    assert transitions.arrive(engine, first, b"a", 0) is None
+    assert transitions.complete_task(engine, first, b"a", 0) is None
     with pytest.raises(ClaimLost):
-        transitions.arrive(engine, first, b"again", 0)
-    assert transitions.arrive(engine, last, b"b", 0) == [b"a", b"b"]
+        transitions.complete_task(engine, first, b"again", 0)
+    assert transitions.complete_task(engine, last, b"b", 0) == [b"a", b"b"]
 
     heir = claim(engine)
-    assert transitions.arrive(engine, heir, b"b", 0) == [b"a", b"b"]
-    transitions.hand_back(engine, heir, advance())
+    assert transitions.complete_task(engine, heir, b"b", 0) == [b"a", b"b"]
+    transitions.release(engine, heir, advance())
     assert claim(engine).work is None
     assert claim(engine) is None
 
@@ -169,7 +171,7 @@ def test_a_repeated_part_is_refused_and_a_lost_reduction_is_done_again(engine):
 def test_a_worker_gets_the_shards_that_it_had_before(engine):
     fit_id = submit(engine)
     transitions.open_round(engine, claim(engine), advance(), [b"0", b"1", b"2", b"3"])
-    assert [claim(engine, familiar={fit_id: [2, 1]}).work for _ in range(4)] == [b"2", b"1", b"0", b"3"]
+    assert [claim(engine, cached={fit_id: [2, 1]}).work for _ in range(4)] == [b"2", b"1", b"0", b"3"]
 
 
 def test_losing_many_parts_at_once_is_one_crash(engine):
@@ -195,7 +197,7 @@ def test_a_project_that_has_used_less_goes_ahead_of_an_older_backlog(engine):
 def test_young_fits_go_first_and_old_ones_take_turns(engine):
     old = [submit(engine), submit(engine)]
     for seconds in (3600, 100):
-        transitions.hand_back(engine, claim(engine), advance(seconds))
+        transitions.release(engine, claim(engine), advance(seconds))
     young = submit(engine)
     assert [claim(engine).fit_id for _ in range(3)] == [young, *old]
 
@@ -208,7 +210,7 @@ def test_an_outage_postpones_a_fit_and_only_a_long_one_fails_it(engine):
         connection.execute(
             update(schema.jobs).values(stalled_since=now(connection) - transitions.STALL_LIMIT)
         )
-        connection.execute(update(schema.parts).values(due_at=now(connection)))
+        connection.execute(update(schema.tasks).values(due_at=now(connection)))
     time.sleep(0.01)
     transitions.postpone(engine, claim(engine), outage)
     fit = stored(engine, fit_id)

@@ -33,7 +33,7 @@ def test_fits_finish_beside_an_endless_one_as_they_would_alone(stack):
 
     sweep = stack.submit(fits.sweep_on(stack.dataset, max_iter=150))
     assert fits.differences(fits.evidence(stack, sweep), calm) == []
-    assert fits.logged(stack, "Handed the fit back", sweep)
+    assert fits.logged(stack, "Released the fit", sweep)
     assert [stack.get(f"/v1/fits/{fit_id}")["attempts"] for fit_id in (endless, sweep)] == [1, 1]
     cancel(stack, [endless])
 

@@ -69,7 +69,7 @@ def test_a_stopped_worker_checkpoints_and_hands_back(stack):
 def test_a_message_delivered_many_times_makes_one_run(stack):
     fits.keep_workers(stack, 2)
     fit_id = stack.submit(fits.sweep_on(stack.dataset))
-    Queue(stack.settings).nudge(fit_id, workers=5)
+    Queue(stack.settings).notify(fit_id, workers=5)
     assert_calm(stack, fit_id, attempts=1)
 
 

@@ -19,7 +19,7 @@ from emserve.fitting.records import Records
 from emserve.sklearn import GaussianMixture
 from emserve.store import transitions
 from emserve.tables.storage import Storage
-from emserve_worker.workbench import Workbench
+from emserve_worker.fit_cache import FitCache
 from tests.stack import Stack
 from tests.stored.write import copy_data
 
@@ -46,7 +46,7 @@ def leave_unfinished(stack, request, stage, reached):
     fit_id = stack.submit(request)
     claim = transitions.claim_next(stack.engine, "writer", 60, 3, {})
     assert claim.fit_id == fit_id
-    fitter = Workbench(stack.engine, Storage(stack.settings.storage), stack.folder, 1).open(claim).fitter
+    fitter = FitCache(stack.engine, Storage(stack.settings.storage), stack.folder, 1).open(claim).fitter
     state, records = fitter.begin(), Records()
     while not reached(state):
         state, more = fitter.reduce(state, [fitter.compute(part) for part in fitter.next_parts(state)])
@@ -59,7 +59,10 @@ def leave_unfinished(stack, request, stage, reached):
     parts = fitter.next_parts(state, workers=2)
     transitions.open_round(stack.engine, claim, advance, [pack(part) for part in parts])
     first = transitions.claim_next(stack.engine, "writer", 60, 3, {})
-    assert transitions.arrive(stack.engine, first, pack(fitter.compute(parts[first.position])), 0.0) is None
+    assert (
+        transitions.complete_task(stack.engine, first, pack(fitter.compute(parts[first.position])), 0.0)
+        is None
+    )
     return transitions.claim_next(stack.engine, "writer", 60, 3, {})
 
 
@@ -85,7 +88,7 @@ def write(folder, stack):
         for stage, (request, reached) in STAGES.items()
     }
     for claim in claims.values():
-        transitions.hand_back(stack.engine, claim, None)
+        transitions.release(stack.engine, claim, None)
     fits = {stage: {"id": claim.fit_id, "result": results[stage]} for stage, claim in claims.items()}
     (folder / "expected.json").write_text(json.dumps({"fits": fits, "estimator": scored}))
     copy_data(stack, folder)

@@ -1,4 +1,4 @@
-"""A worker process: Celery consumes messages on the main thread, and other threads do the regular chores."""
+"""A worker process: Celery consumes messages on the main thread, and other threads do the housekeeping."""
 
 import logging
 import os
@@ -22,14 +22,14 @@ from emserve.store.database import connect
 from emserve.store.migration import check_schema
 from emserve.store.schema import new_id
 from emserve.tables.storage import Storage
+from emserve_worker.fit_cache import FitCache
 from emserve_worker.lease import RENEWALS_PER_LEASE, WATCH_SECONDS
 from emserve_worker.runner import Runner
 from emserve_worker.webhooks import WebhookSender
-from emserve_worker.workbench import Workbench
 
 logger = logging.getLogger(__name__)
 
-LOOK_AROUND_SECONDS = 0.5
+POLL_SECONDS = 0.5
 WEBHOOK_SECONDS = 0.5
 ORPHAN_SWEEP_SECONDS = 6 * 3600
 STOP_SECONDS = 5  # Docker kills after 10
@@ -44,14 +44,14 @@ class WorkerProcess:
         self._storage = Storage(settings.storage)
         threads = settings.threads or cpu_budget(use_cgroup_quota=True).count
         self._identity = scheduling.Worker(new_id("worker"), socket.gethostname(), os.getpid(), threads)
-        workbench = Workbench(self._engine, self._storage, settings.scratch_dir, threads)
-        self._runner = Runner(settings, self._engine, self._queue, workbench, self._identity.id)
+        fit_cache = FitCache(self._engine, self._storage, settings.scratch_dir, threads)
+        self._runner = Runner(settings, self._engine, self._queue, fit_cache, self._identity.id)
         self._stopping = threading.Event()
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: threading.Thread(target=self._exit, args=[0]).start())
-        self._start_chores()
+        self._start_housekeeping()
         logger.info("The worker started", extra={"worker_id": self._identity.id})
         self._consume()
         self._exit(1)
@@ -75,31 +75,31 @@ class WorkerProcess:
             pool_cls="solo", concurrency=1, without_mingle=True, without_gossip=True, without_heartbeat=True
         ).start()
 
-    def _start_chores(self) -> None:
+    def _start_housekeeping(self) -> None:
         lease_seconds = self._settings.lease_seconds
         register = partial(scheduling.register_worker, self._engine, self._identity, lease_seconds)
-        chores: list[tuple[Callable[[], None], float]] = [
+        routines: list[tuple[Callable[[], None], float]] = [
             (register, lease_seconds / RENEWALS_PER_LEASE),
             (self._runner.watch_lease, WATCH_SECONDS),
-            (self._runner.look_around, LOOK_AROUND_SECONDS),
+            (self._runner.poll_for_work, POLL_SECONDS),
             (WebhookSender(self._settings, self._engine).send_due, WEBHOOK_SECONDS),
-            (self._tidy, 2 * lease_seconds),
+            (self._clean_up, 2 * lease_seconds),
             (partial(cleanup.sweep_orphans, self._engine, self._storage), ORPHAN_SWEEP_SECONDS),
         ]
-        for chore, interval in chores:
-            threading.Thread(target=self._repeat, args=[chore, interval], daemon=True).start()
+        for routine, interval in routines:
+            threading.Thread(target=self._repeat, args=[routine, interval], daemon=True).start()
 
-    def _repeat(self, chore: Callable[[], None], interval: float) -> None:
+    def _repeat(self, routine: Callable[[], None], interval: float) -> None:
         while not self._stopping.is_set():
             try:
-                chore()
+                routine()
             except Unavailable:
                 pass  # logged where it arose
             except Exception:
-                logger.exception("A chore failed")
+                logger.exception("A housekeeping routine failed")
             time.sleep(interval)
 
-    def _tidy(self) -> None:
+    def _clean_up(self) -> None:
         cleanup.sweep_scratch(self._settings.scratch_dir)
         self._queue.prune()
         scheduling.forget_dead_workers(self._engine)

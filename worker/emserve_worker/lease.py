@@ -1,4 +1,4 @@
-"""A worker's hold on a part: kept up by a thread, so that computing never waits for the database."""
+"""A worker's hold on a task: kept up by a thread, so that computing never waits for the database."""
 
 import threading
 import time
@@ -10,7 +10,7 @@ from emserve.store.transitions import Claim, ClaimLost
 
 WATCH_SECONDS = 0.25
 RENEWALS_PER_LEASE = 4
-# An idle worker would have taken a part by then.
+# An idle worker would have taken a task by then.
 NEGLECTED_SECONDS = 0.5
 
 

@@ -1,4 +1,4 @@
-"""What a message sets off: claiming parts until none is due, and seeing each turn to an orderly end."""
+"""What a message sets off: claiming tasks until none is due, and seeing each turn to an orderly end."""
 
 import errno
 import logging
@@ -15,9 +15,9 @@ from emserve.queue import Queue
 from emserve.settings import Settings
 from emserve.store import scheduling, transitions
 from emserve.store.transitions import Claim, ClaimLost
+from emserve_worker.fit_cache import FitCache
 from emserve_worker.lease import NEGLECTED_SECONDS, Lease
 from emserve_worker.turn import Turn
-from emserve_worker.workbench import Workbench
 
 logger = logging.getLogger(__name__)
 
@@ -26,12 +26,12 @@ DATABASE_RETRY_SECONDS = 0.5
 
 class Runner:
     def __init__(
-        self, settings: Settings, engine: Engine, queue: Queue, workbench: Workbench, worker_id: str
+        self, settings: Settings, engine: Engine, queue: Queue, fit_cache: FitCache, worker_id: str
     ) -> None:
         self._settings = settings
         self._engine = engine
         self._queue = queue
-        self._workbench = workbench
+        self._fit_cache = fit_cache
         self._worker_id = worker_id
         self._lease: Lease | None = None
         self._busy = threading.Lock()
@@ -54,16 +54,16 @@ class Runner:
         if lease := self._lease:
             lease.watch()
 
-    def look_around(self) -> None:
+    def poll_for_work(self) -> None:
         """While idle, announce work whose message was lost or whose lease has lapsed."""
         if not self._busy.acquire(blocking=False):
             return
         try:
-            self._workbench.close_finished()
+            self._fit_cache.close_finished()
         finally:
             self._busy.release()
         if fit_id := scheduling.next_due_fit(self._engine, waited_seconds=NEGLECTED_SECONDS):
-            self._queue.nudge(fit_id)
+            self._queue.notify(fit_id)
 
     def stop(self, timeout: float) -> None:
         """Return once the current turn has been handed back. No other begins."""
@@ -71,7 +71,7 @@ class Runner:
         if not self._busy.acquire(timeout=timeout) and (lease := self._lease):
             # Stuck in a step that makes no checks: give up the work since the last checkpoint.
             with suppress(ClaimLost, Unavailable):
-                transitions.hand_back(self._engine, lease.claim, None)
+                transitions.release(self._engine, lease.claim, None)
 
     def _claim_next(self) -> Claim | None:
         settings = self._settings
@@ -80,30 +80,32 @@ class Runner:
             self._worker_id,
             settings.lease_seconds,
             settings.max_attempts,
-            self._workbench.familiar_positions(),
+            self._fit_cache.cached_positions(),
         )
 
     def _take_turn(self, lease: Lease) -> None:
         claim = lease.claim
         logger.log(logging.DEBUG if claim.work else logging.INFO, "Claimed the fit")
         try:
-            fit = self._workbench.open(claim)
+            fit = self._fit_cache.open(claim)
             if not Turn(self._engine, self._queue, lease, fit, self._settings.turn_seconds).take():
                 return
         except ClaimLost:
             logger.info("Dropped the fit: it was cancelled, deleted or taken over")
         except Unavailable as outage:
             logger.warning("Postponed the fit", extra={"cause": outage.code})
-            self._insist(transitions.postpone, claim, Notice(outage.code, outage.detail))
+            self._retry_until_stored(transitions.postpone, claim, Notice(outage.code, outage.detail))
         except Exception as error:
             reason = _reason(error)
             logger.error(
                 "The fit failed", extra={"cause": reason.code}, exc_info=not isinstance(error, EmserveError)
             )
-            self._insist(transitions.fail, claim, reason)
-        self._workbench.close(claim.fit_id)
+            self._retry_until_stored(transitions.fail, claim, reason)
+        self._fit_cache.close(claim.fit_id)
 
-    def _insist(self, transition: Callable[[Engine, Claim, Notice], None], claim: Claim, why: Notice) -> None:
+    def _retry_until_stored(
+        self, transition: Callable[[Engine, Claim, Notice], None], claim: Claim, why: Notice
+    ) -> None:
         """Wait out a database that is down: a lease left to lapse would count as a crash."""
         while True:
             with suppress(Unavailable):

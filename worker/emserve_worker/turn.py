@@ -1,4 +1,4 @@
-"""One turn at a fit: from a claim until the fit ends, is shared out as parts, or is handed back."""
+"""One turn at a fit: from a claim until the fit ends, is shared out as tasks, or is handed back."""
 
 import logging
 import time
@@ -10,8 +10,8 @@ from emserve.fitting.checkpoint import OtherVersion, pack, unpack
 from emserve.fitting.records import Records
 from emserve.queue import Queue
 from emserve.store import scheduling, transitions
+from emserve_worker.fit_cache import OpenFit
 from emserve_worker.lease import Lease, Stopping
-from emserve_worker.workbench import OpenFit
 
 logger = logging.getLogger(__name__)
 
@@ -43,20 +43,20 @@ class Turn:
         try:
             return self._reach_state() and self._go_on()
         except Stopping:
-            self._hand_back()
+            self._release()
         except OtherVersion:
             transitions.restart(self._engine, self._claim)
             logger.info("Restarted the fit: another version wrote its checkpoint")
         return False
 
     def _reach_state(self) -> bool:
-        """Load the checkpoint or, holding a part of a round, compute it. Only the last to arrive goes on."""
+        """Load the checkpoint or, holding a task of a round, compute it. Only the last to arrive goes on."""
         if self._claim.work is None:
             checkpoint = transitions.read_checkpoint(self._engine, self._claim)
             self._state = self._fitter.begin() if checkpoint is None else unpack(checkpoint)
             return True
         result = self._fitter.compute(unpack(self._claim.work), self._lease.check)
-        results = transitions.arrive(self._engine, self._claim, pack(result), self._unsaved_seconds())
+        results = transitions.complete_task(self._engine, self._claim, pack(result), self._unsaved_seconds())
         if results is None:
             return False
         checkpoint = transitions.read_checkpoint(self._engine, self._claim)
@@ -66,16 +66,16 @@ class Turn:
 
     def _go_on(self) -> bool:
         self._lease.count_idle_workers()
-        while parts := self._fitter.next_parts(self._state, 1 + self._lease.idle_workers):
+        while tasks := self._fitter.next_parts(self._state, 1 + self._lease.idle_workers):
             self._lease.check()
-            if len(parts) > 1:
-                self._share_out(parts)
+            if len(tasks) > 1:
+                self._share_out(tasks)
                 return False
-            result = self._fitter.compute(parts[0], self._lease.check)
+            result = self._fitter.compute(tasks[0], self._lease.check)
             self._state, records = self._fitter.reduce(self._state, [result])
             self._records += records
             if self._lease.others_wait and time.monotonic() > self._ends_at:
-                self._hand_back()
+                self._release()
                 return False
             if time.monotonic() > self._save_at:
                 self._save()
@@ -91,15 +91,15 @@ class Turn:
         self._last_save_cost = cost
         self._save_at = time.monotonic() + min(max(interval, SHORTEST_SAVE_INTERVAL), LONGEST_SAVE_INTERVAL)
 
-    def _share_out(self, parts: list[Any]) -> None:
-        transitions.open_round(self._engine, self._claim, self._advance(), [pack(part) for part in parts])
-        # This worker takes a part next, and busy ones look for work as they finish: tell only the idle.
-        idle_workers = scheduling.spare_workers(self._engine) + len(parts) - 1
-        self._queue.nudge(self._claim.fit_id, min(idle_workers, len(parts) - 1))
+    def _share_out(self, tasks: list[Any]) -> None:
+        transitions.open_round(self._engine, self._claim, self._advance(), [pack(task) for task in tasks])
+        # This worker takes a task next, and busy ones look for work as they finish: tell only the idle.
+        idle_workers = scheduling.spare_workers(self._engine) + len(tasks) - 1
+        self._queue.notify(self._claim.fit_id, min(idle_workers, len(tasks) - 1))
 
-    def _hand_back(self) -> None:
-        transitions.hand_back(self._engine, self._claim, None if self._state is None else self._advance())
-        logger.info("Handed the fit back")
+    def _release(self) -> None:
+        transitions.release(self._engine, self._claim, None if self._state is None else self._advance())
+        logger.info("Released the fit")
 
     def _succeed(self) -> None:
         outcome = self._fitter.outcome(self._state)

@@ -126,8 +126,8 @@ async def sample(
     fitted = await fetch_fitted(caller, fit_id, candidate)
 
     def draw(body: SampleRequest) -> Response:
-        way_out = "Draw several samples with different seeds"
-        limit_reply(caller.backend.limits, body.n, len(fitted.model.columns), way_out)
+        hint = "Draw several samples with different seeds"
+        limit_reply(caller.backend.limits, body.n, len(fitted.model.columns), hint)
         return reply({"fit_id": fitted.fit_id, **json_rows(fitted.model.sample(body.n, body.seed))})
 
     return await with_json(

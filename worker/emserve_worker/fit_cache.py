@@ -1,4 +1,4 @@
-"""The unfinished fits that a worker keeps ready between parts and turns, with their cached blocks."""
+"""The unfinished fits that a worker keeps ready between tasks and turns, with their cached blocks."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -24,10 +24,10 @@ class OpenFit:
     plan: Plan
     fitter: Fitter
     resources: ExitStack
-    positions: list[int] = field(default_factory=list)  # of the parts of rounds computed here, latest first
+    positions: list[int] = field(default_factory=list)  # of the tasks of rounds computed here, latest first
 
 
-class Workbench:
+class FitCache:
     def __init__(self, engine: Engine, storage: Storage, scratch_dir: Path, threads: int) -> None:
         self._engine = engine
         self._storage = storage
@@ -44,7 +44,7 @@ class Workbench:
             self.close(next(iter(self._fits)))
         return fit
 
-    def familiar_positions(self) -> dict[str, list[int]]:
+    def cached_positions(self) -> dict[str, list[int]]:
         return {fit_id: fit.positions for fit_id, fit in self._fits.items()}
 
     def close(self, fit_id: str) -> None:
