@@ -19,8 +19,8 @@ from emserve_service.watcher import Watcher
 
 Value = TypeVar("Value")
 
-BULKY_BYTES = 64 * 1024
-BULKY_AT_ONCE = 8
+HEAVY_BYTES = 64 * 1024
+HEAVY_AT_ONCE = 8
 
 
 class Backend:
@@ -32,7 +32,7 @@ class Backend:
         self.queue = Queue(settings)
         self.models = ModelCache()
         self.watcher = Watcher(self.engine)
-        self._bulky_turns = CapacityLimiter(BULKY_AT_ONCE)
+        self._heavy_turns = CapacityLimiter(HEAVY_AT_ONCE)
         # A SQLite read waits for no writer, and takes less time than a visit to a thread. With a pool of
         # its own, the event loop waits for no connection either.
         self._engine_of_loop = connect(settings) if self.engine.dialect.name == "sqlite" else None
@@ -43,9 +43,9 @@ class Backend:
             return read(self._engine_of_loop)
         return await self.run(read, self.engine)
 
-    async def run(self, work: Callable[..., Value], *arguments: Any, bulky: bool = False) -> Value:
+    async def run(self, work: Callable[..., Value], *arguments: Any, heavy: bool = False) -> Value:
         """Do blocking work on a thread. Bulky work takes turns, to bound memory and spare small requests."""
-        return await to_thread.run_sync(work, *arguments, limiter=self._bulky_turns if bulky else None)
+        return await to_thread.run_sync(work, *arguments, limiter=self._heavy_turns if heavy else None)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from emserve_service.access import is_still_allowed
 from emserve_service.backend import Caller
 from emserve_service.bodies import encode
 from emserve_service.views import fit_view
-from emserve_service.watcher import OUTAGE_SECONDS, happens
+from emserve_service.watcher import OUTAGE_SECONDS, wait_for
 
 ROWS_AT_ONCE = 1000
 KEEPALIVE_SECONDS = 15
@@ -33,7 +33,7 @@ class Position(NamedTuple):
 
 
 @dataclass(frozen=True)
-class News:
+class Update:
     fit: Row[Any]
     iterations: bytes
     position: Position
@@ -67,8 +67,8 @@ async def _events(caller: Caller, fit: Row[Any], position: Position) -> AsyncIte
                         return
                     key_checked = time.monotonic()
                     yield KEEPALIVE_COMMENT
-                read = partial(caller.backend.run, _read_news, caller.project, fit.id, position)
-                news = await watch.read_together(position, read)
+                read = partial(caller.backend.run, _read_update, caller.project, fit.id, position)
+                update = await watch.read_together(position, read)
             except NotFound:  # deleting a fit cancels it
                 yield _event("status", fit_view(fit) | {"status": "cancelled"})
                 return
@@ -76,24 +76,24 @@ async def _events(caller: Caller, fit: Row[Any], position: Position) -> AsyncIte
                 await asyncio.sleep(OUTAGE_SECONDS)
                 yield KEEPALIVE_COMMENT
                 continue
-            fit, position = news.fit, news.position
-            if news.iterations:
-                yield news.iterations
-            if news.status is None:
+            fit, position = update.fit, update.position
+            if update.iterations:
+                yield update.iterations
+            if update.status is None:
                 continue
-            if news.status != status_sent:
-                yield (status_sent := news.status)
+            if update.status != status_sent:
+                yield (status_sent := update.status)
             if fit.status in FINISHED:
                 return
-            await happens(change, KEEPALIVE_SECONDS)
+            await wait_for(change, KEEPALIVE_SECONDS)
 
 
-def _read_news(project: Project, fit_id: str, position: Position) -> News:
+def _read_update(project: Project, fit_id: str, position: Position) -> Update:
     fit = project.fit(fit_id)  # first: the trace read after it is at least as new
     run = leading_run(fit)
     after = position.iteration if run == position.run else 0
     rows = [] if run is None else project.iterations(fit_id, run, after, ROWS_AT_ONCE)
-    return News(
+    return Update(
         fit,
         b"".join(_event("iteration", row._asdict(), f"{run}:{row.iteration}") for row in rows),
         Position(run, rows[-1].iteration) if rows else position,

@@ -94,7 +94,7 @@ async def _stream(
     try:
         while chunk is not None:
             yield chunk
-            chunk = await backend.run(next, rest, None, bulky=True)
+            chunk = await backend.run(next, rest, None, heavy=True)
     except Exception as error:
         # Raising breaks the connection. What was saved by then must not open as a whole table either:
         # Parquet lacks its footer, and CSV ends in a quotation that is never closed.

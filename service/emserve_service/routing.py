@@ -8,11 +8,11 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
 from emserve.errors import InvalidRequest
-from emserve_service.backend import BULKY_BYTES, Caller, Value
+from emserve_service.backend import HEAVY_BYTES, Caller, Value
 from emserve_service.bodies import Schema, parse, read_json
 
 # Trivial work does no I/O, and takes about as long as handing it to a thread would.
-Weight = Literal["trivial", "light", "bulky"]
+Weight = Literal["trivial", "light", "heavy"]
 
 FitId = Annotated[str, Path(description="A fit's id, or an alias.")]
 CandidateNumber = Annotated[int | None, Query(ge=0, description="Another candidate than the winner.")]
@@ -67,11 +67,11 @@ async def with_json(
     work: Callable[[Schema], Value],
     weigh: Callable[[Schema], Weight] = lambda _: "light",
 ) -> Value:
-    """Read the body, and do the `work`. A large body is bulky; `weigh` says how much a small one asks for."""
+    """Read the body, and do the `work`. A large body is heavy; `weigh` says how much a small one asks for."""
     backend = caller.backend
     content = await read_json(request, backend.limits)
-    if len(content) > BULKY_BYTES:
-        return await backend.run(lambda: work(parse(content, schema, backend.limits)), bulky=True)
+    if len(content) > HEAVY_BYTES:
+        return await backend.run(lambda: work(parse(content, schema, backend.limits)), heavy=True)
     body = parse(content, schema, backend.limits)
     weight = weigh(body)
-    return work(body) if weight == "trivial" else await backend.run(work, body, bulky=weight == "bulky")
+    return work(body) if weight == "trivial" else await backend.run(work, body, heavy=weight == "heavy")

@@ -16,7 +16,7 @@ from emserve.store.schema import new_id
 from emserve.tables.datasets import ingest_file
 from emserve.tables.options import ReadOptions
 from emserve.tables.storage import storage_errors
-from emserve_service.backend import BULKY_BYTES, Caller
+from emserve_service.backend import HEAVY_BYTES, Caller
 from emserve_service.bodies import limited_stream
 
 NAME_LENGTH = 255
@@ -32,7 +32,7 @@ async def store_upload(caller: Caller, request: Request, options: ReadOptions) -
             with path.open("wb") as file:
                 file_name = await _receive(caller, request, file)
             options = options.model_copy(update={"name": options.name or file_name})
-            return await backend.run(_ingest, caller, path, options, bulky=path.stat().st_size > BULKY_BYTES)
+            return await backend.run(_ingest, caller, path, options, heavy=path.stat().st_size > HEAVY_BYTES)
 
 
 def _ingest(caller: Caller, path: Path, options: ReadOptions) -> Row[Any]:

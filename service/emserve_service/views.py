@@ -7,7 +7,7 @@ from sqlalchemy import Row
 from emserve.schemas.responses import Alias, Dataset, Fit
 
 LEVELS_SHOWN = 100
-_BULKY = ("standard_errors", "intervals")
+_HEAVY = ("standard_errors", "intervals")
 
 # Looking these up on a pydantic class for every row of a list is slow.
 _DATASET_FIELDS, _FIT_FIELDS, _ALIAS_FIELDS = (tuple(schema.model_fields) for schema in (Dataset, Fit, Alias))
@@ -23,7 +23,7 @@ def dataset_view(dataset: Row[Any]) -> dict[str, Any]:
 
 def fit_view(fit: Row[Any]) -> dict[str, Any]:
     """Without the parts of `result` that grow with the model."""
-    result = fit.result and {name: value for name, value in fit.result.items() if name not in _BULKY}
+    result = fit.result and {name: value for name, value in fit.result.items() if name not in _HEAVY}
     return _pick(fit, _FIT_FIELDS) | {"result": result}
 
 

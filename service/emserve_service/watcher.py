@@ -72,7 +72,7 @@ class Watcher:
 
     async def wait_for_end(self, fit_id: str, seconds: float) -> None:
         with self.watching(fit_id) as watch:
-            await happens(watch.ended, seconds)
+            await wait_for(watch.ended, seconds)
 
     async def _poll(self) -> None:
         while watches := dict(self._watches):
@@ -90,7 +90,7 @@ class Watcher:
             await asyncio.sleep(POLL_SECONDS)
 
 
-async def happens(event: asyncio.Event, within_seconds: float) -> bool:
+async def wait_for(event: asyncio.Event, within_seconds: float) -> bool:
     with suppress(TimeoutError):
         async with asyncio.timeout(within_seconds):
             await event.wait()

@@ -88,7 +88,7 @@ async def get_predictions(
         chosen = choose_format(format, request.headers.get("accept", ""))
         return predictions_reply(caller.backend, fitted.fit_id, table, predictions, chosen)
 
-    return await caller.backend.run(score, bulky=True)
+    return await caller.backend.run(score, heavy=True)
 
 
 @router.post(
@@ -131,7 +131,7 @@ async def sample(
         return reply({"fit_id": fitted.fit_id, **json_rows(fitted.model.sample(body.n, body.seed))})
 
     return await with_json(
-        caller, request, SampleRequest, draw, lambda body: "bulky" if body.n > LIGHT_ROWS else "light"
+        caller, request, SampleRequest, draw, lambda body: "heavy" if body.n > LIGHT_ROWS else "light"
     )
 
 
@@ -156,7 +156,7 @@ async def forecast(
         )
 
     # Even one step is one for each of however many sequences.
-    return await with_json(caller, request, ForecastRequest, look_ahead, lambda _: "bulky")
+    return await with_json(caller, request, ForecastRequest, look_ahead, lambda _: "heavy")
 
 
 @router.get("/v1/fits/{fit_id}/summary", response_model=Summary, responses=problems(409))
@@ -175,7 +175,7 @@ def export_model(caller: CurrentCaller, fit_id: FitId, candidate: CandidateNumbe
 
 def _weigh(fitted: Fitted, body: PredictRequest) -> Weight:
     if body.data.rows is None:
-        return "bulky"
+        return "heavy"
     return (
         "trivial"
         if len(body.data.rows) <= TRIVIAL_ROWS and fitted.n_bytes <= TRIVIAL_MODEL_BYTES
