@@ -1,4 +1,4 @@
-"""Runs the named benchmarks, or all but the long ones. They need the machine to themselves."""
+"""RunBatch the named benchmarks, or all but the long ones. They need the machine to themselves."""
 
 import importlib
 import sys

@@ -7,8 +7,8 @@ import numpy as np
 from hmmlearn.hmm import CategoricalHMM, GaussianHMM
 
 from benchmarks.timing import compare, our_iteration, per_iteration, running_service, upload
-from emserve.em.arrays import draw
-from emserve.em.markov.paths import random_path
+from emserve.families.hmm.paths import random_path
+from emserve.numerics.arrays import draw
 
 TARGET = 3.5
 PEER = {"implementation": "scaling", "init_params": "", "tol": -np.inf}

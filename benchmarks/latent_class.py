@@ -6,7 +6,7 @@ import numpy as np
 from stepmix import StepMix
 
 from benchmarks.timing import compare, our_iteration, per_iteration, running_service, upload
-from emserve.em.arrays import draw
+from emserve.numerics.arrays import draw
 
 COLUMNS, LEVELS, CLASSES = 20, 4, 6
 

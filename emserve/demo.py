@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from emserve.families.examples import example_data
+from emserve.specs.examples import example_data
 
 
 def demo_request() -> dict[str, Any]:

@@ -7,14 +7,14 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from emserve.fitting.checkpoint import pack, unpack
+from emserve.fitting.checkpoint import dumps, loads
 from emserve.fitting.fitter import Fitter
-from emserve.fitting.model import Model
 from emserve.fitting.plan import Plan
 from emserve.fitting.planning import plan_fit
 from emserve.fitting.records import Records
 from emserve.fitting.snapshots import snapshot_parameters
 from emserve.limits import Limits
+from emserve.prediction.model import FittedModel
 from emserve.schemas.requests import FitRequest
 from emserve.tables.datasets import read_file
 from emserve.tables.options import ReadOptions
@@ -53,7 +53,7 @@ class Fitted:
     @cached_property
     def model(self):
         (entry,) = [entry for entry in self.records.candidates if entry["candidate"] == self.candidate]
-        return Model(json.loads(json.dumps(entry["document"], allow_nan=False)))
+        return FittedModel(json.loads(json.dumps(entry["document"], allow_nan=False)))
 
     @property
     def parameters(self):
@@ -86,10 +86,10 @@ def fit(data, model=None, warm_start=None, workers=1, through_bytes=False, **opt
     """`through_bytes` saves and reloads the state, and every part and result, at each round."""
     table = table_of(data)
     planned, records = plan(table, model, warm_start, **options), Records()
-    carry = (lambda value: unpack(pack(value))) if through_bytes else (lambda value: value)
+    carry = (lambda value: loads(dumps(value))) if through_bytes else (lambda value: value)
     with Fitter(planned, table, None, threads=1) as fitter:
         state = fitter.begin()
-        while parts := fitter.next_parts(state, workers):
+        while parts := fitter.next_tasks(state, workers):
             state, written = fitter.reduce(
                 carry(state), [carry(fitter.compute(carry(part))) for part in parts]
             )

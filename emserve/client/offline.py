@@ -14,8 +14,8 @@ from emserve.client.model import Model
 from emserve.client.payload import File, Inline, Payload
 from emserve.client.remote import read_parquet
 from emserve.errors import InvalidRequest, Notice
-from emserve.fitting.model import Model as Engine
 from emserve.limits import Limits
+from emserve.prediction.model import FittedModel
 from emserve.schemas.requests import ForecastRequest, SampleRequest
 from emserve.tables.datasets import read_file
 from emserve.tables.inline import inline_table
@@ -41,45 +41,45 @@ def load(path: str | os.PathLike[str]) -> Model:
 
 class OfflineModel(Model):
     def __init__(self, document: dict[str, Any]) -> None:
-        self._engine = Engine(document)
+        self._fitted = FittedModel(document)
 
     def __repr__(self) -> str:
-        return f"<Model {self._engine.family} of {', '.join(self._engine.columns)}>"
+        return f"<Model {self._fitted.family} of {', '.join(self._fitted.columns)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OfflineModel, (self._engine.document,)
+        return OfflineModel, (self._fitted.document,)
 
     def summary(self) -> dict[str, Any]:
-        return copy.deepcopy(self._engine.summary())
+        return copy.deepcopy(self._fitted.summary())
 
     def _input_columns(self) -> list[str]:
-        return self._engine.input_columns
+        return self._fitted.input_columns
 
     def _parameters(self) -> dict[str, Any]:
-        return self._engine.parameters
+        return self._fitted.parameters
 
     def _export(self) -> dict[str, Any]:
-        return self._engine.document
+        return self._fitted.document
 
     def _predict(
         self, payload: Payload, keep: list[str], resume: bool | None
     ) -> tuple[pa.Table, None, list[Notice]]:
-        predictions = self._engine.predict(self._table(payload), keep=keep, resume=resume)
+        predictions = self._fitted.predict(self._table(payload), keep=keep, resume=resume)
         return read_parquet(b"".join(parquet_chunks(predictions.batches))), None, predictions.warnings
 
     def _impute(self, payload: Payload, resume: bool | None) -> dict[str, Any]:
-        return {"fit_id": None, **json_rows(self._engine.impute(self._table(payload), resume))}
+        return {"fit_id": None, **json_rows(self._fitted.impute(self._table(payload), resume))}
 
     def _sample(self, n: int, seed: int) -> dict[str, Any]:
         asked = _valid(SampleRequest, {"n": n, "seed": seed})
-        return {"fit_id": None, **json_rows(self._engine.sample(asked.n, asked.seed))}
+        return {"fit_id": None, **json_rows(self._fitted.sample(asked.n, asked.seed))}
 
     def _forecast(
         self, steps: int, payload: Payload | None, resume: bool | None, coverage: float
     ) -> dict[str, Any]:
         asked = _valid(ForecastRequest, {"steps": steps, "coverage": coverage})
         table = None if payload is None else self._table(payload)
-        return {"fit_id": None, **self._engine.forecast(asked.steps, table, resume, asked.coverage)}
+        return {"fit_id": None, **self._fitted.forecast(asked.steps, table, resume, asked.coverage)}
 
     def _table(self, payload: Payload) -> MemoryTable:
         if isinstance(payload, Inline):

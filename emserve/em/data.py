@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from emserve.em.arrays import Array
+from emserve.numerics.arrays import Array
 
 Transform = Literal["log", "log1p"]
 Domain = Literal["real", "positive", "nonnegative", "count", "binary"]

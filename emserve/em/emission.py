@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from emserve.em.arrays import Array, Parameters, Statistics, Sums
 from emserve.em.data import Rows, Variable
-from emserve.em.slots import Slots, export_slots, parse_slots
+from emserve.em.parameters import ParameterSpecs, export_parameters, parse_parameters
 from emserve.errors import Notice
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 
 # Turns weighted responsibilities [S, K, n], which it must not change, into sums.
 Accumulate = Callable[[Array], Sums]
@@ -20,7 +20,7 @@ class Emission(ABC):
 
     variables: Sequence[Variable]
     n_components: int
-    slots: Slots
+    specs: ParameterSpecs
     fixed: frozenset[str]
     row_width: float  # numbers that the kernel holds for each row
     row_cost: float
@@ -37,7 +37,7 @@ class Emission(ABC):
         return np.nan_to_num((rows.values - means) / scales)
 
     @abstractmethod
-    def neutral(self) -> Parameters:
+    def pooled_estimate(self) -> Parameters:
         """One start in which every component is a rough fit to all the data."""
 
     def project(self, parameters: Parameters) -> Parameters:
@@ -51,11 +51,11 @@ class Emission(ABC):
     def evaluate(self, prepared: Any, block: Any) -> tuple[Array, Accumulate]:
         """Log-densities [S, K, n], which the caller may overwrite, and the rest of the E-step."""
 
-    def collect(self, parameters: Parameters, sums: Sums) -> Statistics:
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         return sums
 
     @abstractmethod
-    def maximize(self, statistics: Statistics, previous: Parameters) -> Parameters: ...
+    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters: ...
 
     @abstractmethod
     def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
@@ -70,17 +70,17 @@ class Emission(ABC):
     @property
     def public_names(self) -> list[str]:
         """The keys of `export`."""
-        return list(self.slots)
+        return list(self.specs)
 
     def export(self, parameters: Parameters) -> dict[str, Any]:
-        return export_slots(self.slots, parameters)
+        return export_parameters(self.specs, parameters)
 
     def parse(self, given: dict[str, Any]) -> Parameters:
         """Those of its own parameters that are given. Other names are left to the owner."""
-        return parse_slots(self.slots, given)
+        return parse_parameters(self.specs, given)
 
-    def slots_named(self, name: str) -> list[str]:
-        return [name] if name in self.slots else []
+    def resolve_fixed(self, name: str) -> list[str]:
+        return [name] if name in self.specs else []
 
     @abstractmethod
     def impute(self, parameters: Parameters, block: Any, probabilities: Array) -> Array:
@@ -91,14 +91,14 @@ class Emission(ABC):
         """[d, n], a row from each of the given components."""
 
     @abstractmethod
-    def typical(self, parameters: Parameters) -> Array: ...
+    def component_means(self, parameters: Parameters) -> Array: ...
 
     @staticmethod
     def smoothed(rows: Rows, responsibilities: Array) -> Array:
         """Weighted, with one row's worth of all the data for each component: none starts empty or singular."""
         return (responsibilities + min(1.0, rows.weights.max()) / rows.weights.sum()) * rows.weights
 
-    def cumulative(self, parameters: Parameters, column: int, values: Array) -> Array:
+    def cdf(self, parameters: Parameters, column: int, values: Array) -> Array:
         """[K, n] the probability that a cell of this numeric column is at most each value. For forecasts."""
         raise NotImplementedError
 
@@ -109,8 +109,10 @@ class Emission(ABC):
     def fit_to(self, rows: Rows, block: Any, responsibilities: Array) -> Parameters:
         """Starts from guessed responsibilities [S, K, n], with "sizes" [S, K] beside the parameters."""
         weighted = self.smoothed(rows, responsibilities)
-        neutral = {name: value.repeat(len(weighted), axis=0) for name, value in self.neutral().items()}
-        _, accumulate = self.evaluate(self.prepare(neutral, np.zeros(weighted.shape[:2])), block)
+        pooled_estimate = {
+            name: value.repeat(len(weighted), axis=0) for name, value in self.pooled_estimate().items()
+        }
+        _, accumulate = self.evaluate(self.prepare(pooled_estimate, np.zeros(weighted.shape[:2])), block)
         sizes = weighted.sum(axis=-1)
-        statistics = self.collect(neutral, {"sizes": sizes, **accumulate(weighted)})
-        return {"sizes": sizes, **self.maximize(statistics, neutral)}
+        statistics = self.finalize_statistics(pooled_estimate, {"sizes": sizes, **accumulate(weighted)})
+        return {"sizes": sizes, **self.m_step(statistics, pooled_estimate)}

@@ -1,1 +1,1 @@
-"""Each family's request fields, and how they bind a table's columns to its mathematics."""
+"""One folder for each family, under its API name: `spec.py` is the request, and `model.py` the mathematics."""

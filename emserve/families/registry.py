@@ -4,15 +4,15 @@ from typing import Annotated, get_args
 
 from pydantic import Field, TypeAdapter
 
-from emserve.families.dawid_skene import DawidSkene
-from emserve.families.factor_analysis import FactorAnalysis
-from emserve.families.gaussian_mixture import GaussianMixture
-from emserve.families.hmm import Hmm
-from emserve.families.latent_class import LatentClass
-from emserve.families.regression_mixture import RegressionMixture
-from emserve.families.spec import ModelSpec
-from emserve.families.state_space import StateSpace
-from emserve.families.student_t_mixture import StudentTMixture
+from emserve.families.dawid_skene.spec import DawidSkene
+from emserve.families.factor_analysis.spec import FactorAnalysis
+from emserve.families.gaussian_mixture.spec import GaussianMixture
+from emserve.families.hmm.spec import Hmm
+from emserve.families.latent_class.spec import LatentClass
+from emserve.families.regression_mixture.spec import RegressionMixture
+from emserve.families.state_space.spec import StateSpace
+from emserve.families.student_t_mixture.spec import StudentTMixture
+from emserve.specs.base import ModelSpec
 
 DEFAULT_FAMILY = "gaussian_mixture"
 

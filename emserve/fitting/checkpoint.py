@@ -6,17 +6,17 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from emserve.em.exploration import Exploration
-from emserve.em.heaps import Heap
-from emserve.em.runs import Runs
-from emserve.em.search import Pass, Search
-from emserve.em.selection import Choice, Score
-from emserve.em.summation import Subtree
+from emserve.em.state import RunBatch
 from emserve.errors import Notice
-from emserve.fitting.campaign import Job, State
-from emserve.fitting.findings import Finding
-from emserve.fitting.fitter import Shard, Slice, Sliced, Summed
+from emserve.fitting.fitter import Shard, ShardResult, SliceResult, TimeSlice
 from emserve.fitting.records import Records
+from emserve.fitting.result import CandidateResult
+from emserve.fitting.state import FitState, Subfit
+from emserve.numerics.reduction import Subtree
+from emserve.search.candidate import Pass, Search
+from emserve.search.multistart import Screening
+from emserve.search.point_masses import PointMass
+from emserve.search.selection import Candidate, Score
 
 # Raise it in any release that changes a stored class, a family's statistics or the course of the search.
 VERSION = 2
@@ -24,22 +24,22 @@ _HEADER = f"emserve checkpoint {VERSION}\n".encode()
 
 # A class is stored under its tag, so it can be moved or renamed freely.
 _CLASSES: dict[str, Any] = {
-    "candidate": Choice,
-    "candidate_result": Finding,
-    "fit_state": State,
+    "candidate": Candidate,
+    "candidate_result": CandidateResult,
+    "fit_state": FitState,
     "pass": Pass,
-    "point_mass": Heap,
+    "point_mass": PointMass,
     "records": Records,
-    "run_batch": Runs,
+    "run_batch": RunBatch,
     "score": Score,
-    "screening": Exploration,
+    "screening": Screening,
     "search": Search,
     "shard": Shard,
-    "shard_result": Summed,
-    "slice_result": Sliced,
-    "subfit": Job,
+    "shard_result": ShardResult,
+    "slice_result": SliceResult,
+    "subfit": Subfit,
     "subtree": Subtree,
-    "time_slice": Slice,
+    "time_slice": TimeSlice,
     "warning": Notice,
 }
 _TAGS = {kind: tag for tag, kind in _CLASSES.items()}
@@ -50,11 +50,11 @@ class OtherVersion(Exception):
     """Another version of emserve wrote these bytes. Fits are seeded, so starting again loses only time."""
 
 
-def pack(value: Any) -> bytes:
+def dumps(value: Any) -> bytes:
     return _HEADER + _encode(value)
 
 
-def unpack(data: bytes) -> Any:
+def loads(data: bytes) -> Any:
     if not data.startswith(_HEADER):
         raise OtherVersion
     return _decode(memoryview(data)[len(_HEADER) :])

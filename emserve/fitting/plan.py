@@ -5,13 +5,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from emserve.em.family import Family
-from emserve.em.selection import Choice, Grid
 from emserve.errors import Notice
-from emserve.families.layout import Layout
 from emserve.families.registry import parse_model
-from emserve.families.spec import ModelSpec
 from emserve.schemas.requests import Options
+from emserve.search.family import Family
+from emserve.search.selection import Candidate, Grid
+from emserve.specs.base import ModelSpec
+from emserve.specs.layout import Layout
 
 
 class Plan(BaseModel):
@@ -28,13 +28,13 @@ class Plan(BaseModel):
     def spec(self) -> ModelSpec:
         return parse_model(self.model)
 
-    def build(self, choice: Choice) -> Family:
-        return build_family(self.spec.candidate(choice), self.layout, self.options.fixed)
+    def build(self, choice: Candidate) -> Family:
+        return build_family(self.spec.for_candidate(choice), self.layout, self.options.fixed)
 
 
 def build_family(spec: ModelSpec, layout: Layout, fixed: list[str]) -> Family:
     family = spec.build(layout, frozenset())
     if not fixed:
         return family
-    # The names go along with their slots: a diagonal's variances can be held where its covariances cannot.
-    return spec.build(layout, frozenset(fixed).union(*map(family.slots_named, fixed)))
+    # The names go along with their specs: a diagonal's variances can be held where its covariances cannot.
+    return spec.build(layout, frozenset(fixed).union(*map(family.resolve_fixed, fixed)))

@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from emserve.em.acceleration import to_coordinates
+from emserve.blocks.rows import open_source
+from emserve.blocks.source import Source
 from emserve.em.data import Rows
-from emserve.em.effort import MAX_SAMPLE_ROWS, search_effort
-from emserve.em.family import Family
-from emserve.em.patterns import expected_patterns
-from emserve.em.selection import Choice, Grid
-from emserve.em.slots import is_complete, overlay, placeholder
+from emserve.em.parameters import is_complete, overlay, placeholder
+from emserve.em.squarem import to_unconstrained
 from emserve.errors import InvalidRequest
-from emserve.families.catalog import Catalog
-from emserve.families.layout import Layout
 from emserve.families.registry import DEFAULT_FAMILY, parse_model
-from emserve.families.spec import ModelSpec, bad_model
-from emserve.fitting.model import Model
 from emserve.fitting.plan import Plan, build_family
-from emserve.fitting.row_source import open_source
-from emserve.fitting.source import Source
 from emserve.limits import Limits
+from emserve.numerics.missing import expected_patterns
+from emserve.prediction.model import FittedModel
 from emserve.schemas.requests import FitRequest, Options
+from emserve.search.budget import MAX_SAMPLE_ROWS, search_budget
+from emserve.search.family import Family
+from emserve.search.selection import Candidate, Grid
+from emserve.specs.base import ModelSpec, bad_model
+from emserve.specs.column_selection import ColumnSelector
+from emserve.specs.layout import Layout
 from emserve.tables.table import Table
 
 MAX_AUTO_COMPONENTS = 64
@@ -31,21 +31,23 @@ COSTLY_PASS = 1e6  # nanoseconds
 TYPICAL_PASSES = 100
 
 
-def plan_fit(request: FitRequest, table: Table, limits: Limits, warm_start: Model | None = None) -> Plan:
+def plan_fit(
+    request: FitRequest, table: Table, limits: Limits, warm_start: FittedModel | None = None
+) -> Plan:
     options = request.options
     spec, init = _model_and_init(request, warm_start)
     _enforce_counts(options, limits)
-    catalog = Catalog(table, limits, init)
+    selector = ColumnSelector(table, limits, init)
     with np.errstate(all="ignore"):
-        spec, layout = spec.resolve(catalog)
+        spec, layout = spec.resolve(selector)
         used = {*layout.inputs(training=True), *layout.keys}
         codes = {c.name: c.missing_codes for c in table.columns if c.missing_codes and c.name in used}
         layout = replace(layout, missing_codes=codes)
         source = open_source(table, layout, spec.unit, training=True, limits=limits)
-        catalog.notices += source.notices()
+        selector.notices += source.notices()
         sample = source.sample(MAX_SAMPLE_ROWS, windows=1)
-        layout = spec.measured(layout, sample, catalog)
-        grid = _grid(spec, layout, sample, catalog)
+        layout = spec.rescale_from_sample(layout, sample, selector)
+        grid = _grid(spec, layout, sample, selector)
         _check_bootstrap(spec, layout, options)
         _enforce_cost(spec, layout, grid, options, source, sample, limits)
         if init or options.fixed:
@@ -55,14 +57,14 @@ def plan_fit(request: FitRequest, table: Table, limits: Limits, warm_start: Mode
         model=spec.model_dump(mode="json"),
         options=options,
         columns=spec.shown_columns(layout),
-        warnings=catalog.notices,
+        warnings=selector.notices,
         layout=layout,
         grid=grid,
         init=init,
     )
 
 
-def _model_and_init(request: FitRequest, warm_start: Model | None) -> tuple[ModelSpec, dict[str, Any]]:
+def _model_and_init(request: FitRequest, warm_start: FittedModel | None) -> tuple[ModelSpec, dict[str, Any]]:
     if warm_start is None:
         init = request.options.init.parameters if request.options.init else None
         return request.model or parse_model({"family": DEFAULT_FAMILY}), init or {}
@@ -92,8 +94,8 @@ def _enforce_counts(options: Options, limits: Limits) -> None:
     limits.enforce("max_replicates", options.bootstrap or 0, "options.bootstrap", "Ask for fewer")
 
 
-def _grid(spec: ModelSpec, layout: Layout, sample: Rows, catalog: Catalog) -> Grid:
-    limits, asked = catalog.limits, spec.sizes(layout)
+def _grid(spec: ModelSpec, layout: Layout, sample: Rows, selector: ColumnSelector) -> Grid:
+    limits, asked = selector.limits, spec.sizes(layout)
     fewest = len(layout.classes or ()) or 1
     most, bound = spec.most_components(sample)
     limits.enforce("max_components", max(asked or [fewest]), "model.n_components", "Ask for fewer")
@@ -112,21 +114,23 @@ def _grid(spec: ModelSpec, layout: Layout, sample: Rows, catalog: Catalog) -> Gr
         )
         raise bad_model("n_components", detail)
     if asked and len(sizes) < len(asked):
-        catalog.warn(
+        selector.warn(
             "components_left_out", f"Sizes above {most} were not tried: the data has too few {bound}."
         )
-    structures, of_one, auto_structures = spec.structures(layout, sample, catalog)
+    structures, of_one, auto_structures = spec.structures(layout, sample, selector)
     n_candidates = len(asked or [1]) * len(structures)
     limits.enforce(
         "max_candidates", n_candidates, "The number of candidates", 'Shorten the lists, use "auto"'
     )
-    typical = spec.candidate(Choice(sizes[min(3, len(sizes) - 1)], structures[-1])).build(layout, frozenset())
-    costly = typical.row_cost * catalog.table.n_rows + 10 * typical.step_cost > COSTLY_PASS
+    typical = spec.for_candidate(Candidate(sizes[min(3, len(sizes) - 1)], structures[-1])).build(
+        layout, frozenset()
+    )
+    costly = typical.row_cost * selector.table.n_rows + 10 * typical.step_cost > COSTLY_PASS
     return Grid(sizes, tuple(structures), tuple(of_one), asked is None, auto_structures, costly)
 
 
 def _check_bootstrap(spec: ModelSpec, layout: Layout, options: Options) -> None:
-    reason = spec.bootstrap_obstacle(layout, options.fixed)
+    reason = spec.bootstrap_unsupported_reason(layout, options.fixed)
     if layout.single_sequence:
         reason = "it resamples whole sequences, and the data has only one. Name a sequence_column"
     if options.bootstrap and reason:
@@ -145,9 +149,9 @@ def _enforce_cost(
     """Rough estimates, meant to refuse only what is out of all proportion."""
     n_rows = source.n_rows
     sizes = grid.sizes[:8] if grid.auto_sizes else grid.sizes
-    largest = spec.candidate(Choice(sizes[-1], grid.structures[-1])).build(layout, frozenset())
-    n_starts = search_effort(largest, n_rows, options.n_starts, light=False).n_starts
-    numbers = sum(prod(slot.shape) for slot in largest.slots.values())
+    largest = spec.for_candidate(Candidate(sizes[-1], grid.structures[-1])).build(layout, frozenset())
+    n_starts = search_budget(largest, n_rows, options.n_starts, light=False).n_starts
+    numbers = sum(prod(spec.shape) for spec in largest.specs.values())
     n_bytes = 8 * numbers * (20 * n_starts + 4 * (options.bootstrap or 0))
     hint = "Use fewer columns, components or starts, or a diagonal covariance"
     unit_bytes = largest.row_bytes * source.longest_unit
@@ -171,9 +175,9 @@ def _enforce_cost(
 def _check_init(spec: ModelSpec, layout: Layout, grid: Grid, options: Options, init: dict[str, Any]) -> None:
     for k in grid.sizes:
         for structure in grid.structures_of(k):
-            family = build_family(spec.candidate(Choice(k, structure)), layout, options.fixed)
+            family = build_family(spec.for_candidate(Candidate(k, structure)), layout, options.fixed)
             given = family.parse(init)
-            if is_complete(family.slots, given) and (options.n_starts or 1) > 1:
+            if is_complete(family.specs, given) and (options.n_starts or 1) > 1:
                 detail = "options.init gives every parameter, which is one start. Leave out n_starts."
                 raise InvalidRequest("invalid_init", detail, field="options.n_starts")
             for name in options.fixed:
@@ -186,16 +190,16 @@ def _check_fixed(family: Family, name: str, given: dict[str, Any], init: dict[st
             "invalid_fixed", f"options.fixed names {name!r}, {problem}.", field="options.fixed"
         )
 
-    if not (slots := family.slots_named(name)):
-        holdable = ", ".join(repr(other) for other in init if family.slots_named(other)) or "none"
+    if not (specs := family.resolve_fixed(name)):
+        holdable = ", ".join(repr(other) for other in init if family.resolve_fixed(other)) or "none"
         raise refusal(
             f"which is not a parameter that this model can hold. Of those in init, it can hold {holdable}"
         )
-    if not is_complete(slots, given):
+    if not is_complete(specs, given):
         raise refusal("but options.init gives it no value")
-    held = {slot: given[slot] for slot in slots}
-    projected = family.project(overlay(placeholder(family.slots), given))
-    before = to_coordinates(family.slots, held)
-    after = to_coordinates(family.slots, {slot: projected[slot] for slot in slots})
-    if not all(np.allclose(after[slot], before[slot], rtol=1e-6, atol=1e-6) for slot in slots):
+    held = {spec: given[spec] for spec in specs}
+    projected = family.project(overlay(placeholder(family.specs), given))
+    before = to_unconstrained(family.specs, held)
+    after = to_unconstrained(family.specs, {spec: projected[spec] for spec in specs})
+    if not all(np.allclose(after[spec], before[spec], rtol=1e-6, atol=1e-6) for spec in specs):
         raise refusal("but its value lies outside the model's structure, or below the data's precision")

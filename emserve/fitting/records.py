@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from math import isnan
 from typing import Any
 
-from emserve.em.runs import STOP_REASONS, Steps
-from emserve.em.search import Search
+from emserve.em.state import STOP_REASONS, TraceRows
 from emserve.fitting.snapshots import snapshot_stride
+from emserve.search.candidate import Search
 
 Record = dict[str, Any]
 
@@ -28,7 +28,7 @@ class Records:
             list({entry["candidate"]: entry for entry in self.candidates + later.candidates}.values()),
         )
 
-    def add_steps(self, steps: Steps, header: bytes, seconds: float) -> None:
+    def add_steps(self, steps: TraceRows, header: bytes, seconds: float) -> None:
         columns = (steps.number, steps.iteration, steps.accelerated, steps.terms, steps.log_likelihood)
         n_numbers, points = steps.parameters.shape[1], steps.parameters.tobytes()
         strides = {
@@ -57,8 +57,8 @@ class Records:
 
     def add_runs(self, before: Search, after: Search, candidate: int, header: bytes) -> None:
         """Where the runs now stand, and the last snapshot of each that has ended since `before`."""
-        reported = set() if before.ended is None else set(before.ended.number.tolist())
-        for batch in (after.going, after.ended):
+        reported = set() if before.finished is None else set(before.finished.number.tolist())
+        for batch in (after.running, after.finished):
             if batch is None:
                 continue
             for index in range(len(batch)):
@@ -66,7 +66,7 @@ class Records:
                 log_likelihood = float(batch.log_likelihood[index])
                 if run in reported or isnan(log_likelihood):  # a start without a likelihood is no run
                     continue
-                stride = snapshot_stride(iteration, batch.current.shape[1])
+                stride = snapshot_stride(iteration, batch.theta.shape[1])
                 self.runs.append(
                     {
                         "run": run,
@@ -78,6 +78,6 @@ class Records:
                         "snapshot_stride": stride,
                     }
                 )
-                if batch is after.ended and iteration % stride:
-                    parameters = header + batch.current[index].tobytes()
+                if batch is after.finished and iteration % stride:
+                    parameters = header + batch.theta[index].tobytes()
                     self.snapshots.append({"run": run, "iteration": iteration, "parameters": parameters})

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from emserve.em.selection import Choice
-from emserve.em.slots import permute, unflatten
-from emserve.fitting.model import Model
+from emserve.em.parameters import permute, unflatten
 from emserve.fitting.plan import Plan
+from emserve.prediction.model import FittedModel
+from emserve.search.selection import Candidate
 
 BYTES_PER_RUN = 16 * 2**20
 FEWEST_SNAPSHOTS = 4
 _HEADER = struct.Struct("<II")
 
 
-def snapshot_header(plan: Plan, choice: Choice) -> bytes:
+def snapshot_header(plan: Plan, choice: Candidate) -> bytes:
     return _HEADER.pack(choice.k, plan.grid.structures.index(choice.structure))
 
 
@@ -24,11 +24,11 @@ def snapshot_stride(iteration: int, n_numbers: int) -> int:
     return 1 << (iteration // max(BYTES_PER_RUN // (8 * n_numbers), FEWEST_SNAPSHOTS)).bit_length()
 
 
-def snapshot_parameters(plan: Plan, snapshot: bytes, model: Model | None) -> dict[str, Any]:
+def snapshot_parameters(plan: Plan, snapshot: bytes, model: FittedModel | None) -> dict[str, Any]:
     """As users see them. With the run's finished model, components come in that model's order."""
     k, structure = _HEADER.unpack_from(snapshot)
-    family = plan.build(Choice(k, plan.grid.structures[structure]))
-    parameters = unflatten(family.slots, np.frombuffer(snapshot, "<f8", offset=_HEADER.size)[None])
+    family = plan.build(Candidate(k, plan.grid.structures[structure]))
+    parameters = unflatten(family.specs, np.frombuffer(snapshot, "<f8", offset=_HEADER.size)[None])
     if model is not None:
-        parameters = permute(family.slots, parameters, np.array(model.document["order"]))
-    return family.export(family.orient(parameters, family.parse(plan.init)))
+        parameters = permute(family.specs, parameters, np.array(model.document["order"]))
+    return family.export(family.canonical_rotation(parameters, family.parse(plan.init)))

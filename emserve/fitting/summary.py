@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from emserve.em.arrays import Array, Parameters, Sums
 from emserve.em.data import Variable
-from emserve.em.family import Family
+from emserve.numerics.arrays import Array, Parameters, Sums
+from emserve.search.family import Family
 
 
 def typical_cells(family: Family, values: Array) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def summarize(name: str, family: Family, parameters: Parameters, sums: Sums) -> 
     for index, variable in enumerate(family.variables):
         column = sums[f"column_{index}"]
         overall[index] = column[0] / column[1] if variable.levels is None else column.argmax()
-    typical = family.typical(parameters)
+    typical = family.component_means(parameters)
     components = [
         {
             "component": k,

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from emserve.families.registry import DEFAULT_FAMILY, AnyModel
-from emserve.schemas.base import Body, Count, Names, Seed
+from emserve.specs.fields import Body, Count, Names, Seed
 
 ShortText = Annotated[str, Field(max_length=500, pattern=r"^[^\x00]*$")]
 

@@ -5,9 +5,9 @@ from typing import Any
 from sqlalchemy import Row
 
 from emserve.errors import Conflict
-from emserve.fitting.model import Model
 from emserve.fitting.plan import Plan
 from emserve.fitting.snapshots import snapshot_parameters
+from emserve.prediction.model import FittedModel
 from emserve.store.queries import Project, leading_run
 from emserve.store.schema import UNFINISHED
 from emserve_service.backend import Caller
@@ -74,7 +74,7 @@ def _candidate_number(fit: Row[Any], asked: int | None) -> int:
 
 def _load(caller: Caller, fit: Row[Any], candidate: int) -> Fitted:
     document = _sound_candidate(caller, fit.id, candidate).document
-    fitted = Fitted(fit.id, candidate, fit.dataset_id, Model(document), len(encode(document)))
+    fitted = Fitted(fit.id, candidate, fit.dataset_id, FittedModel(document), len(encode(document)))
     caller.backend.models.add(fitted)
     return fitted
 

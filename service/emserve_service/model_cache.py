@@ -4,8 +4,8 @@ import threading
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from emserve.fitting.model import Model
 from emserve.limits import MIB
+from emserve.prediction.model import FittedModel
 
 MOST_BYTES = 32 * MIB  # of documents as JSON; in memory they take a few times that
 MOST_MODELS = 1000
@@ -16,7 +16,7 @@ class Fitted:
     fit_id: str
     candidate: int
     dataset_id: str
-    model: Model
+    model: FittedModel
     n_bytes: int  # of its document as JSON
 
 

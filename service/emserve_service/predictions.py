@@ -11,8 +11,8 @@ from fastapi.responses import StreamingResponse
 from python_multipart.multipart import parse_options_header
 
 from emserve.errors import EmserveError
-from emserve.fitting.model import Predictions
 from emserve.limits import MIB, Limits
+from emserve.prediction.model import Predictions
 from emserve.tables.table import Table
 from emserve.tables.writing import csv_chunks, json_columns, parquet_chunks
 from emserve_service.backend import Backend

@@ -69,7 +69,7 @@ def test_an_array_means_the_same_columns_whatever_its_size(example, monkeypatch)
     assert inline == uploaded if isinstance(inline, emserve.Table) else inline[0] == uploaded[0]
 
 
-def test_rows_with_holes_agree(example):
+def test_rows_with_missing_agree(example):
     holes = example.frame.copy()
     holes[example.offline._input_columns()[-1]] = holes[example.offline._input_columns()[-1]].mask(
         holes.index % 3 == 1

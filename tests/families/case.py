@@ -26,12 +26,14 @@ class Case:
         return self.data(np.random.default_rng(0))
 
 
-def with_holes(rng, columns, share=0.15, names=None):
+def with_missing(rng, columns, share=0.15, names=None):
     """The columns, with a share of the cells of the named ones (default: all) made missing."""
-    holed = dict(columns)
+    incomplete = dict(columns)
     for name in names or columns:
-        holed[name] = [None if rng.random() < share else cell for cell in np.asarray(columns[name]).tolist()]
-    return holed
+        incomplete[name] = [
+            None if rng.random() < share else cell for cell in np.asarray(columns[name]).tolist()
+        ]
+    return incomplete
 
 
 def all_cases():

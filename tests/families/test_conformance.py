@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from emserve.em import arrays
-from emserve.em.acceleration import from_coordinates, to_coordinates
-from emserve.em.family import Start
-from emserve.em.selection import Choice
-from emserve.em.slots import flatten, unflatten
+from emserve.blocks.rows import open_source
+from emserve.em.parameters import flatten, unflatten
+from emserve.em.squarem import from_unconstrained, to_unconstrained
 from emserve.families.registry import FAMILIES
-from emserve.fitting.passes import make_block, used_rows
-from emserve.fitting.row_source import open_source
+from emserve.fitting.e_step import make_block, used_rows
+from emserve.numerics import arrays
+from emserve.search.family import Start
+from emserve.search.selection import Candidate
 from emserve.tables.table import MemoryTable
 from tests import engine
 from tests.families.case import all_cases
@@ -55,24 +55,26 @@ class Bench:
 
     def __post_init__(self):
         grid = self.plan.grid
-        self.family = self.plan.build(Choice(grid.sizes[0], grid.structures[0]))
+        self.family = self.plan.build(Candidate(grid.sizes[0], grid.structures[0]))
         self.source = open_source(self.table, self.plan.layout, self.family.unit, training=True)
         self.rows = used_rows(self.family, self.source.sample(self.table.n_rows, 1))
 
     def starts(self, count):
         family = self.family
-        started = family.start(self.rows, [Start(n, np.random.default_rng(n)) for n in range(count)])
+        started = family.initialize(self.rows, [Start(n, np.random.default_rng(n)) for n in range(count)])
         given = {name: value.repeat(count, axis=0) for name, value in family.parse(self.plan.init).items()}
         return family.project({**started, **given})
 
     def sums(self, parameters, source=None, rows=None):
         block = make_block(self.family, self.rows if rows is None else rows)
-        return self.family.expect(self.family.prepare(parameters, source or parameters), block.packed)
+        return self.family.e_step(self.family.prepare(parameters, source or parameters), block.packed)
 
     def q(self, source, parameters):
-        if self.family.lagged:
-            return self.sums(parameters, source)["lagged_q"]
-        return self.family.expected_log_joint(self.family.collect(source, self.sums(source)), parameters)
+        if self.family.defers_q:
+            return self.sums(parameters, source)["deferred_q"]
+        return self.family.expected_log_joint(
+            self.family.finalize_statistics(source, self.sums(source)), parameters
+        )
 
 
 @cache
@@ -103,11 +105,13 @@ def test_the_bound_holds_on_every_row_and_the_fit_converges(name):
 def test_blocks_split_anyhow_give_the_same_sums(name):
     at = bench(name)
     parameters = at.starts(2)
-    whole = at.family.collect(parameters, at.sums(parameters))
+    whole = at.family.finalize_statistics(parameters, at.sums(parameters))
     for block_rows in (8, 64):
         edges = at.source.edges(block_rows)
         pieces = [at.sums(parameters, rows=at.source.rows(start, stop)) for start, stop in pairwise(edges)]
-        split = at.family.collect(parameters, {key: sum(piece[key] for piece in pieces) for key in pieces[0]})
+        split = at.family.finalize_statistics(
+            parameters, {key: sum(piece[key] for piece in pieces) for key in pieces[0]}
+        )
         for key, value in whole.items():
             assert_allclose(split[key], value, rtol=1e-9, atol=1e-9 * abs(value).max(), err_msg=key)
 
@@ -117,9 +121,11 @@ def test_a_start_does_not_depend_on_its_batch(name):
     at = bench(name)
     family, together = at.family, at.starts(5)
     alone = arrays.take(together, [3])
-    steps = [family.maximize(family.collect(each, at.sums(each)), each) for each in (together, alone)]
+    steps = [
+        family.m_step(family.finalize_statistics(each, at.sums(each)), each) for each in (together, alone)
+    ]
     assert_allclose(
-        flatten(family.slots, steps[0])[3], flatten(family.slots, steps[1])[0], rtol=1e-9, atol=1e-12
+        flatten(family.specs, steps[0])[3], flatten(family.specs, steps[1])[0], rtol=1e-9, atol=1e-12
     )
 
 
@@ -154,8 +160,8 @@ def test_the_m_step_never_lowers_q(name):
     at = bench(name)
     family, current = at.family, at.starts(12)
     for _ in range(4):
-        statistics = family.collect(current, at.sums(current))
-        following = family.maximize(statistics, current)
+        statistics = family.finalize_statistics(current, at.sums(current))
+        following = family.m_step(statistics, current)
         before, after = (family.expected_log_joint(statistics, each) for each in (current, following))
         assert (after >= before - 1e-10 * abs(before)).all()
         current = following
@@ -164,10 +170,10 @@ def test_the_m_step_never_lowers_q(name):
 @every_case
 def test_q_and_the_likelihood_have_the_same_gradient(name):
     at = bench(name)
-    slots, here = at.family.slots, arrays.take(at.starts(4), [3])
-    centre = flatten(slots, to_coordinates(slots, here))
+    specs, here = at.family.specs, arrays.take(at.starts(4), [3])
+    centre = flatten(specs, to_unconstrained(specs, here))
     directions = np.random.default_rng(0).normal(size=(5, centre.size)) * np.minimum(abs(centre), 1)
-    moved = from_coordinates(slots, unflatten(slots, centre + 1e-5 * np.r_[directions, -directions]))
+    moved = from_unconstrained(specs, unflatten(specs, centre + 1e-5 * np.r_[directions, -directions]))
     source = {key: value.repeat(10, axis=0) for key, value in here.items()}
     slopes = [
         (value[:5] - value[5:]) / 2e-5 for value in (at.q(source, moved), at.sums(moved)["log_likelihood"])
@@ -190,7 +196,7 @@ def test_fitting_a_sample_recovers_the_parameters(name):
         if key not in ("sequence_column", "time_column") or value in engine.table_of(sample).names
     }
     refit = fit(name, sample, model, n_starts=2, tol=1e-6)
-    family = refit.plan.build(Choice(refit.plan.grid.sizes[0], refit.plan.grid.structures[0]))
+    family = refit.plan.build(Candidate(refit.plan.grid.sizes[0], refit.plan.grid.structures[0]))
     wanted = family.parse(truth.parameters)
 
     def distance(parameters):
@@ -198,7 +204,9 @@ def test_fitting_a_sample_recovers_the_parameters(name):
             pairs = zip(case.identified(parameters), case.identified(truth.parameters), strict=True)
             return max(abs(np.subtract(*pair)).max() for pair in pairs)
         found = family.align(family.parse(parameters), wanted)
-        ours, theirs = (flatten(family.slots, to_coordinates(family.slots, each)) for each in (found, wanted))
+        ours, theirs = (
+            flatten(family.specs, to_unconstrained(family.specs, each)) for each in (found, wanted)
+        )
         return abs(ours - theirs).max()
 
     assert distance(refit.parameters) < case.recovery_tolerance
@@ -212,7 +220,7 @@ def test_stored_parameters_reload_unchanged(name):
     family, result = bench(name).family, fitted(name)
     parsed = family.parse(result.parameters)
     again = family.parse(family.export(parsed))
-    assert_allclose(flatten(family.slots, again), flatten(family.slots, parsed), rtol=1e-9, atol=1e-12)
+    assert_allclose(flatten(family.specs, again), flatten(family.specs, parsed), rtol=1e-9, atol=1e-12)
     restarted = fit(name, **from_result(name))
     assert restarted.initial_log_likelihood == pytest.approx(result.log_likelihood, rel=1e-10)
     assert restarted.log_likelihood == pytest.approx(result.log_likelihood, abs=1e-3)

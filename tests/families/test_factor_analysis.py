@@ -198,7 +198,7 @@ def test_auto_finds_the_factors_and_tries_only_identified_models():
     assert {entry["model"]["n_components"] for entry in fitted.records.candidates} == {1, 2, 3}
 
 
-def test_more_columns_than_rows_with_holes():
+def test_more_columns_than_rows_with_missing():
     truth = np.random.default_rng(1).normal(size=(600, 3))
     fitted = fit(simulate(60, truth, holes=0.1), k=3, n_starts=1)
     assert fitted.result["converged"] and fitted.result["n_passes"] < 100

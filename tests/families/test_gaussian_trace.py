@@ -7,9 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.mixture import GaussianMixture
 
-from emserve.em.normal import kernel
-from emserve.em.normal.forms import FullCentred
-from emserve.em.normal.structures import CODES, Structure, expected_log_density
+from emserve.distributions.gaussian import e_step
+from emserve.distributions.gaussian.covariance_structures import CODES, Structure, expected_log_density
+from emserve.distributions.gaussian.kernels import FullCentred
 from tests import engine
 from tests.families import textbook
 
@@ -43,7 +43,7 @@ def as_arrays(parameters):
 @pytest.fixture(params=["features", "centred", "wide", "too wide to hold"])
 def form(request, monkeypatch):
     if request.param != "features":
-        monkeypatch.setattr(kernel, "MAX_CANCELLATION", -1)
+        monkeypatch.setattr(e_step, "MAX_CANCELLATION", -1)
     if "wide" in request.param:
         monkeypatch.setattr(FullCentred, "WIDE", 0)
     if request.param == "too wide to hold":
@@ -132,7 +132,7 @@ def test_the_m_step_keeps_to_the_floor_and_never_lowers_q(code):
         )
     for _ in range(3):
         with np.errstate(all="ignore"):
-            following = structure.maximize(counts, scatters, spreads, floor)
+            following = structure.m_step(counts, scatters, spreads, floor)
         before, after = (expected_log_density(counts, scatters, each) for each in (spreads, following))
         assert (after >= before - 1e-9 * abs(before)).all()
         matrices = following[..., None] * np.eye(3) if structure.diagonal else following

@@ -121,7 +121,7 @@ def test_repeated_rows_have_the_same_posterior_as_rows_taken_one_by_one(monkeypa
     options = {"init": {"parameters": start}, "n_starts": 1, "tol": 0, "max_iter": 3, "accelerate": False}
     tabulated = engine.fit(data, model, **options)
     probabilities = tabulated.predict()["probabilities"]
-    monkeypatch.setattr("emserve.em.markov.emitted.MOST_DISTINCT", 0)
+    monkeypatch.setattr("emserve.families.hmm.emission_cache.MOST_DISTINCT", 0)
     plain = engine.fit(data, model, **options)
     assert tabulated.trace[-1]["entropy"] == pytest.approx(plain.trace[-1]["entropy"], rel=1e-10)
     assert_allclose(probabilities, plain.predict()["probabilities"], atol=1e-12)

@@ -32,5 +32,5 @@ def test_a_check_that_raises_ends_the_step_under_way(shape, model, step):
     plan = engine.plan(table, {"n_components": 2, **model}, n_starts=1, max_iter=2)
     with Fitter(plan, table, None, threads=2) as fitter, pytest.raises(Ended):
         state = fitter.begin()
-        while parts := fitter.next_parts(state):
+        while parts := fitter.next_tasks(state):
             state, _ = fitter.reduce(state, [fitter.compute(parts[0], check)])

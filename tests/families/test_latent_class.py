@@ -4,9 +4,9 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 from scipy.special import logsumexp, softmax, xlogy
 
-from emserve.em.latent_class import determined_parameters
-from emserve.em.simplex import PROBABILITY_FLOOR, floored_shares
 from emserve.errors import InvalidRequest
+from emserve.families.latent_class.model import determined_parameters
+from emserve.numerics.simplex import PROBABILITY_FLOOR, floored_shares
 from tests import engine
 from tests.families.cases.latent_class import MIXED, answers, every_kind, gappy_every_kind
 

@@ -5,13 +5,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
-from emserve.em import arrays
+from emserve.distributions.gaussian.covariance_structures import Structure
+from emserve.distributions.gaussian.distribution import GaussianEmission
 from emserve.em.data import Rows, Variable
-from emserve.em.markov import emitted, messages
-from emserve.em.markov.family import HiddenMarkov
-from emserve.em.markov.paths import follow, random_path
-from emserve.em.normal.emission import GaussianEmission
-from emserve.em.normal.structures import Structure
+from emserve.families.hmm import emission_cache, recursions
+from emserve.families.hmm.model import HiddenMarkov
+from emserve.families.hmm.paths import compose_maps, random_path
+from emserve.numerics import arrays
 
 log_sum = np.logaddexp.reduce
 
@@ -83,7 +83,7 @@ def drawn(parameters, lengths, source=None):
 LONG = [1100, 1, 2, 430, 37]
 ROUTES = {
     "uncut": (model(sticky(3, 0.8), 1), [1, 2, 9, 20, 1], None),
-    "short pieces": (model(sticky(3, 0.8), 1), [100, 1, 2, 31, 10], None),
+    "short segments": (model(sticky(3, 0.8), 1), [100, 1, 2, 31, 10], None),
     "forgets": (model(sticky(14, 0.7), 1.5), LONG, None),
     "forgets slowly": (model(sticky(14, 0.9), 0.05), LONG, None),
     "never forgets": (model(sticky(14, 0.9995), 0.01), LONG, None),
@@ -110,18 +110,18 @@ def test_every_route_gives_the_exact_posterior(route):
         score = np.log(chances).sum() + log_emissions(parameters, x)[np.arange(len(x)), path].sum()
         assert score == pytest.approx(wanted, rel=1e-11)
 
-    sums, own = family.expect(family.prepare(parameters), family.pack(rows)), weights[rows.first_rows]
+    sums, own = family.e_step(family.prepare(parameters), family.pack(rows)), weights[rows.first_rows]
     assert sums["log_likelihood"][0] == pytest.approx(np.concatenate(densities) @ weights, rel=1e-12)
     assert_allclose(sums["sizes"][0], weights @ np.concatenate(smoothed), rtol=1e-7, atol=1e-9)
-    assert_allclose(sums["firsts"][0], own @ [each[0] for each in smoothed], rtol=1e-7, atol=1e-9)
-    assert_allclose(sums["moves"][0], np.tensordot(own, moves, 1), rtol=1e-7, atol=1e-9)
+    assert_allclose(sums["initial_counts"][0], own @ [each[0] for each in smoothed], rtol=1e-7, atol=1e-9)
+    assert_allclose(sums["transition_counts"][0], np.tensordot(own, moves, 1), rtol=1e-7, atol=1e-9)
 
 
 def test_a_chain_that_forgets_needs_no_transfer_matrices(monkeypatch):
-    monkeypatch.delattr(messages, "_transfers")
+    monkeypatch.delattr(recursions, "_transfers")
     parameters, lengths, _ = ROUTES["forgets"]
     family = family_of(14)
-    sums = family.expect(family.prepare(parameters), family.pack(drawn(parameters, lengths)))
+    sums = family.e_step(family.prepare(parameters), family.pack(drawn(parameters, lengths)))
     assert np.isfinite(sums["log_likelihood"]).all()
 
 
@@ -130,27 +130,27 @@ def test_starts_on_different_routes_keep_their_bits_in_one_batch():
     singles.append({**singles[0], "means": singles[0]["means"] * np.nan})
     family = family_of(14)
     block = family.pack(drawn(singles[0], LONG))
-    together = family.expect(family.prepare(arrays.join(singles)), block)
+    together = family.e_step(family.prepare(arrays.join(singles)), block)
     for index, single in enumerate(singles):
-        alone = family.expect(family.prepare(single), block)
-        for name in ("log_likelihood", "firsts", "moves", "sizes"):
+        alone = family.e_step(family.prepare(single), block)
+        for name in ("log_likelihood", "initial_counts", "transition_counts", "sizes"):
             assert_array_equal(together[name][index], alone[name][0])
 
 
 def test_a_sequence_too_long_to_keep_its_features_gives_the_same_sums(monkeypatch):
     parameters, family = model(sticky(2, 0.9), 2), family_of(2)
     block = family.pack(drawn(parameters, [40_000]))
-    kept = family.expect(family.prepare(parameters), block)
-    monkeypatch.setattr(emitted, "KEPT_NUMBERS", 1)
+    kept = family.e_step(family.prepare(parameters), block)
+    monkeypatch.setattr(emission_cache, "KEPT_NUMBERS", 1)
     assert len(block.chain.chunks) > 1
-    for name, value in family.expect(family.prepare(parameters), block).items():
+    for name, value in family.e_step(family.prepare(parameters), block).items():
         assert_array_equal(value, kept[name])
 
 
 @pytest.mark.parametrize("n", [1, 2, 3, 16, 17, 1000])
-def test_following_maps_in_pieces_is_following_them_one_by_one(n):
+def test_following_maps_in_segments_is_following_them_one_by_one(n):
     maps = np.random.default_rng(n).permuted(np.tile(np.arange(5), (n, 1)), axis=1)
     maps[0], path = 3, [0]
     for each in maps:
         path.append(each[path[-1]])
-    assert_array_equal(follow(maps), path[1:])
+    assert_array_equal(compose_maps(maps), path[1:])

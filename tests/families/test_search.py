@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from emserve.em.mixture import Mixture
 from emserve.errors import InvalidRequest
+from emserve.families.mixture import Mixture
 from emserve.fitting import fitter, snapshots
 from tests import engine
 
@@ -94,13 +94,13 @@ def test_an_optimum_found_once_gets_a_warning():
 
 
 def test_a_broken_bound_is_never_passed_off_as_convergence(monkeypatch):
-    maximize = Mixture.maximize
+    m_step = Mixture.m_step
 
     def off_the_mark(self, statistics, previous):
-        parameters = maximize(self, statistics, previous)
+        parameters = m_step(self, statistics, previous)
         return {**parameters, "means": 2.5 * parameters["means"] - 1.5 * previous["means"]}
 
-    monkeypatch.setattr(Mixture, "maximize", off_the_mark)
+    monkeypatch.setattr(Mixture, "m_step", off_the_mark)
     fitted = engine.fit(FAITHFUL, {"n_components": 2}, n_starts=1, accelerate=False)
     assert fitted.result["stop_reason"] == "bound_violated"
     assert not fitted.result["converged"] and not fitted.result["monotone"]
@@ -122,8 +122,8 @@ def test_threads_and_shards_give_the_same_bits(accelerate):
 def test_rows_beyond_the_cache_give_the_same_bits(cache_bytes, monkeypatch):
     x, options = overlapping(170_000), {"n_starts": 1, "max_iter": 3, "threads": 2}
     expected = comparable(engine.fit(x, {"n_components": 3}, **options))
-    monkeypatch.setattr("emserve.fitting.row_source.CACHE_BYTES", cache_bytes)
-    monkeypatch.setattr("emserve.fitting.passes.KEPT_BYTES", 0)
+    monkeypatch.setattr("emserve.blocks.rows.CACHE_BYTES", cache_bytes)
+    monkeypatch.setattr("emserve.fitting.e_step.KEPT_BYTES", 0)
     assert comparable(engine.fit(x, {"n_components": 3}, **options)) == expected
 
 
@@ -226,12 +226,12 @@ def test_by_default_only_a_long_pass_is_split(monkeypatch):
     def parts_of_a_pass(workers):
         with fitter.Fitter(planned, table, None, threads=1) as running:
             state = running.begin()
-            state, _ = running.reduce(state, [running.compute(part) for part in running.next_parts(state)])
-            return len(running.next_parts(state, workers))
+            state, _ = running.reduce(state, [running.compute(part) for part in running.next_tasks(state)])
+            return len(running.next_tasks(state, workers))
 
     monkeypatch.setattr(fitter, "LOCAL_SLICE", 0)
     assert parts_of_a_pass(workers=3) == 1
     monkeypatch.setattr(fitter, "SHARDING_PAYS", 1e6)
     assert (parts_of_a_pass(workers=3), parts_of_a_pass(workers=1)) == (3, 1)
-    monkeypatch.setattr(fitter, "LONGEST_PART", 1e6)
+    monkeypatch.setattr(fitter, "LONGEST_TASK", 1e6)
     assert parts_of_a_pass(workers=1) > 3

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from emserve.blocks.groups import GroupedSource
 from emserve.em.data import Variable
 from emserve.errors import InvalidRequest, TooLarge
-from emserve.families.encoding import Encoder
-from emserve.families.layout import Layout
-from emserve.fitting.grouping import GroupedSource
+from emserve.specs.encoding import Encoder
+from emserve.specs.layout import Layout
 from emserve.tables.inline import inline_table
 from tests import engine
 from tests.families.cases.hmm import regimes
@@ -49,9 +49,9 @@ def codes(reply):
 def test_shuffled_rows_give_the_same_fit_and_predictions_in_their_own_order(group_rows, monkeypatch):
     calm, order = many(), np.random.default_rng(0).permutation(360)
     monkeypatch.setattr("emserve.tables.table.row_group_rows", lambda n_columns: group_rows)
-    monkeypatch.setattr("emserve.fitting.grouping.SORTED_AT_ONCE", group_rows)
-    monkeypatch.setattr("emserve.fitting.scoring.NUMBERS_PER_PIECE", 20 * group_rows)
-    monkeypatch.setattr("emserve.fitting.scratch.IN_MEMORY_BYTES", group_rows)
+    monkeypatch.setattr("emserve.blocks.groups.SORTED_AT_ONCE", group_rows)
+    monkeypatch.setattr("emserve.prediction.batches.NUMBERS_PER_PIECE", 20 * group_rows)
+    monkeypatch.setattr("emserve.blocks.scratch.IN_MEMORY_BYTES", group_rows)
     shuffled = engine.fit(rows_of(panel(), order), MANY, init={"parameters": calm.parameters})
     assert shuffled.result["model"]["time_column"] == "day"
     assert shuffled.initial_log_likelihood == pytest.approx(calm.log_likelihood, rel=1e-12)

@@ -103,7 +103,7 @@ def some_parameters(k, d):
 
 
 def ragged(d):
-    """Holes, empty rows at a start, a middle and an end, and two sensors that are never seen together."""
+    """MissingPatterns, empty rows at a start, a middle and an end, and two sensors that are never seen together."""
     rng = np.random.default_rng(d)
     values = 2 * rng.normal(size=(sum(LENGTHS), d))
     values[[0, 3, 14]] = np.nan

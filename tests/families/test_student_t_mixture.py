@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 from scipy.special import logsumexp, softmax
 
-from emserve.em.normal.structures import CODES, Structure
+from emserve.distributions.gaussian.covariance_structures import CODES, Structure
 from emserve.errors import InvalidRequest
 from tests import engine
 from tests.families.cases.student_t_mixture import gappy_heavy_clusters, heavy_clusters, model
@@ -31,14 +31,14 @@ def components(parameters):
 def log_joints(row, parameters):
     """[K, nodes] log p(observed cells, k, u)."""
     seen, u, joints = ~np.isnan(row), np.exp(LOG_SCALES), []
-    for weight, mean, scale, freedom in components(parameters):
+    for weight, mean, scale, df in components(parameters):
         gap, scale = (row - mean)[seen], scale[np.ix_(seen, seen)]
         normal = (
             seen.sum() * np.log(u / 2 / np.pi)
             - np.linalg.slogdet(scale)[1]
             - u * (gap @ np.linalg.solve(scale, gap))
         )
-        joints.append(np.log(weight) + stats.gamma.logpdf(u, freedom / 2, scale=2 / freedom) + normal / 2)
+        joints.append(np.log(weight) + stats.gamma.logpdf(u, df / 2, scale=2 / df) + normal / 2)
     return np.array(joints)
 
 
@@ -81,9 +81,9 @@ def test_predictions_and_imputations_match_scipy(rng):
     fitted = engine.fit(heavy_clusters(rng), model("full"), n_starts=1)
     x = np.array([[52, np.nan, 1], [np.nan, -3, np.nan], [53, -2, 1], [1e6, 0, 0]])
     joints, means = np.empty((4, 2)), np.empty((4, 2, 3))
-    for k, (weight, mean, scale, freedom) in enumerate(components(fitted.parameters)):
+    for k, (weight, mean, scale, df) in enumerate(components(fitted.parameters)):
         for i, (row, seen) in enumerate(zip(x, ~np.isnan(x), strict=True)):
-            density = stats.multivariate_t(mean[seen], scale[np.ix_(seen, seen)], freedom)
+            density = stats.multivariate_t(mean[seen], scale[np.ix_(seen, seen)], df)
             joints[i, k], means[i, k] = (
                 np.log(weight) + density.logpdf(row[seen]),
                 completed(row, mean, scale)[0],
@@ -163,8 +163,8 @@ def test_labels_name_the_components(rng):
 
 
 def test_degrees_of_freedom_can_be_fixed_within_their_bounds(rng):
-    def options(freedom):
-        return {"init": {"parameters": {"degrees_of_freedom": freedom}}, "fixed": ["degrees_of_freedom"]}
+    def options(df):
+        return {"init": {"parameters": {"degrees_of_freedom": df}}, "fixed": ["degrees_of_freedom"]}
 
     fitted = engine.fit(heavy_clusters(rng), model("full"), n_starts=2, **options([3, 8]))
     assert fitted.parameters["degrees_of_freedom"] == [3, 8]

@@ -14,7 +14,7 @@ import numpy as np
 
 import emserve
 from emserve.fitting import fitter as fitter_module
-from emserve.fitting.checkpoint import pack
+from emserve.fitting.checkpoint import dumps
 from emserve.fitting.records import Records
 from emserve.sklearn import GaussianMixture
 from emserve.store import transitions
@@ -30,9 +30,9 @@ SWEEP = {"model": {"n_components": [1, 2, 3], "covariance": ["EEE", "VVV"]}}
 STAGES = {
     "screening": (
         {"model": {"n_components": 2}, "options": {"n_starts": 12}},
-        lambda state: state.jobs[0].search.exploration and state.jobs[0].search.exploration.age > 3,
+        lambda state: state.subfits[0].search.screening and state.subfits[0].search.screening.age > 3,
     ),
-    "sweep": (SWEEP, lambda state: len(state.scores) > 2 and state.jobs[0].search.going),
+    "sweep": (SWEEP, lambda state: len(state.scores) > 2 and state.subfits[0].search.running),
     "bootstrap": (
         {"model": {"n_components": 2}, "options": {"n_starts": 1, "bootstrap": 12}},
         lambda state: len(state.estimates) > 3,
@@ -42,25 +42,25 @@ STAGES = {
 
 
 def leave_unfinished(stack, request, stage, reached):
-    """Do as a worker would, one pass at a time, and stop at the stage. Its parts are not due while it is held."""
+    """Do as a worker would, one pass at a time, and stop at the stage. Its tasks are not due while it is held."""
     fit_id = stack.submit(request)
     claim = transitions.claim_next(stack.engine, "writer", 60, 3, {})
     assert claim.fit_id == fit_id
     fitter = FitCache(stack.engine, Storage(stack.settings.storage), stack.folder, 1).open(claim).fitter
     state, records = fitter.begin(), Records()
     while not reached(state):
-        state, more = fitter.reduce(state, [fitter.compute(part) for part in fitter.next_parts(state)])
+        state, more = fitter.reduce(state, [fitter.compute(task) for task in fitter.next_tasks(state)])
         records += more
-    advance = transitions.Advance(pack(state), records, fitter.progress(state), 0.0)
+    advance = transitions.Advance(dumps(state), records, fitter.progress(state), 0.0)
     if stage != "open_round":
         transitions.save(stack.engine, claim, advance)
         return claim
     fitter_module.SHARED_SLICE = 0.0
-    parts = fitter.next_parts(state, workers=2)
-    transitions.open_round(stack.engine, claim, advance, [pack(part) for part in parts])
+    tasks = fitter.next_tasks(state, workers=2)
+    transitions.open_round(stack.engine, claim, advance, [dumps(task) for task in tasks])
     first = transitions.claim_next(stack.engine, "writer", 60, 3, {})
     assert (
-        transitions.complete_task(stack.engine, first, pack(fitter.compute(parts[first.position])), 0.0)
+        transitions.complete_task(stack.engine, first, dumps(fitter.compute(tasks[first.position])), 0.0)
         is None
     )
     return transitions.claim_next(stack.engine, "writer", 60, 3, {})

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Engine
 
-from emserve.fitting.checkpoint import OtherVersion, pack, unpack
+from emserve.fitting.checkpoint import OtherVersion, dumps, loads
 from emserve.fitting.records import Records
 from emserve.queue import Queue
 from emserve.store import scheduling, transitions
@@ -53,20 +53,20 @@ class Turn:
         """Load the checkpoint or, holding a task of a round, compute it. Only the last to arrive goes on."""
         if self._claim.work is None:
             checkpoint = transitions.read_checkpoint(self._engine, self._claim)
-            self._state = self._fitter.begin() if checkpoint is None else unpack(checkpoint)
+            self._state = self._fitter.begin() if checkpoint is None else loads(checkpoint)
             return True
-        result = self._fitter.compute(unpack(self._claim.work), self._lease.check)
-        results = transitions.complete_task(self._engine, self._claim, pack(result), self._unsaved_seconds())
+        result = self._fitter.compute(loads(self._claim.work), self._lease.check)
+        results = transitions.complete_task(self._engine, self._claim, dumps(result), self._unsaved_seconds())
         if results is None:
             return False
         checkpoint = transitions.read_checkpoint(self._engine, self._claim)
         assert checkpoint is not None, "a round is opened together with a checkpoint"
-        self._state, self._records = self._fitter.reduce(unpack(checkpoint), [unpack(one) for one in results])
+        self._state, self._records = self._fitter.reduce(loads(checkpoint), [loads(one) for one in results])
         return True
 
     def _go_on(self) -> bool:
         self._lease.count_idle_workers()
-        while tasks := self._fitter.next_parts(self._state, 1 + self._lease.idle_workers):
+        while tasks := self._fitter.next_tasks(self._state, 1 + self._lease.idle_workers):
             self._lease.check()
             if len(tasks) > 1:
                 self._share_out(tasks)
@@ -92,7 +92,7 @@ class Turn:
         self._save_at = time.monotonic() + min(max(interval, SHORTEST_SAVE_INTERVAL), LONGEST_SAVE_INTERVAL)
 
     def _share_out(self, tasks: list[Any]) -> None:
-        transitions.open_round(self._engine, self._claim, self._advance(), [pack(task) for task in tasks])
+        transitions.open_round(self._engine, self._claim, self._advance(), [dumps(task) for task in tasks])
         # This worker takes a task next, and busy ones look for work as they finish: tell only the idle.
         idle_workers = scheduling.spare_workers(self._engine) + len(tasks) - 1
         self._queue.notify(self._claim.fit_id, min(idle_workers, len(tasks) - 1))
@@ -118,7 +118,7 @@ class Turn:
     def _advance(self) -> transitions.Advance:
         records, self._records = self._records, Records()
         progress = self._fitter.progress(self._state)
-        return transitions.Advance(pack(self._state), records, progress, self._unsaved_seconds())
+        return transitions.Advance(dumps(self._state), records, progress, self._unsaved_seconds())
 
     def _unsaved_seconds(self) -> float:
         since, self._saved_at = self._saved_at, time.monotonic()

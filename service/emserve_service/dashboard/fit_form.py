@@ -13,10 +13,10 @@ from pydantic_core import from_json
 from starlette.datastructures import QueryParams
 
 from emserve.errors import EmserveError, InvalidRequest
-from emserve.families.catalog import NUMERIC, Catalog
 from emserve.families.registry import FAMILIES, parse_model
 from emserve.limits import Limits
 from emserve.schemas.requests import Options
+from emserve.specs.column_selection import NUMERIC, ColumnSelector
 from emserve.tables.columns import quoted
 from emserve.tables.table import Table
 from emserve_service.dashboard.wording import humanize
@@ -71,7 +71,7 @@ def starting_model(family: str, table: Table, limits: Limits) -> dict[str, Any]:
             model[name] = column.name
     # Where no default works, nothing is ticked, and submitting says why.
     with suppress(EmserveError, ValueError), np.errstate(all="ignore"):
-        resolved, _ = parse_model(model).resolve(Catalog(table, limits, {}))
+        resolved, _ = parse_model(model).resolve(ColumnSelector(table, limits, {}))
         model["columns"] = getattr(resolved, "columns", None) or []
     return model
 

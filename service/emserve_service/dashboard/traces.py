@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Row
 
-from emserve.em.arrays import Array
+from emserve.numerics.arrays import Array
 from emserve.store.queries import Project, leading_run
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import ACCENT, FAINT, INK, LIVELY, Chart, Key

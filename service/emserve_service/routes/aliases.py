@@ -7,8 +7,8 @@ from typing import Annotated
 from fastapi import Path, Request, Response
 
 from emserve.errors import InvalidRequest
-from emserve.schemas.base import Body
 from emserve.schemas.responses import Alias, Page
+from emserve.specs.fields import Body
 from emserve.store.aliases import remove_alias, set_alias
 from emserve_service.backend import CurrentCaller
 from emserve_service.bodies import reply

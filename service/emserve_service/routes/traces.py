@@ -82,7 +82,7 @@ async def stream_events(
     fit_id: FitId,
     last_event_id: Annotated[str | None, Header(description="Go on after the event with this id.")] = None,
 ) -> Response:
-    """`iteration` events carry the leading run's trace, and `status` events the fit. Ends with the fit."""
+    """`iteration` events carry the leading run's trace, and `status` events the fit. FinalStates with the fit."""
     return await event_stream(caller, fit_id, last_event_id)
 
 

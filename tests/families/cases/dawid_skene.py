@@ -1,7 +1,7 @@
 import numpy as np
 
-from emserve.em.arrays import draw
-from tests.families.case import Case, with_holes
+from emserve.numerics.arrays import draw
+from tests.families.case import Case, with_missing
 
 
 def votes(rng, n_items=200, per_item=6, skills=(0.75, 0.3, 0.6, 0.45, 0.65)):
@@ -15,7 +15,7 @@ def votes(rng, n_items=200, per_item=6, skills=(0.75, 0.3, 0.6, 0.45, 0.65)):
 
 
 def gappy_votes(rng):
-    return with_holes(rng, votes(rng), share=0.1, names=["rater", "vote"])
+    return with_missing(rng, votes(rng), share=0.1, names=["rater", "vote"])
 
 
 MODEL = {"family": "dawid_skene", "item_column": "item", "rater_column": "rater", "vote_column": "vote"}

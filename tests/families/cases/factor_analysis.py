@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.families.case import Case, with_holes
+from tests.families.case import Case, with_missing
 
 LOADINGS = np.array([[0.9, 0.1], [0.8, -0.2], [0.7, 0.3], [0.1, 0.9], [-0.2, 0.7], [0.4, 0.6], [0.5, -0.5]])
 
@@ -11,13 +11,13 @@ def traits(rng):
 
 
 def gappy_traits_in_many_units(rng):
-    return with_holes(
+    return with_missing(
         rng, {name: cells * 10.0**place for place, (name, cells) in enumerate(traits(rng).items())}
     )
 
 
 def gappy_traits(rng):
-    return with_holes(rng, traits(rng), share=0.25)
+    return with_missing(rng, traits(rng), share=0.25)
 
 
 def model(noise):

@@ -1,7 +1,7 @@
 import numpy as np
 
-from emserve.em.normal.structures import CODES
-from tests.families.case import Case, with_holes
+from emserve.distributions.gaussian.covariance_structures import CODES
+from tests.families.case import Case, with_missing
 
 
 def clusters(rng):
@@ -14,7 +14,7 @@ def clusters(rng):
 
 
 def gappy_clusters(rng):
-    return with_holes(rng, clusters(rng))
+    return with_missing(rng, clusters(rng))
 
 
 def model(covariance, **fields):

@@ -1,7 +1,7 @@
 import numpy as np
 
-from emserve.em.markov.paths import random_path
-from tests.families.case import Case, with_holes
+from emserve.families.hmm.paths import random_path
+from tests.families.case import Case, with_missing
 
 TRANSITIONS = np.array([[0.85, 0.15], [0.3, 0.7]])
 
@@ -20,7 +20,7 @@ def regimes(rng, lengths=(100, 1, 60, 2, 45, 30, 70, 12, 40)):
 
 
 def gappy_regimes(rng):
-    return with_holes(rng, regimes(rng), names=["a", "b", "count", "wait", "kind"])
+    return with_missing(rng, regimes(rng), names=["a", "b", "count", "wait", "kind"])
 
 
 def case(name, data, **fields):

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.families.case import Case, with_holes
+from tests.families.case import Case, with_missing
 
 EVERY_KIND = {
     "answer": "categorical",
@@ -20,7 +20,7 @@ def answers(rng, n=400):
 
 
 def gappy_answers(rng):
-    return with_holes(rng, answers(rng))
+    return with_missing(rng, answers(rng))
 
 
 def every_kind(rng, n=300):
@@ -37,7 +37,7 @@ def every_kind(rng, n=300):
 
 
 def gappy_every_kind(rng):
-    return with_holes(rng, every_kind(rng))
+    return with_missing(rng, every_kind(rng))
 
 
 MIXED = {"family": "latent_class", "n_components": 2, "distributions": EVERY_KIND}

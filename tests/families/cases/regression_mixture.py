@@ -1,7 +1,7 @@
 import numpy as np
 from scipy.special import expit
 
-from tests.families.case import Case, with_holes
+from tests.families.case import Case, with_missing
 
 GROUPS = np.array(["a", "b", "c"])
 TRUTH = {
@@ -46,8 +46,10 @@ def case(name, distribution, rows, **fields):
 
 
 CASES = [
-    case("regression_gaussian_missing", "gaussian", lambda rng: with_holes(rng, data("gaussian")(rng), 0.05)),
-    case("regression_poisson_missing", "poisson", lambda rng: with_holes(rng, data("poisson")(rng), 0.05)),
+    case(
+        "regression_gaussian_missing", "gaussian", lambda rng: with_missing(rng, data("gaussian")(rng), 0.05)
+    ),
+    case("regression_poisson_missing", "poisson", lambda rng: with_missing(rng, data("poisson")(rng), 0.05)),
     # A yes or no says little about its component, so it takes many rows to place the coefficients.
     case("regression_bernoulli", "bernoulli", data("bernoulli", 1500), recovery_tolerance=0.5),
 ]

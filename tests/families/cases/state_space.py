@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.families.case import Case, with_holes
+from tests.families.case import Case, with_missing
 
 
 def sensors(rng):
@@ -12,13 +12,13 @@ def sensors(rng):
         for _ in range(length - 1):
             states.append(0.8 * states[-1] + rng.normal())
     values = np.outer(states, [1.0, -0.6, 0.8]) + rng.normal(size=(len(states), 3)) * [0.6, 0.7, 0.5]
-    columns = with_holes(rng, dict(zip("abc", values.T, strict=True)))
+    columns = with_missing(rng, dict(zip("abc", values.T, strict=True)))
     return {"run": [f"run {number}" for number in np.arange(len(lengths)).repeat(lengths)], **columns}
 
 
 def trend(rng):
     level = 50 + (0.5 + 0.3 * rng.normal(size=150).cumsum()).cumsum()
-    return with_holes(rng, {"y": level + 2 * rng.normal(size=150)})
+    return with_missing(rng, {"y": level + 2 * rng.normal(size=150)})
 
 
 def levels(rng):

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.families.case import Case, with_holes
+from tests.families.case import Case, with_missing
 
 
 def heavy_clusters(rng, n=400):
@@ -13,7 +13,7 @@ def heavy_clusters(rng, n=400):
 
 
 def gappy_heavy_clusters(rng):
-    return with_holes(rng, heavy_clusters(rng))
+    return with_missing(rng, heavy_clusters(rng))
 
 
 def model(covariance, **fields):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from emserve.em.arrays import Array
+from emserve.numerics.arrays import Array
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart
 from emserve_service.dashboard.pictures.densities import density_chart

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Row
 
-from emserve.em.arrays import Array
+from emserve.blocks.source import spread_over
 from emserve.em.data import Rows, Variable
-from emserve.em.family import Family
-from emserve.em.selection import Choice
 from emserve.errors import InvalidRequest, NotFound
-from emserve.families.encoding import Encoder
 from emserve.fitting.plan import Plan
 from emserve.fitting.snapshots import snapshot_header, snapshot_parameters
-from emserve.fitting.source import spread_over
+from emserve.numerics.arrays import Array
+from emserve.search.family import Family
+from emserve.search.selection import Candidate
+from emserve.specs.encoding import Encoder
 from emserve.store.queries import leading_run
 from emserve.tables.table import Table
 from emserve_service.backend import Caller
@@ -154,7 +154,7 @@ def set_scene(caller: Caller, fit: Row[Any], iteration: int | None, query: Mappi
     if snapshot is None:
         return None
     plan = Plan.model_validate(project.plan(fit.id))
-    choices = (Choice(k, structure) for k in plan.grid.sizes for structure in plan.grid.structures)
+    choices = (Candidate(k, structure) for k in plan.grid.sizes for structure in plan.grid.structures)
     choice = next(each for each in choices if snapshot.parameters.startswith(snapshot_header(plan, each)))
     winner = find_fitted(caller, fit.id).model if fit.status == "succeeded" else None
     if winner and snapshot.iteration >= fit.result["n_iterations"]:
@@ -165,5 +165,5 @@ def set_scene(caller: Caller, fit: Row[Any], iteration: int | None, query: Mappi
         table = stored_table(caller, fit.dataset_id)
     except NotFound:
         table = None
-    model = plan.spec.candidate(choice).model_dump(mode="json")
+    model = plan.spec.for_candidate(choice).model_dump(mode="json")
     return Scene(plan, model, plan.build(choice), snapshot.iteration, parameters, intervals, table, query)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from emserve.em.arrays import Array
+from emserve.blocks.groups import GroupedSource
 from emserve.em.data import Rows
-from emserve.families.encoding import Encoder
-from emserve.fitting.grouping import GroupedSource
+from emserve.numerics.arrays import Array
+from emserve.specs.encoding import Encoder
 from emserve.tables.cells import is_time
 from emserve.tables.table import MemoryTable
 from emserve_service.dashboard import charts

@@ -1,0 +1,1 @@
+"""From a table to blocks of encoded rows, for fitting and for prediction."""

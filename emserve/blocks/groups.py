@@ -1,0 +1,180 @@
+"""Rows gathered into sequences or items, however they are interleaved.
+
+The rows go to scratch files. Memory grows only with the number of units, and with the longest of them.
+"""
+
+from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from emserve.blocks.scratch import scratch_array
+from emserve.blocks.source import Source
+from emserve.blocks.time_gaps import Frequency, GapDetector
+from emserve.blocks.units import number_units
+from emserve.em.data import Rows
+from emserve.errors import InvalidRequest, Notice
+from emserve.limits import Limits
+from emserve.numerics.arrays import Array
+from emserve.specs.encoding import Encoder
+from emserve.tables.cells import as_times, is_numeric, one_array, without_codes
+from emserve.tables.columns import quoted
+from emserve.tables.table import Table
+
+SORTED_AT_ONCE = 2**18
+FEWEST_SAMPLED = 8  # units, where there are as many
+
+
+class GroupedSource(Source):
+    """Units come in order of first appearance, and their rows in order of time."""
+
+    def __init__(
+        self,
+        table: Table,
+        encoder: Encoder,
+        unit: str,
+        folder: Path | None,
+        limits: Limits | None = None,
+        frequency: Frequency | None = None,
+    ) -> None:
+        """Gaps are judged by `frequency`, by default the table's own."""
+        self.n_rows, self.encoder, self._unit = table.n_rows, encoder, unit
+        units = number_units(table, encoder.layout, unit, folder)
+        self.names, self.lengths = units.names, units.lengths
+        if limits is not None:
+            subject = f"The longest {unit}'s number of rows"
+            limits.enforce("max_sequence_rows", self.longest_unit, subject, "Split it into several")
+        self._starts = np.append(0, np.cumsum(self.lengths))
+        self._stacked = scratch_array((self.n_stacked, self.n_rows), folder)
+        self.input_rows = scratch_array((self.n_rows,), folder, int)  # where each row stood in the table
+        self._gaps = GapDetector(frequency)
+        self._times: Array | None = None
+        self._dated = False
+        self._scatter(table, units.of_rows, folder)
+        if self._times is not None:
+            self._sort(self._times)
+        if encoder.training and encoder.layout.weight_column is not None:
+            self._check_weights()
+
+    def _scatter(self, table: Table, unit_of_row: Array, folder: Path | None) -> None:
+        """Put each row in its unit's span, in the table's order."""
+        layout = self.encoder.layout
+        column, cursors, first = layout.time_column, self._starts[:-1].copy(), 0
+        inputs = [name for name in layout.inputs(self.encoder.training) if name in table.names]
+        for batch in table.batches([*inputs, column] if column else inputs):
+            units = unit_of_row[first : first + batch.num_rows]
+            order = np.argsort(units, kind="stable")
+            ordered = units[order]
+            places = np.empty_like(order)
+            places[order] = cursors[ordered] + np.arange(len(units)) - np.searchsorted(ordered, ordered)
+            np.add.at(cursors, units, 1)
+            stacked = np.zeros((self.n_stacked, len(units)))
+            self.stack(self.encoder.encode(batch, first), stacked)
+            self._stacked[:, places] = stacked
+            self.input_rows[places] = first + np.arange(len(units))
+            if column is not None:
+                cells = without_codes(one_array(batch[column]), layout.missing_codes.get(column, ()))
+                times = as_times(cells, column, first_row=first)
+                if self._times is None:
+                    self._times = scratch_array((self.n_rows,), folder, times.dtype)
+                    self._dated = times.dtype.kind == "i" and not is_numeric(cells.type)
+                self._times[places] = times
+            first += len(units)
+
+    def _sort(self, times: Array) -> None:
+        for start, stop in pairwise(self.edges(SORTED_AT_ONCE)):
+            lengths = self.lengths[self.units_of(start, stop)]
+            units = np.arange(len(lengths)).repeat(lengths)
+            follows = start + np.flatnonzero(units[1:] == units[:-1])
+            if (times[follows] > times[follows + 1]).any():
+                order = start + np.lexsort((times[start:stop], units))
+                for column in (*self._stacked, self.input_rows, times):
+                    column[start:stop] = column[order]
+            earlier, later = times[follows], times[follows + 1]
+            if len(repeats := follows[earlier == later]):
+                first, second = self.input_rows[repeats[0] : repeats[0] + 2] + 1
+                raise InvalidRequest(
+                    "repeated_time",
+                    f"Rows {first} and {second} have the same {quoted(self.encoder.layout.time_column or '')} "
+                    "within one sequence, but one row is one step. Remove one, or name the sequence_column "
+                    "that tells them apart.",
+                )
+            self._gaps.add(earlier, later, self.input_rows[follows + 1], self._dated)
+
+    def _check_weights(self) -> None:
+        weights, firsts = self.unstack(self._stacked).weights, self._starts[:-1]
+        uneven = np.minimum.reduceat(weights, firsts) < np.maximum.reduceat(weights, firsts)
+        if uneven.any():
+            row = self.input_rows[firsts[uneven.argmax()]] + 1
+            raise InvalidRequest(
+                "uneven_weights",
+                f"Weights vary within the {self._unit} that holds row {row}. "
+                f"A weight repeats a whole {self._unit}, so give all its rows the same.",
+                field="model.weight_column",
+            )
+
+    @property
+    def longest_unit(self) -> int:
+        return int(self.lengths.max())
+
+    def notices(self) -> list[Notice]:
+        return self._gaps.notices(self.encoder.layout.time_column or "")
+
+    def ends(self) -> dict[str, Any]:
+        frequency = self._gaps.frequency
+        return {
+            "names": self.names.to_pylist(),
+            "last_times": None if self._times is None else self._times[self._starts[1:] - 1].tolist(),
+            "cadence": frequency and asdict(frequency),
+        }
+
+    def follow_on(self, units: Array, last_times: Array) -> Array:
+        """Note any gap since these units' earlier rows. Gives the table's rows that begin too early to follow."""
+        if self._times is None:
+            return np.empty(0, dtype=int)
+        times, rows = self._times[self._starts[units]], self.input_rows[self._starts[units]]
+        after = times > last_times
+        dated = self._dated and last_times.dtype.kind == "i"
+        self._gaps.add(last_times[after], times[after], rows[after], dated)
+        return rows[~after]
+
+    def edges(self, block_rows: int) -> Array:
+        firsts = np.searchsorted(self._starts, np.arange(0, self.n_rows, block_rows))
+        return np.unique(np.append(self._starts[firsts], self.n_rows))
+
+    def units_of(self, start: int, stop: int) -> slice:
+        return slice(*np.searchsorted(self._starts, [start, stop]))
+
+    def first_input_rows(self, units: slice) -> Array:
+        return self.input_rows[self._starts[:-1][units]]
+
+    def rows(self, start: int, stop: int) -> Rows:
+        return self.unstack(self._stacked[:, start:stop], self.lengths[self.units_of(start, stop)])
+
+    def sample(self, n_rows: int, windows: int) -> Rows:
+        """Whole units that have weight, or from long ones a few windows, the first at the unit's beginning."""
+        if n_rows >= self.n_rows:
+            return self.rows(0, self.n_rows)
+        weighted = np.flatnonzero(self.unstack(self._stacked).weights[self._starts[:-1]])
+        shuffled = weighted[np.random.default_rng(0).permutation(len(weighted))]
+        # No unit takes more than its share, unless the others are too short to make up the rest.
+        most = n_rows // FEWEST_SAMPLED
+        while most < n_rows and np.minimum(self.lengths[weighted], most).sum() < n_rows:
+            most += most // 4 + 1
+        taken = np.minimum(self.lengths[shuffled], min(most, n_rows)).cumsum()
+        units = np.sort(shuffled[: np.searchsorted(taken, n_rows) + 1])
+
+        lengths = self.lengths[units]
+        counts = np.where(lengths > most, max(windows * min(most, n_rows) // n_rows, 1), 1)
+        sizes = np.maximum(np.minimum(lengths, min(most, n_rows)) // counts, 1)
+        strides = (lengths - sizes) // np.maximum(counts - 1, 1)
+        firsts = self._starts[units].repeat(counts) + strides.repeat(counts) * _ranks(counts)
+        sizes = sizes.repeat(counts)
+        return self.unstack(self._stacked[:, firsts.repeat(sizes) + _ranks(sizes)].copy(order="C"), sizes)
+
+
+def _ranks(counts: Array) -> Array:
+    """0 up to each count, end to end."""
+    return np.arange(counts.sum()) - (np.cumsum(counts) - counts).repeat(counts)

@@ -1,0 +1,69 @@
+"""A table as encoded rows, cut into blocks of whole units."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from emserve.em.data import Rows
+from emserve.errors import Notice
+from emserve.numerics.arrays import Array
+from emserve.specs.encoding import Encoder
+
+
+class Source(ABC):
+    n_rows: int
+    encoder: Encoder
+
+    @abstractmethod
+    def edges(self, block_rows: int) -> Array:
+        """The first row of each block, then the end."""
+
+    @abstractmethod
+    def rows(self, start: int, stop: int) -> Rows:
+        """One block. Safe to call from several threads."""
+
+    @abstractmethod
+    def sample(self, n_rows: int, windows: int) -> Rows:
+        """About that many rows, the same each time; all of them, in order, if there are no more."""
+
+    def notices(self) -> list[Notice]:
+        return []
+
+    def ends(self) -> dict[str, Any]:
+        """What a model keeps of its training sequences, beside their last states."""
+        return {}
+
+    @property
+    def longest_unit(self) -> int:
+        return 1
+
+    @property
+    def n_stacked(self) -> int:
+        return len(self.encoder.layout.variables) + 3
+
+    def stack(self, rows: Rows, stacked: Array) -> None:
+        """Write rows into one array [n_stacked, n]: the values, then weights, labels and log-Jacobians."""
+        d = len(rows.values)
+        stacked[:d], stacked[d] = rows.values, rows.weights
+        if rows.labels is not None:
+            stacked[d + 1] = rows.labels
+        if rows.log_jacobian is not None:
+            stacked[d + 2] = rows.log_jacobian
+
+    def unstack(self, stacked: Array, lengths: Array | None = None) -> Rows:
+        layout, d = self.encoder.layout, len(stacked) - 3
+        labelled = self.encoder.training and layout.label_column is not None
+        transformed = any(variable.transform for variable in layout.variables)
+        return Rows(
+            stacked[:d],
+            stacked[d],
+            stacked[d + 1] if labelled else None,
+            stacked[d + 2] if transformed else None,
+            lengths,
+        )
+
+
+def spread_over(n: int, count: int) -> Array:
+    """`count` of n places in ascending order, the same each time."""
+    return np.sort(np.random.default_rng(0).permutation(n)[:count])

@@ -1,0 +1,1 @@
+"""Components: the distributions from which mixtures and hidden Markov models are composed."""

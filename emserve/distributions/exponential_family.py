@@ -1,0 +1,250 @@
+"""Counts and waiting times. Each log-density is linear in a few features of the cell:
+
+Poisson      x log λ − λ − log x!
+exponential  log λ − λ x
+gamma        a log b − log Γ(a) + (a − 1) log x − b x
+
+So one matrix product gives all the log-densities, another the statistics, and Q is their inner product.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import gammainc, gammaln, pdtr
+
+from emserve.distributions.column import Part, standardized
+from emserve.distributions.gaussian.kernels import weigh_rows
+from emserve.em.data import Variable
+from emserve.em.emission import Accumulate
+from emserve.em.parameters import ParameterSpec
+from emserve.numerics import special
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+
+MIN_POISSON_RATE = 1e-10
+LARGE_COUNT = 1e4
+MAX_GAMMA_SHAPE = 1e6  # beyond it, the features' terms cancel
+
+
+class _Linear(Part):
+    """Features are [1 where observed, then `_features`] for each column, then the row's constant, then 1."""
+
+    def __init__(self, variables: Sequence[Variable], k: int) -> None:
+        super().__init__(variables, k)
+        m = len(variables)
+        self.units = np.where(self.means > 0, self.means, 1.0)  # terms relative to these cancel far less
+        self.specs = {field: ParameterSpec(self.shape, "positive", k * m) for field in self.fields}
+        self.row_width = (1 + len(self.fields)) * m
+        self.row_cost = self.row_width * (0.7 + k / 8)
+
+    @abstractmethod
+    def _features(self, x: Array) -> tuple[list[Array], Array]:
+        """One [m, n] for each field, and the part of the log-density [m, n] that has no parameter."""
+
+    @abstractmethod
+    def _coefficients(self, parameters: Parameters) -> list[Array]:
+        """[S, K, m] for the 1 and for each feature."""
+
+    @abstractmethod
+    def _estimate(self, averages: Array, previous: Parameters) -> Parameters:
+        """From the features' averages [fields, S, K, m]."""
+
+    def pack(self, values: Array) -> Array:
+        features, constants = self._features(values)
+        features = [~np.isnan(values), *features, np.nansum(constants, axis=0, keepdims=True)]
+        return np.nan_to_num(np.concatenate([*features, np.ones((1, values.shape[1]))]), copy=False)
+
+    def embed(self, values: Array) -> Array:
+        return standardized(np.cbrt(values))  # the cube root of a gamma variable is nearly normal
+
+    def prepare(self, parameters: Parameters, log_weights: Array) -> Array:
+        log_weights = log_weights[..., None]
+        return np.concatenate(
+            [*self._coefficients(parameters), np.ones_like(log_weights), log_weights], axis=-1
+        )
+
+    def evaluate(self, prepared: Array, block: Array) -> tuple[Array, Accumulate]:
+        return prepared @ block, lambda responsibilities: {"sums": weigh_rows(responsibilities, block)}
+
+    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        sums = statistics["sums"][..., :-2]
+        by_feature = np.moveaxis(sums.reshape(*sums.shape[:2], -1, self.shape[1]), 2, 0)
+        counts = by_feature[0]
+        estimates = self._estimate(by_feature[1:] / counts, previous)
+        return {field: np.where(counts > 0, estimates[field], previous[field]) for field in self.fields}
+
+    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
+        sums = statistics["sums"]
+        return (sums * self.prepare(parameters, np.zeros(sums.shape[:2]))).sum(axis=(1, 2))
+
+
+class Poisson(_Linear):
+    fields = ("rate",)
+
+    def _features(self, x: Array) -> tuple[list[Array], Array]:
+        units = self.units[:, None]
+        return [x - units], x * np.log(units) - units - gammaln(x + 1)
+
+    def _coefficients(self, parameters: Parameters) -> list[Array]:
+        ratios = parameters["rate"] / self.units
+        logs = np.log(ratios)
+        return [self.units * (logs - (ratios - 1)), logs]
+
+    def _estimate(self, averages: Array, previous: Parameters) -> Parameters:
+        return self.project({"rate": self.units + averages[0]})
+
+    def embed(self, values: Array) -> Array:
+        return standardized(np.sqrt(values))  # the root of a count has much the same variance at any rate
+
+    def pooled_estimate(self) -> Parameters:
+        return {"rate": self.for_all(self.units)}
+
+    def project(self, parameters: Parameters) -> Parameters:
+        return {"rate": np.maximum(parameters["rate"], MIN_POISSON_RATE)}
+
+    def component_means(self, parameters: Parameters) -> Array:
+        return parameters["rate"][0]
+
+    def cdf(self, values: Array, *fields: Array) -> Array:
+        return np.where(values < 0, 0, pdtr(np.floor(values), *fields))
+
+    def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
+        return rng.poisson(parameters["rate"][0, components].T).astype(float)
+
+
+class LargePoisson(Poisson):
+    """The linear form loses eps × x per cell. This one is dearer, and takes its sums about each component's rate."""
+
+    def __init__(self, variables: Sequence[Variable], k: int) -> None:
+        super().__init__(variables, k)
+        self.row_width, self.row_cost = 2 * k * len(variables), 15 * k * len(variables)
+
+    def pack(self, values: Array) -> Array:
+        return np.stack([np.nan_to_num(values), ~np.isnan(values)])
+
+    def prepare(self, parameters: Parameters, log_weights: Array) -> Any:
+        return parameters["rate"][..., None], log_weights[..., None]
+
+    def evaluate(self, prepared: Any, block: Array) -> tuple[Array, Accumulate]:
+        (rates, log_weights), (x, observed) = prepared, block
+        cells = special.poisson_log_density(np.log(rates), x) * observed  # [S, K, m, n]
+
+        def accumulate(responsibilities: Array) -> Sums:
+            return {
+                "counts": responsibilities @ observed.T,
+                "excesses": np.matvec((x - rates) * observed, responsibilities),
+                "values": np.matvec(cells, responsibilities),
+            }
+
+        return cells.sum(axis=2) + log_weights, accumulate
+
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        return {**sums, "origins": parameters["rate"]}
+
+    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        rates = statistics["origins"] + statistics["excesses"] / statistics["counts"]
+        return self.project({"rate": np.where(statistics["counts"] > 0, rates, previous["rate"])})
+
+    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
+        logs = np.log(parameters["rate"] / statistics["origins"])
+        gains = statistics["excesses"] * logs + statistics["counts"] * statistics["origins"] * (
+            logs - np.expm1(logs)
+        )
+        return (statistics["values"] + gains).sum(axis=(1, 2))
+
+
+def poisson_part(variables: Sequence[Variable], k: int) -> Poisson:
+    large = any(variable.mean + variable.scale > LARGE_COUNT for variable in variables)
+    return LargePoisson(variables, k) if large else Poisson(variables, k)
+
+
+class Exponential(_Linear):
+    """The variance 1 / λ² has the column's floor, or a component could sit on the zeros."""
+
+    fields = ("rate",)
+
+    def _features(self, x: Array) -> tuple[list[Array], Array]:
+        return [x], np.zeros_like(x)
+
+    def _coefficients(self, parameters: Parameters) -> list[Array]:
+        return [np.log(parameters["rate"]), -parameters["rate"]]
+
+    def _estimate(self, averages: Array, previous: Parameters) -> Parameters:
+        return self.project({"rate": 1 / averages[0]})
+
+    def pooled_estimate(self) -> Parameters:
+        return self.project({"rate": self.for_all(1 / self.units)})
+
+    def project(self, parameters: Parameters) -> Parameters:
+        return {"rate": np.minimum(parameters["rate"], self.floors**-0.5)}
+
+    def collapsed(self, parameters: Parameters) -> Array:
+        return parameters["rate"] >= self.floors**-0.5
+
+    def component_means(self, parameters: Parameters) -> Array:
+        return 1 / parameters["rate"][0]
+
+    def cdf(self, values: Array, *fields: Array) -> Array:
+        return -np.expm1(-fields[0] * np.maximum(values, 0))
+
+    def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
+        return rng.exponential(self.component_means(parameters)[components].T)
+
+
+class Gamma(_Linear):
+    """The variance a / b² has the column's floor."""
+
+    fields = ("shape", "rate")
+
+    def _features(self, x: Array) -> tuple[list[Array], Array]:
+        ratios = x / self.units[:, None]
+        return [ratios, np.log(ratios)], -np.log(x)
+
+    def _coefficients(self, parameters: Parameters) -> list[Array]:
+        shapes, rates = parameters["shape"], parameters["rate"] * self.units
+        return [special.log_constant(shapes) + shapes * (1 + np.log(rates / shapes)), -rates, shapes]
+
+    def _most_shape(self, means: Array) -> Array:
+        return np.minimum(means**2 / self.floors, MAX_GAMMA_SHAPE)
+
+    def _estimate(self, averages: Array, previous: Parameters) -> Parameters:
+        means = averages[0] * self.units
+        shapes = special.best_shape(np.log(averages[0]) - averages[1], MAX_GAMMA_SHAPE)
+        floored = np.minimum(shapes, self._most_shape(means))
+        estimate = {"shape": floored, "rate": floored / means}
+        if not (on_floor := floored < shapes).any():
+            return estimate
+        # On the floor the best mean is not quite the cells' own, so the earlier parameters may be better.
+        ours, theirs = (
+            constant + linear * averages[0] + logarithmic * averages[1]
+            for constant, linear, logarithmic in map(self._coefficients, (estimate, previous))
+        )
+        return {f: np.where(on_floor & (theirs > ours), previous[f], estimate[f]) for f in self.fields}
+
+    def pooled_estimate(self) -> Parameters:
+        shapes = (self.units / self.scales) ** 2
+        return self.project({"shape": self.for_all(shapes), "rate": self.for_all(shapes / self.units)})
+
+    def _room(self, parameters: Parameters) -> Array:
+        """The largest shape that this mean allows, as a multiple of the shape."""
+        return self._most_shape(parameters["shape"] / parameters["rate"]) / parameters["shape"]
+
+    def project(self, parameters: Parameters) -> Parameters:
+        room = self._room(parameters)
+        return {field: parameters[field] * np.where(room < 1 - 1e-12, room, 1.0) for field in self.fields}
+
+    def collapsed(self, parameters: Parameters) -> Array:
+        return self._room(parameters) <= 1 + 1e-9
+
+    def component_means(self, parameters: Parameters) -> Array:
+        return parameters["shape"][0] / parameters["rate"][0]
+
+    def cdf(self, values: Array, *fields: Array) -> Array:
+        shapes, rates = fields
+        return gammainc(shapes, rates * np.maximum(values, 0))
+
+    def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
+        shapes, rates = (parameters[field][0, components].T for field in self.fields)
+        # A small shape can give a draw that underflows to 0, which the model itself would refuse.
+        return np.maximum(rng.gamma(shapes, 1 / rates), np.finfo(float).tiny)

@@ -1,0 +1,244 @@
+"""Gaussian components:  x | k ~ N(μ_k, Σ_k),  with Σ_k in one of the 14 structures and above a floor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr
+
+from emserve.distributions.gaussian import e_step
+from emserve.distributions.gaussian.covariance_structures import Structure, expected_log_density
+from emserve.em.data import Rows, Variable
+from emserve.em.emission import Accumulate, Emission
+from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, parse_parameters
+from emserve.errors import Notice
+from emserve.numerics import linalg
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+
+# A column with a smaller share of its own variance is, to float64, a function of the others.
+SINGULAR = 1e-11
+_PROJECTION_ROUNDS = 20
+
+
+class GaussianEmission(Emission):
+    """The spec named by `covariance_name` holds variances [K, d] or covariances [K, d, d], as the structure needs."""
+
+    def __init__(
+        self, variables: Sequence[Variable], k: int, structure: Structure, fixed: frozenset[str] = frozenset()
+    ) -> None:
+        d = len(variables)
+        self.variables, self.n_components, self.structure, self.fixed = variables, k, structure, fixed
+        self.floor = np.array([variable.floor for variable in variables])
+        self.scales = np.array([variable.scale for variable in variables])
+        centres = np.array([variable.centre for variable in variables])
+        n_free = structure.n_parameters(k, d)
+        self.covariance_name = "variances" if structure.diagonal else "covariances"
+        self._covariance_specs = {
+            "covariances": ParameterSpec((k, d, d), "covariance", n_free, self.scales),
+            "variances": ParameterSpec((k, d), "positive", n_free),
+        }
+        self.specs = {
+            "means": ParameterSpec((k, d), "real", k * d, self.scales, centres),
+            self.covariance_name: self._covariance_specs[self.covariance_name],
+        }
+        features = 2 * d if structure.diagonal else d * (d + 3) / 2
+        centred = not structure.diagonal and e_step.has_too_many_features(k, d)
+        self.row_width = k * d if centred else features
+        self.row_cost = k * d * (2 + d / 12) if centred else features * (0.7 + k / 8)
+        if not structure.diagonal and (n_missing := sum(variable.missing_share for variable in variables)):
+            self.row_cost += 20 * k * n_missing * (1 + n_missing)
+            # Missing cells add hundreds of short calls to a block, which hold the GIL: larger blocks dilute them.
+            self.row_width /= 2.5
+        self.step_cost = 2_000 + k * (20 * d if structure.diagonal else 2_000 + 60 * d**2 + d**3)
+        if structure.code in ("EVE", "VVE"):
+            self.step_cost += k * d * (1_000 + d**3 / 4)
+
+    def pack(self, rows: Rows) -> e_step.NormalBlock:
+        return e_step.pack(rows.values, self.structure.diagonal)
+
+    def embed(self, rows: Rows) -> Array:
+        points = super().embed(rows)
+        # Spheres are spheres in the data's own units.
+        return (
+            points * (self.scales / self.scales.max())[:, None] if self.structure.code[1] == "I" else points
+        )
+
+    def pooled_estimate(self) -> Parameters:
+        shape = self.specs["means"].shape
+        variances = np.maximum(self.scales**2, 2 * self.floor)
+        if self.structure.code[1] == "I":
+            variances[:] = variances.max()
+        variances = np.broadcast_to(variances, (1, *shape))
+        return {
+            "means": np.broadcast_to([variable.mean for variable in self.variables], (1, *shape)),
+            self.covariance_name: variances if self.structure.diagonal else linalg.from_diagonal(variances),
+        }
+
+    def project(self, parameters: Parameters) -> Parameters:
+        """The structure's best fit to data that had these very covariances."""
+        given = covariances = parameters[self.covariance_name]
+        counts = np.ones(given.shape[: 3 if self.structure.diagonal else 2])
+        for _ in range(_PROJECTION_ROUNDS):
+            before, covariances = (
+                covariances,
+                self.structure.estimate(counts, given, covariances, self.floor)[0],
+            )
+            if np.allclose(covariances, before, rtol=1e-12, atol=0):
+                break
+        return {"means": parameters["means"], self.covariance_name: covariances}
+
+    def prepare(self, parameters: Parameters, log_weights: Array) -> e_step.Prepared:
+        return e_step.prepare(parameters["means"], parameters[self.covariance_name], log_weights)
+
+    def evaluate(self, prepared: e_step.Prepared, block: e_step.NormalBlock) -> tuple[Array, Accumulate]:
+        evaluation = e_step.Evaluation(prepared, block)
+
+        def accumulate(responsibilities: Array) -> Sums:
+            sums = evaluation.moments(responsibilities)
+            return sums if self.structure.diagonal else {**sums, "sizes": sums["counts"]}
+
+        return evaluation.log_densities(), accumulate
+
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        return {"sizes": sums["sizes"], **e_step.finalize_statistics(parameters["means"], sums)}
+
+    def effective_counts(self, statistics: Statistics) -> Array:
+        """What the scatters are averaged over."""
+        return statistics["counts"]
+
+    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        means, scatters = statistics["centres"], statistics["scatters"]
+        if "means" in self.fixed:
+            means, scatters = previous["means"], e_step.scatters_about(statistics, previous["means"])
+        covariances = previous[self.covariance_name]
+        if self.covariance_name not in self.fixed:
+            covariances = self.structure.m_step(
+                self.effective_counts(statistics), scatters, covariances, self.floor
+            )
+        return {"means": means, self.covariance_name: covariances}
+
+    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
+        scatters = e_step.scatters_about(statistics, parameters["means"])
+        return expected_log_density(
+            self.effective_counts(statistics), scatters, parameters[self.covariance_name]
+        )
+
+    def _collapses(self, statistics: Statistics, parameters: Parameters) -> tuple[Array, Array]:
+        """[S, K] twice: flat against the floor or singular; too few rows for a spread of its own."""
+        sizes, covariances = statistics["sizes"], parameters[self.covariance_name]
+        if self.covariance_name in self.fixed:
+            return np.zeros(sizes.shape, dtype=bool), np.zeros(sizes.shape, dtype=bool)
+        scatters = e_step.scatters_about(statistics, parameters["means"])
+        singular = self.structure.estimate(
+            self.effective_counts(statistics), scatters, covariances, self.floor
+        )[1]
+        if not self.structure.diagonal:
+            singular |= linalg.unexplained_shares(covariances).min(axis=-1) < SINGULAR
+        return singular, np.round(sizes) < self.structure.rows_needed(len(self.variables))
+
+    def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
+        singular, too_few_rows = self._collapses(statistics, parameters)
+        return np.asarray((singular | too_few_rows).any(axis=1))
+
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        singular, too_few_rows = (flags[0] for flags in self._collapses(statistics, parameters))
+        notices = []
+        for k in np.flatnonzero(singular):
+            columns = self._singular_columns(parameters[self.covariance_name][0, k])
+            notices.append(
+                Notice(
+                    "degenerate_component",
+                    f"Component {k} has collapsed in {columns}: its variance rests on the floor that the "
+                    "data's precision sets, so the likelihood flatters it. Look for repeated values, or use "
+                    "fewer components or a shared covariance.",
+                )
+            )
+        for k in np.flatnonzero(too_few_rows & ~singular):
+            notices.append(
+                Notice(
+                    "degenerate_component",
+                    f"Component {k} estimates its own covariance from {statistics['sizes'][0, k]:.1f} rows, "
+                    f"and needs {self.structure.rows_needed(len(self.variables))}. Use fewer components, or "
+                    "the covariance 'tied'.",
+                )
+            )
+        return notices
+
+    def _singular_columns(self, covariance: Array) -> str:
+        """Names the columns that make up the direction in which a component is nearest the floor."""
+        if self.structure.diagonal:
+            parts = self.floor / covariance
+        else:
+            floor = np.maximum(self.floor, SINGULAR * linalg.diagonal(covariance))
+            parts = (
+                linalg.eigh(np.nan_to_num(linalg.inverse(covariance) * np.sqrt(np.outer(floor, floor))))[1][
+                    :, -1
+                ]
+                ** 2
+            )
+        names = [repr(self.variables[j].name) for j in np.flatnonzero(parts >= 0.2 * parts.max()).tolist()]
+        return f"column {names[0]}" if len(names) == 1 else f"columns {', '.join(names)}"
+
+    def covariances(self, parameters: Parameters) -> Array:
+        """[S, K, d, d] whatever the structure."""
+        covariances = parameters[self.covariance_name]
+        return linalg.from_diagonal(covariances) if self.structure.diagonal else covariances
+
+    @property
+    def public_names(self) -> list[str]:
+        return ["means", "variances", "covariances"]
+
+    def export(self, parameters: Parameters) -> dict[str, Any]:
+        covariances = parameters[self.covariance_name][0]
+        return {
+            "means": (parameters["means"][0] + self.specs["means"].offset).tolist(),
+            "variances": (covariances if self.structure.diagonal else linalg.diagonal(covariances)).tolist(),
+            "covariances": None if self.structure.diagonal else covariances.tolist(),
+        }
+
+    def parse(self, given: dict[str, Any]) -> Parameters:
+        parameters = parse_parameters({"means": self.specs["means"]}, given)
+        for name, spec in self._covariance_specs.items():
+            if given.get(name) is not None:
+                covariances = parse_parameter(name, spec, given[name])
+                if name != self.covariance_name:
+                    if name == "covariances" and name in self.fixed and np.triu(covariances, 1).any():
+                        problem = "is fixed with correlations, which lie outside the model's structure"
+                        raise bad_init(name, f"{problem}. Fix 'variances' instead")
+                    covariances = (
+                        linalg.diagonal(covariances)
+                        if self.structure.diagonal
+                        else linalg.from_diagonal(covariances)
+                    )
+                return {**parameters, self.covariance_name: covariances}
+        return parameters
+
+    def resolve_fixed(self, name: str) -> list[str]:
+        is_spread = name == "covariances" or (name == "variances" and len(self.variables) == 1)
+        return [self.covariance_name] if is_spread else super().resolve_fixed(name)
+
+    def impute(self, parameters: Parameters, block: e_step.NormalBlock, probabilities: Array) -> Array:
+        prepared = e_step.prepare(
+            parameters["means"], parameters[self.covariance_name], np.zeros((1, self.n_components))
+        )
+        return e_step.Evaluation(prepared, block).conditional_means(probabilities)
+
+    def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
+        values = rng.standard_normal((len(self.variables), len(components)))
+        for k, covariance in enumerate(parameters[self.covariance_name][0]):
+            noise = values[:, components == k]
+            noise = (
+                np.sqrt(covariance)[:, None] * noise
+                if self.structure.diagonal
+                else linalg.cholesky(covariance) @ noise
+            )
+            values[:, components == k] = noise + parameters["means"][0, k, :, None]
+        return values
+
+    def cdf(self, parameters: Parameters, column: int, values: Array) -> Array:
+        covariances = parameters[self.covariance_name][0, :, column]
+        variances = covariances if self.structure.diagonal else covariances[:, column]
+        return ndtr((values - parameters["means"][0, :, column, None]) / np.sqrt(variances)[:, None])
+
+    def component_means(self, parameters: Parameters) -> Array:
+        return parameters["means"][0]

@@ -1,0 +1,182 @@
+"""A response given its predictors, through the linear predictor  η = β_kᵀ x.  The response is the last variable."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from emserve.distributions.column import standardized
+from emserve.distributions.regression.design_matrix import Design
+from emserve.em.data import Rows, Variable
+from emserve.em.emission import Emission
+from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, parse_parameters
+from emserve.errors import InvalidRequest, Notice
+from emserve.numerics import linalg
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+
+# Added to the curvature of a step, for each row. It shortens steps that no row informs, and moves no optimum.
+DAMPING = 1e-13
+EMBEDDED_TERMS = 20
+
+
+@dataclass(frozen=True)
+class RegressionBlock:
+    x: Array  # [terms, n]
+    y: Array  # [n], 0 where missing
+    complete: Array | None  # [n], None if all rows are
+
+    def gram(self, weights: Array) -> Array:
+        """Σ w x xᵀ [S, K, terms, terms] from weights [S, K, n]."""
+        weighted = (weights[:, :, None] * self.x).reshape(len(weights), -1, len(self.y))
+        return (weighted @ self.x.T).reshape(*weights.shape[:2], len(self.x), -1)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    parameters: Parameters
+    log_weights: Array  # [S, K]
+    source: "Prepared | None" = None
+
+
+def newton_step(curvature: Array, gradient: Array, sizes: Array) -> Array:
+    damping = DAMPING * (linalg.diagonal(curvature) + sizes[..., None]) + 1e-300
+    whitening = linalg.whitening(curvature + linalg.from_diagonal(damping))[0]
+    return np.vecmat(np.matvec(whitening, gradient), whitening)
+
+
+def quadratic(matrices: Array, vectors: Array) -> Array:
+    return np.vecdot(np.matvec(matrices, vectors), vectors)
+
+
+class Regression(Emission):
+    """Statistics are taken about the E-step's own coefficients, which they hold as "origin"."""
+
+    summed: tuple[str, ...]  # the E-step's sums, beside "gram"
+
+    def __init__(
+        self, variables: Sequence[Variable], k: int, fixed: frozenset[str], unit: float = 1.0
+    ) -> None:
+        """`unit` is a typical size of η."""
+        self.variables, self.n_components, self.fixed = variables, k, fixed
+        self.response, self.design = variables[-1], Design(variables[:-1])
+        p = len(self.design.terms)
+        self.specs = {"coefficients": ParameterSpec((k, p), "real", k * p, unit)}
+        self.row_width = k * (p + 4)
+        self.row_cost = k * (8 + 2 * p + p * p / 10)
+        self.step_cost = 3_000 + k * (2_000 + 60 * p**2 + p**3 / 4)
+
+    @abstractmethod
+    def mean_of(self, linear: Array) -> Array:
+        """The response's mean, as the family sees it, from η."""
+
+    def on_linear_scale(self, y: Array) -> Array:
+        """Responses on a scale where they are roughly linear in the predictors."""
+        return y
+
+    def pack(self, rows: Rows) -> RegressionBlock:
+        complete = ~np.any(np.isnan(rows.values), axis=0)
+        x, y = self.design.matrix(rows.values[:-1]), np.nan_to_num(rows.values[-1])
+        return RegressionBlock(x, y, None if complete.all() else complete)
+
+    def embed(self, rows: Rows) -> Array:
+        """The residual from one line through all rows, which counts as much as the predictors together."""
+        block, roots = self.pack(rows), np.sqrt(rows.weights)
+        y = self.on_linear_scale(block.y)
+        residuals = y - np.linalg.lstsq((block.x * roots).T, y * roots)[0] @ block.x
+        predictors = standardized(block.x[1 : 1 + EMBEDDED_TERMS])
+        return np.concatenate([standardized(residuals[None]), predictors / np.sqrt(max(len(predictors), 1))])
+
+    def prepare(self, parameters: Parameters, log_weights: Array) -> Prepared:
+        return Prepared(parameters, log_weights)
+
+    @staticmethod
+    def scores(log_densities: Array, prepared: Prepared, block: RegressionBlock) -> Array:
+        """With the log-weights. A row that lacks a cell says nothing about its component."""
+        if block.complete is not None:
+            log_densities = np.where(block.complete, log_densities, 0.0)
+        return log_densities + prepared.log_weights[..., None]
+
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        return {name: sums[name] for name in ("sizes", "gram", *self.summed)} | {
+            "origin": parameters["coefficients"]
+        }
+
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        if "coefficients" in self.fixed:
+            return []
+        notices = []
+        for k, sums in enumerate(statistics["gram"][0, :, 0]):
+            absent = [
+                f"{variable.levels[level]!r} of {variable.name!r}"
+                for variable, span in zip(self.design.predictors, self.design.spans, strict=True)
+                if variable.levels
+                for level in np.flatnonzero(np.append(sums[0] - sums[span].sum(), sums[span]) < 0.1)
+            ]
+            if absent:
+                detail = (
+                    f"Component {k} has no rows with the level {', '.join(absent[:5])}, so its coefficient there "
+                    "means nothing. Group rare levels, or use fewer components."
+                )
+                notices.append(Notice("level_without_rows", detail))
+        return notices
+
+    @property
+    def public_names(self) -> list[str]:
+        return ["terms", "coefficients", "variances"]
+
+    def export(self, parameters: Parameters) -> dict[str, Any]:
+        coefficients = self.design.to_raw(parameters["coefficients"][0])
+        coefficients[:, 0] += self.response.centre
+        variances = parameters["variances"][0].tolist() if "variances" in parameters else None
+        return {
+            "terms": list(self.design.terms),
+            "coefficients": coefficients.tolist(),
+            "variances": variances,
+        }
+
+    def parse(self, given: dict[str, Any]) -> Parameters:
+        if given.get("variances") is not None and "variances" not in self.specs:
+            raise bad_init("variances", "belongs only to the distribution 'gaussian'")
+        parameters = parse_parameters(
+            {name: self.specs[name] for name in self.specs.keys() - {"coefficients"}}, given
+        )
+        if given.get("coefficients") is None:
+            return parameters
+        terms = given.get("terms") or self.design.terms
+        spec = ParameterSpec((self.n_components, len(terms)), "real", 0)
+        raw = parse_parameter("coefficients", spec, given["coefficients"])[0]
+        if terms != self.design.terms:
+            raw = self.design.rearranged(terms, raw)
+            if "coefficients" in self.fixed and len(terms) < len(self.design.terms):
+                raise bad_init("coefficients", "is fixed, but the data has levels for which it has no value")
+        raw[:, 0] -= self.response.centre
+        return {"coefficients": self.design.to_inner(raw)[None], **parameters}
+
+    def means(self, parameters: Parameters, block: RegressionBlock) -> Array:
+        """[K, n] of the response."""
+        return self.mean_of(parameters["coefficients"][0] @ block.x)
+
+    def as_cells(self, means: Array) -> Array:
+        """What stands for the response in a table."""
+        return means
+
+    def impute(self, parameters: Parameters, block: RegressionBlock, probabilities: Array) -> Array:
+        """The model says nothing of the predictors, so they stay missing."""
+        values = np.full((len(self.variables), len(block.y)), np.nan)
+        values[-1] = self.as_cells((self.means(parameters, block) * probabilities).sum(axis=0))
+        return values
+
+    def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
+        raise InvalidRequest(
+            "unsupported",
+            "A regression mixture has no model of its predictors, so it cannot make up rows. "
+            "Send predictors to /predict for the response's mean.",
+        )
+
+    def component_means(self, parameters: Parameters) -> Array:
+        """The response with every number at its mean and every category at its baseline."""
+        values = np.full((self.n_components, len(self.variables)), np.nan)
+        values[:, -1] = self.as_cells(self.mean_of(parameters["coefficients"][0, :, 0]))
+        return values

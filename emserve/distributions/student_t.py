@@ -1,0 +1,180 @@
+"""Student-t components:  u | k ~ Gamma(ν_k / 2, rate ν_k / 2)  and  x | k, u ~ N(μ_k, Σ_k / u).
+
+Given a row's p observed cells, at the squared distance δ, u is Gamma((ν + p) / 2, rate (ν + δ) / 2).
+So the normal kernel serves, with each row weighted by E u = (ν + p) / (ν + δ).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import digamma, zeta
+
+from emserve.distributions.gaussian import e_step
+from emserve.distributions.gaussian.covariance_structures import Structure
+from emserve.distributions.gaussian.distribution import GaussianEmission
+from emserve.em.data import Rows, Variable
+from emserve.em.emission import Accumulate
+from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, parse_parameters
+from emserve.errors import Notice
+from emserve.numerics import linalg, special
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+
+DF = "degrees_of_freedom"
+MIN_DF, MAX_DF = 1.0, 200.0
+START_DF = 10.0
+
+
+@dataclass(frozen=True)
+class StudentBlock:
+    normal: e_step.NormalBlock
+    n_observed: Array  # [n], or [1] if no cell is missing
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What depends on a row only through p is tabulated, [S, K, d + 1]."""
+
+    normals: e_step.Prepared
+    a: Array  # [S, K, 1] ν / 2
+    constants: Array  # log Γ(a + p/2) − log Γ(a) − (p/2) log a
+    peak_log_scales: Array  # E log u where δ = 0
+    least_variances: Array  # of u − log u, where E u = 1
+
+
+class StudentEmission(GaussianEmission):
+    unimodal = False
+
+    def __init__(
+        self, variables: Sequence[Variable], k: int, structure: Structure, fixed: frozenset[str] = frozenset()
+    ) -> None:
+        super().__init__(variables, k, structure, fixed)
+        self.specs[DF] = ParameterSpec((k,), "positive", k)
+        self.row_width += 3 * k
+        self.row_cost += 15 * k
+        self.step_cost += 1_500 * k
+
+    def pack(self, rows: Rows) -> Any:
+        normal = super().pack(rows)
+        counted = rows.values[:, :1] if normal.observed is None else rows.values
+        return StudentBlock(normal, (~np.isnan(counted)).sum(axis=0))
+
+    def pooled_estimate(self) -> Parameters:
+        """As good as Gaussian: heavy tails here would discount a distant cluster's own rows."""
+        return {**super().pooled_estimate(), DF: np.full((1, self.n_components), 1e30)}
+
+    def fit_to(self, rows: Rows, block: Any, responsibilities: Array) -> Parameters:
+        parameters = super().fit_to(rows, block, responsibilities)
+        return {**parameters, DF: np.full(parameters[DF].shape, START_DF)}
+
+    def project(self, parameters: Parameters) -> Parameters:
+        return {
+            **super().project(parameters),
+            DF: np.clip(parameters[DF], MIN_DF, MAX_DF),
+        }
+
+    def prepare(self, parameters: Parameters, log_weights: Array) -> Any:
+        a = parameters[DF][..., None] / 2
+        half_p = np.arange(len(self.variables) + 1) / 2
+        shapes = a + half_p
+        return Prepared(
+            super().prepare(parameters, log_weights),
+            a,
+            special.log_constant(a) - special.log_constant(shapes) + shapes * np.log1p(half_p / a) - half_p,
+            digamma(shapes) - np.log(a),
+            zeta(2, shapes) - 1 / shapes,
+        )
+
+    def evaluate(self, prepared: Any, block: Any) -> tuple[Array, Accumulate]:
+        evaluation, a, p = e_step.Evaluation(prepared.normals, block.normal), prepared.a, block.n_observed
+        normalizers, shapes = evaluation.log_normalizers(), a + p / 2
+        scaled_distances = np.maximum(normalizers - evaluation.log_densities(), 0) / a  # δ / ν
+        log1p_distances = np.log1p(scaled_distances)
+
+        def accumulate(responsibilities: Array) -> Sums:
+            scales = (shapes / a) / (1 + scaled_distances)  # E u
+            log_scales = prepared.peak_log_scales.take(p, axis=-1) - log1p_distances  # E log u
+            sizes, observed = responsibilities.sum(axis=-1), block.normal.observed
+            sums = evaluation.moments(responsibilities * scales, responsibilities)
+            # Q has ½ log u for each cell, less the prior's log u. With correlations the missing cells count too.
+            sums["effective_counts"], n_cells = sizes, len(self.variables)
+            if self.structure.diagonal and observed is None:
+                sums["effective_counts"] = sizes[..., None].repeat(n_cells, axis=-1)
+            elif self.structure.diagonal:
+                sums["effective_counts"], n_cells = responsibilities @ observed.T.astype(float), p
+            scales -= 1
+            variances = scales**2 / shapes + prepared.least_variances.take(p, axis=-1)
+            return sums | {
+                "sizes": sizes,
+                "constants": np.vecdot(responsibilities, log_scales * (n_cells / 2 - 1)),
+                "dispersions": np.vecdot(responsibilities, scales - log_scales),  # of u − 1 − log u
+                "dispersion_variances": np.vecdot(responsibilities, variances),
+            }
+
+        return normalizers + prepared.constants.take(p, axis=-1) - shapes * log1p_distances, accumulate
+
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        names = ("effective_counts", "constants", "dispersions", "dispersion_variances")
+        return super().finalize_statistics(parameters, sums) | {name: sums[name] for name in names}
+
+    def effective_counts(self, statistics: Statistics) -> Array:
+        return statistics["effective_counts"]
+
+    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        df = previous[DF]
+        if DF not in self.fixed:
+            shapes = special.best_shape(statistics["dispersions"] / statistics["sizes"], MAX_DF / 2)
+            df = np.maximum(2 * shapes, MIN_DF)
+        return {**super().m_step(statistics, previous), DF: df}
+
+    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
+        a = parameters[DF] / 2
+        of_scales = statistics["sizes"] * special.log_constant(a) - a * statistics["dispersions"]
+        return super().expected_log_density(statistics, parameters) + (
+            of_scales + statistics["constants"]
+        ).sum(axis=1)
+
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        notices = super().diagnose(statistics, parameters)
+        if DF not in self.fixed:
+            notices += [
+                Notice(
+                    "heaviest_tails",
+                    f"Component {k} has the fewest degrees of freedom allowed, {MIN_DF:g}, and its rows ask for "
+                    "heavier tails still. Look for codes that mean missing, or use a transform or more components.",
+                )
+                for k in np.flatnonzero(parameters[DF][0] <= MIN_DF)
+            ]
+        return notices
+
+    @property
+    def public_names(self) -> list[str]:
+        return ["means", "scales", DF]
+
+    def export(self, parameters: Parameters) -> dict[str, Any]:
+        return {
+            "means": (parameters["means"][0] + self.specs["means"].offset).tolist(),
+            "scales": self.covariances(parameters)[0].tolist(),
+            DF: parameters[DF][0].tolist(),
+        }
+
+    def parse(self, given: dict[str, Any]) -> Parameters:
+        parameters = parse_parameters({name: self.specs[name] for name in ("means", DF)}, given)
+        if given.get("scales") is not None:
+            scales = parse_parameter("scales", self._covariance_specs["covariances"], given["scales"])
+            parameters[self.covariance_name] = linalg.diagonal(scales) if self.structure.diagonal else scales
+            if self.covariance_name in self.fixed and (self.covariances(parameters) != scales).any():
+                raise bad_init("scales", "is fixed with correlations, which a diagonal structure cannot have")
+        return parameters
+
+    def resolve_fixed(self, name: str) -> list[str]:
+        return [self.covariance_name if name == "scales" else name] if name in self.public_names else []
+
+    def impute(self, parameters: Parameters, block: Any, probabilities: Array) -> Array:
+        return super().impute(parameters, block.normal, probabilities)
+
+    def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
+        means, a = parameters["means"], parameters[DF][0, components] / 2
+        noise = super().sample({**parameters, "means": np.zeros(means.shape)}, components, rng)
+        return means[0, components].T + noise / np.sqrt(rng.gamma(a, 1 / a))

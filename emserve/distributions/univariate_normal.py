@@ -1,0 +1,83 @@
+"""Gaussian columns, x | k ~ N(μ_k, σ²_k), and lognormal ones, whose cells arrive as logarithms."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import ndtr
+
+from emserve.distributions.column import Part, standardized
+from emserve.distributions.gaussian import e_step
+from emserve.distributions.gaussian.covariance_structures import expected_log_density
+from emserve.em.data import Variable
+from emserve.em.emission import Accumulate
+from emserve.em.parameters import ParameterSpec
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+
+
+class Gaussian(Part):
+    fields = ("mean", "variance")
+
+    def __init__(self, variables: Sequence[Variable], k: int) -> None:
+        super().__init__(variables, k)
+        m, centres = len(variables), np.array([variable.centre for variable in variables])
+        self._mean, self._variance = self.fields
+        self.specs = {
+            self._mean: ParameterSpec(self.shape, "real", k * m, self.scales, centres),
+            self._variance: ParameterSpec(self.shape, "positive", k * m, self.scales**2),
+        }
+        self.row_width, self.row_cost = 3 * m, 2 * m * (0.7 + k / 8)
+
+    def pack(self, values: Array) -> e_step.NormalBlock:
+        return e_step.pack(values, diagonal=True)
+
+    def embed(self, values: Array) -> Array:
+        return standardized(values)
+
+    def pooled_estimate(self) -> Parameters:
+        variances = np.maximum(self.scales**2, 2 * self.floors)
+        return {self._mean: self.for_all(self.means), self._variance: self.for_all(variances)}
+
+    def project(self, parameters: Parameters) -> Parameters:
+        return {**parameters, self._variance: np.maximum(parameters[self._variance], self.floors)}
+
+    def prepare(self, parameters: Parameters, log_weights: Array) -> e_step.Prepared:
+        return e_step.prepare(parameters[self._mean], parameters[self._variance], log_weights)
+
+    def evaluate(self, prepared: e_step.Prepared, block: e_step.NormalBlock) -> tuple[Array, Accumulate]:
+        evaluation = e_step.Evaluation(prepared, block)
+        return evaluation.log_densities(), evaluation.moments
+
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        return e_step.finalize_statistics(parameters[self._mean], sums)
+
+    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        counts = statistics["counts"]
+        variances = np.where(counts > 0, statistics["scatters"] / counts, previous[self._variance])
+        return self.project({self._mean: statistics["centres"], self._variance: variances})
+
+    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
+        scatters = e_step.scatters_about(statistics, parameters[self._mean])
+        return expected_log_density(statistics["counts"], scatters, parameters[self._variance])
+
+    def collapsed(self, parameters: Parameters) -> Array:
+        return parameters[self._variance] <= self.floors
+
+    def component_means(self, parameters: Parameters) -> Array:
+        return parameters[self._mean][0]
+
+    def cdf(self, values: Array, *fields: Array) -> Array:
+        means, variances = fields
+        return ndtr((values - means) / np.sqrt(variances))
+
+    def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
+        means, variances = (parameters[field][0, components].T for field in self.fields)
+        return rng.normal(means, np.sqrt(variances))
+
+
+class Lognormal(Gaussian):
+    fields = ("log_mean", "log_variance")
+
+    def impute(self, parameters: Parameters, probabilities: Array) -> Array:
+        """The logarithm of the cell's mean, which exceeds the mean of its logarithm."""
+        means = np.exp(parameters["log_mean"][0] + parameters["log_variance"][0] / 2)
+        return np.log(means.T @ probabilities)

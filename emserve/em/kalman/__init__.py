@@ -1,1 +1,0 @@
-"""The linear Gaussian state-space model."""

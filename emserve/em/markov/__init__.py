@@ -1,1 +1,0 @@
-"""Hidden Markov models: the family, and the recursions along a chain that it stands on."""

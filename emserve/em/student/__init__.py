@@ -1,1 +1,0 @@
-"""Mixtures of Student-t distributions."""

@@ -1,0 +1,265 @@
+"""Dawid and Skene's model of votes:  p(an item's votes) = Σ_k π_k Π_votes θ[rater, k, vote].
+
+A block is a sparse table of counts, items × (rater, vote). One product with it gives every item's scores, and
+one with its transpose every rater's statistics.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from scipy.sparse import csr_array
+
+from emserve.em.data import Rows, Variable
+from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, refuse_unknown
+from emserve.errors import Notice
+from emserve.families.mixture import normalize
+from emserve.numerics import arrays, simplex
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, weighted_log
+from emserve.search.family import Family, Start
+
+FEWEST_VOTES = 3  # on some item, or the classes' shares and the raters' errors trade off freely
+SAMPLED_VOTES = 10  # on an item, at most
+LISTED = 5
+
+
+@dataclass(frozen=True)
+class VoteCounts:
+    counts: csr_array  # [items, R K]
+    weights: Array  # [items]
+    well_covered: float  # the weight of the items that have enough votes
+
+
+class RaterModel(Family):
+    unit = "item"
+    unimodal = True  # other optima exist, but only the one above the majority vote keeps the classes' meaning
+    sample_windows = 1
+    block_rows = 2**16
+
+    def __init__(self, rater: Variable, vote: Variable, fixed: frozenset[str] = frozenset()) -> None:
+        assert rater.levels and vote.levels
+        self.variables, self.fixed = (rater, vote), fixed
+        self.raters, self.classes = rater.levels, vote.levels
+        self.n_components = k = len(vote.levels)
+        n_raters = len(self.raters)
+        self.specs = {
+            "weights": ParameterSpec((k,), "simplex", k - 1),
+            "confusions": ParameterSpec(
+                (n_raters, k, k), "simplex", n_raters * k * (k - 1), component_axes=(1,)
+            ),
+        }
+        self.row_cost = 10 + 5 * k
+        self.step_cost = 5_000 + 100 * n_raters * k * k
+
+    def has_observations(self, rows: Rows) -> Array:
+        return np.logical_or.reduceat(~np.isnan(rows.values).any(axis=0), rows.first_rows)
+
+    def n_values(self, n_cells: Array) -> float:
+        return float(n_cells.min())  # a vote takes a cell of each column
+
+    def pack(self, rows: Rows) -> VoteCounts:
+        k, codes = self.n_components, rows.values[0] * self.n_components + rows.values[1]
+        cast = ~np.isnan(codes)
+        n_votes = np.add.reduceat(cast, rows.first_rows, dtype=int)
+        counts = csr_array(
+            (np.ones(cast.sum()), codes[cast].astype(int), np.append(0, np.cumsum(n_votes))),
+            shape=(len(n_votes), len(self.raters) * k),
+        )
+        weights = rows.weights[rows.first_rows] * (n_votes > 0)
+        return VoteCounts(counts, weights, float(weights[n_votes >= FEWEST_VOTES].sum()))
+
+    def initialize(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
+        """The first is the majority vote. The others trust each rater to a random degree."""
+        k, votes, started = self.n_components, self.pack(rows), []
+        for start in starts:
+            trust = (
+                start.rng.exponential(size=len(self.raters)) if start.number else np.ones(len(self.raters))
+            )
+            tallies = (votes.counts @ np.kron(trust[:, None], np.eye(k))).T[None]
+            shares = tallies / np.maximum(tallies.sum(axis=1, keepdims=True), 1e-300)
+            sums = self._tally(shares * votes.weights, votes)
+            # A rater of few votes, or none among these rows, begins like the crowd.
+            crowd = sums["counts"].sum(axis=1, keepdims=True) + np.eye(k)
+            counts = sums["counts"] + crowd / crowd.sum(axis=-1, keepdims=True)
+            sizes = sums["sizes"] + 1 / k
+            started.append(
+                {"weights": sizes / sizes.sum(), "confusions": counts / counts.sum(axis=-1, keepdims=True)}
+            )
+        return self.project(arrays.join(started))
+
+    def project(self, parameters: Parameters) -> Parameters:
+        if "confusions" in self.fixed:
+            return parameters
+        return {**parameters, "confusions": simplex.raise_to_floor(parameters["confusions"])}
+
+    def prepare(self, parameters: Parameters, source: Parameters | None = None) -> tuple[Array, Array]:
+        """Log-weights [S, K, 1], and log-confusions [R K, S K] by rater and vote."""
+        logs = simplex.finite_log(parameters["confusions"]).transpose(1, 3, 0, 2)
+        return simplex.finite_log(parameters["weights"])[..., None], logs.reshape(
+            -1, parameters["weights"].size
+        )
+
+    def _posterior(self, prepared: tuple[Array, Array], votes: VoteCounts) -> tuple[Array, Array]:
+        """[S, K, items], and the log-densities [S, items]."""
+        log_weights, logs = prepared
+        scores = np.add((votes.counts @ logs).T.reshape(*log_weights.shape[:2], -1), log_weights, order="C")
+        totals, log_density = normalize(scores)
+        scores /= totals[:, None]
+        return scores, log_density
+
+    def _tally(self, posterior: Array, votes: VoteCounts) -> Sums:
+        size, k, n_items = posterior.shape
+        counts = (votes.counts.T @ posterior.reshape(-1, n_items).T).reshape(-1, k, size, k)
+        return {"sizes": posterior.sum(axis=-1), "counts": np.ascontiguousarray(counts.transpose(2, 0, 3, 1))}
+
+    def e_step(self, prepared: tuple[Array, Array], block: VoteCounts) -> Sums:
+        posterior, log_density = self._posterior(prepared, block)
+        posterior *= block.weights
+        return {
+            "log_likelihood": (log_density * block.weights).sum(axis=-1),
+            "well_covered": np.full(len(posterior), block.well_covered),
+            **self._tally(posterior, block),
+        }
+
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        return {name: sums[name] for name in ("log_likelihood", "well_covered", "sizes", "counts")}
+
+    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        return {
+            name: previous[name]
+            if name in self.fixed
+            else simplex.floored_shares(statistics[counts], previous[name])
+            for name, counts in (("weights", "sizes"), ("confusions", "counts"))
+        }
+
+    def expected_log_joint(self, statistics: Statistics, parameters: Parameters) -> Array:
+        mixing = weighted_log(statistics["sizes"], parameters["weights"]).sum(axis=1)
+        return mixing + (statistics["counts"] * simplex.finite_log(parameters["confusions"])).sum(
+            axis=(1, 2, 3)
+        )
+
+    def _switched(self, counts: Array) -> Array:
+        """[K] the classes that would agree with more of their items' votes under each other's names."""
+        pooled = np.nan_to_num(counts.sum(axis=0))
+        classes, names = linear_sum_assignment(pooled + np.eye(len(pooled)), maximize=True)
+        return (names != classes) & ("confusions" not in self.fixed)
+
+    def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
+        """A run whose classes have changed names never beats one whose classes have not."""
+        return np.array([self._switched(counts).any() for counts in statistics["counts"]])
+
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        notices, counts = [], statistics["counts"][0]
+        if (switched := self._switched(counts)).any():
+            detail = (
+                f"Items of the classes {_listed(self.variables[1], switched)} get more votes for each other's class "
+                "than for their own, so these names may be swapped. Check the confusions before using the labels."
+            )
+            notices.append(Notice("classes_switched", detail))
+        if "confusions" in self.fixed:
+            return notices
+        if not statistics["well_covered"][0]:
+            detail = (
+                f"No item has {FEWEST_VOTES} votes, so the data cannot tell raters' errors from the classes' shares. "
+                "Collect more votes on some items."
+            )
+            notices.append(Notice("not_identified", detail))
+        if (few := counts.sum(axis=(1, 2)).round() < self.n_components * (self.n_components - 1)).any():
+            detail = (
+                f"{few.sum():,} of the raters ({_listed(self.variables[0], few)}) have fewer votes than parameters, "
+                "so their confusions and accuracy are mostly chance. Collect more of their votes, or give them "
+                "one shared name."
+            )
+            notices.append(Notice("few_votes", detail))
+        return notices
+
+    def export(self, parameters: Parameters) -> dict[str, Any]:
+        return {
+            "classes": list(self.classes or ()),
+            "weights": parameters["weights"][0].tolist(),
+            "confusions": dict(zip(self.raters, parameters["confusions"][0].tolist(), strict=True)),
+        }
+
+    def parse(self, given: dict[str, Any]) -> Parameters:
+        """Raters and classes that are not given begin like the others. Raters that the model lacks are ignored."""
+        refuse_unknown(given, ["classes", *self.specs])
+        k, known = self.n_components, len(given.get("classes") or self.classes or ())
+        parameters = {}
+        if given.get("weights") is not None:
+            weights = parse_parameter("weights", ParameterSpec((known,), "simplex", 0), given["weights"])
+            if (weights <= 0).any():
+                raise bad_init("weights", "must be positive: a class of weight 0 could never gain an item")
+            parameters["weights"] = simplex.with_new_levels(weights, k)
+        by_rater = given.get("confusions") or {}
+        present = np.array([rater in by_rater for rater in self.raters])
+        if known < k and self.fixed:
+            new = _listed(self.variables[1], np.arange(k) >= known)
+            raise bad_init("classes", f"lacks the data's votes {new}, so nothing can be fixed")
+        if by_rater and not present.all() and "confusions" in self.fixed:
+            raise bad_init(
+                "confusions", f"is fixed, but lacks the raters {_listed(self.variables[0], ~present)}"
+            )
+        if present.any():
+            tables = _parse_tables(
+                {rater: by_rater[rater] for rater in self.raters if rater in by_rater}, known
+            )
+            confusions = np.tile(0.9 * np.eye(k) + 0.1 / k, (len(self.raters), 1, 1))
+            confusions[:, :known] = simplex.with_new_levels(tables.mean(axis=0), k)
+            confusions[present, :known] = simplex.with_new_levels(tables, k)
+            parameters["confusions"] = confusions[None]
+        return parameters
+
+    def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
+        posterior, log_density = self._posterior(self.prepare(parameters), self.pack(rows))
+        return {
+            "label": posterior[0].argmax(axis=0),
+            "probabilities": posterior[0].T,
+            "log_density": log_density[0],
+        }
+
+    def impute(self, parameters: Parameters, rows: Rows) -> Array:
+        """The vote that the row's rater, or if unknown the average rater, would most likely have cast."""
+        assert rows.lengths is not None
+        confusions, (raters, votes) = parameters["confusions"][0], rows.values
+        confusions = np.concatenate([confusions, confusions.mean(axis=0, keepdims=True)])
+        blank, filled = np.isnan(votes), rows.values.copy()
+        posterior = self.infer(parameters, rows)["probabilities"].repeat(rows.lengths, axis=0)[blank]
+        tables = confusions[np.nan_to_num(raters[blank], nan=-1).astype(int)]
+        filled[1, blank] = np.vecmat(posterior, tables).argmax(axis=1)
+        return filled
+
+    def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
+        """Each item is seen by a panel of distinct raters: all of them, if they are few."""
+        n_raters = len(self.raters)
+        panel = min(n_raters, SAMPLED_VOTES)
+        items, seats = np.divmod(np.arange(n), panel)
+        n_items = items[-1] + 1
+        raters = rng.permutation(n_raters)[(rng.integers(n_raters, size=n_items)[items] + seats) % n_raters]
+        classes = rng.choice(self.n_components, size=n_items, p=parameters["weights"][0])
+        votes = arrays.draw(parameters["confusions"][0, raters, classes[items]], rng)
+        return Rows(np.array([raters, votes], dtype=float), np.ones(n), lengths=np.bincount(items))
+
+    def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
+        recalls = np.diagonal(parameters["confusions"][0], axis1=1, axis2=2)
+        figures = np.column_stack([recalls @ parameters["weights"][0], recalls]).tolist()
+        return [
+            {
+                "title": "Accuracy of each rater",
+                "columns": ["rater", "accuracy", *(f"on class {name}" for name in self.classes or ())],
+                "rows": [[rater, *row] for rater, row in zip(self.raters, figures, strict=True)],
+            }
+        ]
+
+
+def _parse_tables(by_rater: dict[str, Any], k: int) -> Array:
+    spec = ParameterSpec((k, k), "simplex", 0)
+    return np.concatenate(
+        [parse_parameter(f"confusions.{rater}", spec, table) for rater, table in by_rater.items()]
+    )
+
+
+def _listed(variable: Variable, chosen: Array) -> str:
+    names = [repr((variable.levels or ())[index]) for index in np.flatnonzero(chosen)[:LISTED]]
+    return ", ".join(names) + ", …" * int(chosen.sum() > LISTED)

@@ -1,0 +1,80 @@
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, Self
+
+from emserve.em.parameters import bad_init
+from emserve.families.dawid_skene.model import RaterModel
+from emserve.search.family import Family
+from emserve.specs.base import ModelSpec
+from emserve.specs.column_selection import ColumnSelector, bad_column
+from emserve.specs.layout import Layout
+from emserve.tables.columns import quoted
+
+
+class DawidSkene(ModelSpec):
+    """True labels from the votes of noisy raters, each with a confusion matrix of their own. A row is one vote."""
+
+    family: Literal["dawid_skene"]
+    item_column: str
+    """What was voted on."""
+    rater_column: str
+    """Who voted. A rater may vote on an item several times, or never."""
+    vote_column: str
+    """The vote. Its levels, sorted, are the classes."""
+
+    unit: ClassVar[Literal["row", "sequence", "item"]] = "item"
+
+    @classmethod
+    def example_request(cls) -> dict[str, Any]:
+        votes = {"ann": "ccccccdddddc", "bob": "cccccddddddd", "eve": "cdcccccdddcd", "joe": "ccdcccddcddd"}
+        rows = [
+            [f"photo {number}", rater, "cat" if vote == "c" else "dog"]
+            for rater, cast in votes.items()
+            for number, vote in enumerate(cast, 1)
+        ]
+        roles = {"item_column": "photo", "rater_column": "rater", "vote_column": "animal"}
+        return {
+            "data": {"columns": list(roles.values()), "rows": rows},
+            "model": {"family": "dawid_skene", **roles},
+        }
+
+    def resolve(self, selector: ColumnSelector) -> tuple[Self, Layout]:
+        layout = self.claim_roles(selector)
+        selector.role(self.item_column, "item_column")
+        rater, vote = (
+            selector.role(self.rater_column, "rater_column"),
+            selector.role(self.vote_column, "vote_column"),
+        )
+        classes, confusions = selector.init.get("classes") or [], selector.init.get("confusions") or {}
+        names = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
+        if not names or len(set(classes)) < len(classes):
+            raise bad_init("classes", "must be a list of distinct strings")
+        if not isinstance(confusions, dict):
+            raise bad_init("confusions", "must map each rater to a matrix [true class][vote]")
+
+        variables = selector.categorical(rater), selector.categorical(vote, classes)
+        n_classes = len(variables[1].levels or ())
+        if n_classes < 2:
+            raise bad_column(
+                vote.name, "has the same vote throughout, so there is nothing to decide", "model.vote_column"
+            )
+        subject = f"The number of different votes in {quoted(vote.name)}"
+        selector.limits.enforce("max_components", n_classes, subject, "Group them into classes")
+        if rater.n_missing:
+            detail = (
+                f"{rater.n_missing:,} rows name no rater, so their votes count as missing. Give them a name."
+            )
+            selector.warn("rows_left_out", detail)
+        if absent := sorted(confusions.keys() - set(variables[0].levels or ())):
+            detail = (
+                f"{len(absent):,} of the raters in options.init, such as {quoted(absent[0])}, are not in this data, "
+                "so the fit leaves them out."
+            )
+            selector.warn("raters_left_out", detail)
+        return self, replace(layout, variables=variables, group_column=self.item_column)
+
+    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+        rater, vote = layout.variables
+        return RaterModel(rater, vote, fixed)
+
+    def shown_columns(self, layout: Layout) -> list[str]:
+        return [self.item_column, *layout.names]

@@ -1,0 +1,233 @@
+"""Factor analysis:  x = μ + Λ z + ε,  z ~ N(0, I),  ε ~ N(0, Ψ),  with Ψ diagonal, or σ² I.
+
+Given z the columns are independent, so missing cells are summed out, and the M-step is one regression on (1, z)
+for each column, over the rows that have it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from emserve.em.data import Rows, Variable
+from emserve.em.parameters import ParameterSpec, bad_init
+from emserve.errors import Notice
+from emserve.families.factor_analysis.e_step import (
+    Posterior,
+    WeightedBlock,
+    Whitened,
+    compressed_blocks,
+    principal_axes,
+    weighted_block,
+)
+from emserve.families.factor_analysis.gradient import FactorGradient
+from emserve.families.factor_analysis.initialization import principal_starts
+from emserve.numerics import linalg
+from emserve.numerics.arrays import LOG_2PI, Array, Parameters, Statistics, Sums
+from emserve.search.family import Family, Start, block_rows_for
+
+# Shares of a column's variance. Below the first, float64 cannot keep the bound. Without the second, the rounding
+# of a column that is mostly one value, such as a rare 0/1 answer, would exceed all its variance.
+FLOOR_SHARES = (1e-6, 0.005)
+AT_FLOOR = 2.0  # times the floor: a converged run ends near it, not always on it
+COLLAPSED = 0.25  # of one dimension of noise, which the data lacks and only the floor supplies
+NAMED_COLUMNS = 10
+
+
+def ledermann_bound(d: int, isotropic: bool) -> int:
+    """The most factors that have no more parameters than the d (d + 1) / 2 entries of a covariance."""
+    return d - 1 if isotropic else int(d + 0.5 - np.sqrt(2 * d + 0.25))
+
+
+class FactorModel(Family):
+    def __init__(
+        self, variables: Sequence[Variable], k: int, isotropic: bool, fixed: frozenset[str] = frozenset()
+    ) -> None:
+        d = len(variables)
+        self.variables, self.n_components, self.isotropic, self.fixed = variables, k, isotropic, fixed
+        self.scales = np.array([variable.scale for variable in variables])
+        self.floor = np.clip([v.floor for v in variables], *np.outer(FLOOR_SHARES, self.scales**2))
+        if isotropic:
+            self.floor[:] = max(self.floor.min(), 1e-20 * self.scales.max() ** 2)
+        centres = np.array([variable.centre for variable in variables])
+        self.specs = {
+            "mean": ParameterSpec((d,), "real", d, self.scales, centres, component_axes=()),
+            "loadings": ParameterSpec(
+                (d, k), "real", d * k - k * (k - 1) // 2, self.scales[:, None], component_axes=()
+            ),
+            "noise_variances": ParameterSpec((d,), "positive", 1 if isotropic else d, component_axes=()),
+        }
+        self.gradient_model = FactorGradient(self.floor, isotropic)
+        self.block_rows = block_rows_for(2 * d + (k + 1) ** 2)
+        self.row_cost = d * (5 + k / 2) + 30 * k
+        self.step_cost = 50_000 + d * (1_000 + 100 * k**2)
+
+    def pack(self, rows: Rows) -> list[WeightedBlock]:
+        return compressed_blocks(rows.values.T, rows.weights)
+
+    def initialize(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
+        return principal_starts(rows, starts, self.n_components, self.floor, self.isotropic)
+
+    def project(self, parameters: Parameters) -> Parameters:
+        noise = parameters["noise_variances"]
+        if self.isotropic and (noise != noise[:, :1]).any():
+            noise = noise.mean(axis=1, keepdims=True)
+        return {**parameters, "noise_variances": np.maximum(noise, self.floor)}
+
+    def prepare(self, parameters: Parameters, source: Parameters | None = None) -> Whitened:
+        return Whitened(parameters)
+
+    def e_step(self, prepared: Whitened, blocks: list[WeightedBlock]) -> Sums:
+        parts = [Posterior(prepared, block).sums() for block in blocks]
+        return {name: sum(part[name] for part in parts) for name in parts[0]}
+
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        """Back on the parameters' own axes, and with those parameters, from which the noise is measured."""
+        size = self.n_components + 1
+        axes = np.tile(np.eye(size), (len(sums["cross"]), 1, 1))
+        axes[:, 1:, 1:] = principal_axes(parameters)
+        moments = axes[:, None] @ sums["moments"] @ axes.mT[:, None]
+        free = np.array(["mean" not in self.fixed, *["loadings" not in self.fixed] * self.n_components])
+        used = linalg.outer(free, free) & (moments[..., :1, :1] > 0)
+        return {
+            **{
+                name: sums[name]
+                for name in ("log_likelihood", "log_factor_density", "squares", "posterior_variance")
+            },
+            "moments": moments,
+            "solvers": linalg.inverse(np.where(used, moments, np.eye(size))) * used,
+            "cross": sums["cross"] @ axes.mT,
+            "coefficients": _coefficients(parameters),
+            "noise": parameters["noise_variances"],
+        }
+
+    def _scatters(self, statistics: Statistics, coefficients: Array) -> Array:
+        """[S, d] Σ E[(x − μ − Λz)²]."""
+        noise = statistics["noise"]
+        shift = (coefficients - statistics["coefficients"]) / np.sqrt(noise)[..., None]
+        change = np.vecdot(shift, np.matvec(statistics["moments"], shift) - 2 * statistics["cross"])
+        return noise * (statistics["squares"] + statistics["posterior_variance"] + change)
+
+    def _likeliest_noise(self, statistics: Statistics, coefficients: Array) -> Array:
+        """Without regard to the floor. A column that no row has keeps its value."""
+        scatters, counts = self._scatters(statistics, coefficients), statistics["moments"][..., 0, 0]
+        if self.isotropic:
+            scatters, counts = scatters.sum(axis=1, keepdims=True), counts.sum(axis=1, keepdims=True)
+        return np.where(counts > 0, scatters / counts, statistics["noise"])
+
+    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        shift = (
+            np.matvec(statistics["solvers"], statistics["cross"]) * np.sqrt(statistics["noise"])[..., None]
+        )
+        coefficients = statistics["coefficients"] + shift
+        return {
+            "mean": coefficients[..., 0],
+            "loadings": coefficients[..., 1:],
+            "noise_variances": np.maximum(self._likeliest_noise(statistics, coefficients), self.floor),
+            **{name: previous[name] for name in self.fixed},
+        }
+
+    def expected_log_joint(self, statistics: Statistics, parameters: Parameters) -> Array:
+        noise, counts = parameters["noise_variances"], statistics["moments"][..., 0, 0]
+        misfit = (
+            counts * (LOG_2PI + np.log(noise)) + self._scatters(statistics, _coefficients(parameters)) / noise
+        )
+        return statistics["log_factor_density"] - misfit.sum(axis=1) / 2
+
+    def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
+        """A Heywood case keeps ℓ bounded, so it is sound. Columns that determine each other do not."""
+        lacking = np.maximum(1 - self._likeliest_noise(statistics, _coefficients(parameters)) / self.floor, 0)
+        return (lacking.sum(axis=1) > COLLAPSED) & ("noise_variances" not in self.fixed)
+
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        d, k, notices = len(self.variables), self.n_components, []
+        flat = np.flatnonzero(parameters["noise_variances"][0] < AT_FLOOR * self.floor)
+        names = ", ".join(repr(self.variables[j].name) for j in flat[:NAMED_COLUMNS])
+        if len(flat) > NAMED_COLUMNS:
+            names += f" and {len(flat) - NAMED_COLUMNS} more"
+        if len(flat) and "noise_variances" not in self.fixed:
+            advice = "Use fewer factors, or leave out a column that is nearly a copy of another."
+            if self.degenerate(statistics, parameters)[0]:
+                advice = (
+                    "The data has no noise there at all, so the likelihood flatters the model. Leave out "
+                    "columns that are functions of each other, or use fewer factors."
+                )
+            detail = (
+                f"The noise variance of {names} rests on its floor: the factors leave nothing unexplained."
+            )
+            notices.append(Notice("heywood_case", f"{detail} {advice}"))
+        if self.n_parameters - d * ("mean" not in self.fixed) > d * (d + 1) // 2:
+            most = ledermann_bound(d, self.isotropic)
+            notices.append(
+                Notice(
+                    "not_identified",
+                    f"With n_components {k}, the model has more parameters than the covariance of {d} columns has "
+                    "entries, so other loadings fit equally well. "
+                    + (f"Use at most {most} factors." if most else "Use more columns."),
+                )
+            )
+        return notices
+
+    def canonical_rotation(self, parameters: Parameters, given: Parameters) -> Parameters:
+        """The principal axes, with each factor's largest standardised loading positive, unless `init` set the axes."""
+        if "loadings" in given:
+            return parameters
+        loadings = parameters["loadings"] @ principal_axes(parameters)
+        largest = abs(loadings / self.scales[:, None]).argmax(axis=1, keepdims=True)
+        return {**parameters, "loadings": loadings * np.copysign(1, np.take_along_axis(loadings, largest, 1))}
+
+    def align(self, parameters: Parameters, reference: Parameters) -> Parameters:
+        """The rotation that brings the standardised loadings nearest to the reference's (Procrustes)."""
+        if "loadings" in self.fixed:
+            return parameters
+        ours, theirs = (each["loadings"] / self.scales[:, None] for each in (parameters, reference))
+        left, _, right = np.linalg.svd(ours.mT @ theirs)
+        return {**parameters, "loadings": parameters["loadings"] @ left @ right}
+
+    def parse(self, given: dict[str, Any]) -> Parameters:
+        parameters = super().parse(given)
+        if "loadings" in parameters and not parameters["loadings"].any():
+            raise bad_init("loadings", "are all 0, from where EM cannot move. Give others, or leave them out")
+        return parameters
+
+    def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
+        model = Whitened(parameters)
+        posterior = Posterior(model, weighted_block(rows.values.T, np.ones(len(rows))))
+        return {"scores": posterior.means[0] @ model.axes[0].T, "log_density": posterior.log_densities()[0]}
+
+    def impute(self, parameters: Parameters, rows: Rows) -> Array:
+        return parameters["mean"].T + parameters["loadings"][0] @ self.infer(parameters, rows)["scores"].T
+
+    def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
+        common = parameters["loadings"][0] @ rng.standard_normal((self.n_components, n))
+        noise = np.sqrt(parameters["noise_variances"]).T * rng.standard_normal(common.shape)
+        return Rows(parameters["mean"].T + common + noise, np.ones(n))
+
+    def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
+        loadings, noise = parameters["loadings"][0], parameters["noise_variances"][0]
+        variances = np.vecdot(loadings, loadings) + noise
+        correlations = loadings / np.sqrt(variances)[:, None]
+        factors = [f"factor {number}" for number in range(self.n_components)]
+        by_column = np.column_stack([correlations, 1 - noise / variances, noise / variances]).tolist()
+        # One noise variance ties the model to the data's units, so its shares are of the total in those units.
+        shares = (
+            (loadings**2).sum(axis=0) / variances.sum() if self.isotropic else (correlations**2).mean(axis=0)
+        )
+        by_factor = np.column_stack([shares, shares.cumsum()]).tolist()
+        return [
+            {
+                "title": "Standardised loadings",
+                "columns": ["column", *factors, "communality", "uniqueness"],
+                "rows": [[v.name, *row] for v, row in zip(self.variables, by_column, strict=True)],
+            },
+            {
+                "title": "Variance explained",
+                "columns": ["factor", "share", "cumulative share"],
+                "rows": [[name, *row] for name, row in zip(factors, by_factor, strict=True)],
+            },
+        ]
+
+
+def _coefficients(parameters: Parameters) -> Array:
+    """[S, d, K + 1] of each column's regression on (1, z)."""
+    return np.concatenate([parameters["mean"][..., None], parameters["loadings"]], axis=-1)

@@ -1,0 +1,39 @@
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from emserve.distributions.gaussian.distribution import GaussianEmission
+from emserve.families.mixture import Mixture
+from emserve.search.family import Family
+from emserve.specs.base import Labelled
+from emserve.specs.column_selection import MAX_CODED_VALUES, ColumnSelector, require_numeric
+from emserve.specs.covariance import Covariances
+from emserve.specs.examples import example_data
+from emserve.specs.layout import Layout
+
+
+class GaussianMixture(Covariances, Labelled):
+    """Clusters and densities of measurements: each component is a multivariate normal distribution."""
+
+    family: Literal["gaussian_mixture"]
+
+    @classmethod
+    def example_request(cls) -> dict[str, Any]:
+        return {
+            "data": example_data("faithful.csv", ["eruptions", "waiting"], every=8),
+            "model": {"family": "gaussian_mixture", "n_components": 2},
+        }
+
+    def resolve(self, selector: ColumnSelector) -> tuple[Self, Layout]:
+        layout = self.claim_roles(selector)
+        columns = selector.choose(self.columns, require_numeric)
+        layout = replace(layout, variables=selector.gaussian(columns, self.transforms))
+        if all(c.type != "number" and 0 < (c.n_distinct or 0) <= MAX_CODED_VALUES for c in columns):
+            selector.warn(
+                "discrete_columns",
+                "Every column holds a few whole numbers, on which Gaussian components tend to collapse. "
+                "If they are categories or ratings, use the family 'latent_class'.",
+            )
+        return self.resolved(selector, layout, covariance=self.chosen_covariance(selector))
+
+    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+        return Mixture(GaussianEmission(layout.variables, self.k, self.structure, fixed), layout.classes)

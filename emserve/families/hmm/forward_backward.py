@@ -1,0 +1,151 @@
+"""The posterior of the states, in plain numbers wherever those are provably exact, and else in logarithms.
+
+With α_t the forward message and v_t = b_t β_t the backward one, on any scales:
+    γ_t(i) ∝ α_t(i) (A v_(t+1))_i        ξ_t(i, j) ∝ α_t(i) A_ij v_(t+1)(j)
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from emserve.distributions.gaussian.kernels import weigh_rows
+from emserve.families.hmm.packed_sequences import PackedSequences
+from emserve.families.hmm.recursions import Messages, pass_messages
+from emserve.families.hmm.semirings import LogSumProduct, ScaledSumProduct, Semiring
+from emserve.families.mixture import LOG_TINY
+from emserve.numerics.arrays import Array, Sums
+from emserve.numerics.reduction import add_sums, parallel_map
+
+# A sweep is thousands of short calls: two at once would spend their time handing the GIL back and forth.
+_SWEEPING = threading.Lock()
+NEGLIGIBLE = 1e-14  # a share of the posterior that paths through floored transitions may take
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The sequences of one block, by place."""
+
+    sequences: PackedSequences
+    weights: Array  # [n]
+    chunks: Sequence[slice]  # of places, each small enough for the processor's cache
+
+    def beginning_in(self, chunk: slice) -> Array:
+        """The sequences whose first rows are among these places."""
+        first_index = self.sequences.first_index[
+            : None if chunk.start < len(self.sequences.segment_ends) else 0
+        ]
+        return np.flatnonzero((first_index >= chunk.start) & (first_index < chunk.stop))
+
+
+def forward_backward(
+    semiring: Semiring,
+    chain: Chain,
+    densities: Array,
+    peaks: Array,
+    accumulate_chunk: Callable[[int, Array], Sums],
+) -> tuple[Sums, Array]:
+    """The E-step's sums, and [S] whether they are inexact. `accumulate_chunk` takes a chunk's number and γ."""
+    sequences, transitions, back = chain.sequences, semiring.transitions, semiring.reversed()
+    with _SWEEPING:
+        forward, backward = pass_messages(semiring, densities, sequences)
+    pairs_of = _scaled_pairs if isinstance(semiring, ScaledSumProduct) else _logarithmic_pairs
+
+    def chunk_sums(number: int) -> Sums:
+        chunk = chain.chunks[number]
+        following, weights = sequences.following[chunk], chain.weights[chunk]
+        before, after = forward.values[..., chunk], backward.values.take(following, axis=-1)
+        posterior, pairs = pairs_of(back, before, after, weights, following == len(chain.weights))
+        first_index = sequences.first_index[chain.beginning_in(chunk)] - chunk.start
+        return {
+            "log_likelihood": np.vecdot(peaks[:, chunk] + forward.log_scales[:, chunk], weights),
+            "initial_counts": posterior.take(first_index, axis=-1).sum(axis=-1),
+            "transition_counts": pairs,
+            **accumulate_chunk(number, posterior),
+        }
+
+    sums = reduce(add_sums, parallel_map(chunk_sums, list(range(len(chain.chunks)))))
+    left_over = semiring.log(
+        semiring.plus.reduce(forward.values.take(sequences.segment_ends, axis=-1), axis=1)
+    )
+    sums["log_likelihood"] += np.vecdot(left_over, chain.weights[sequences.segment_ends])
+    if not isinstance(semiring, ScaledSumProduct):
+        return sums, np.zeros(len(transitions), dtype=bool)
+    leaked = (
+        np.where(transitions < ScaledSumProduct.LEAST_TRANSITION, sums["transition_counts"], 0)
+        * ScaledSumProduct.LEAST_TRANSITION
+    )
+    sums["transition_counts"] *= transitions
+    return sums, leaked.sum(axis=(1, 2)) > NEGLIGIBLE * chain.weights[sequences.first_index].max()
+
+
+def _scaled_pairs(
+    back: Semiring, before: Array, after: Array, weights: Array, last: Array
+) -> tuple[Array, Array]:
+    """Weighted γ, and Σ ξ_ij / A_ij."""
+    posterior = back.propagate(after)
+    posterior *= before
+    scales = weights / posterior.sum(axis=1)
+    posterior *= scales[:, None]
+    scales[:, last] = 0
+    after *= scales[:, None]
+    # A lone start goes by the product that lets other threads run meanwhile.
+    return posterior, weigh_rows(before, after[0]) if len(after) == 1 else before @ after.mT
+
+
+def _logarithmic_pairs(
+    back: Semiring, before: Array, after: Array, weights: Array, last: Array
+) -> tuple[Array, Array]:
+    """Weighted γ, and Σ ξ_ij."""
+    posterior = back.propagate(after) + before
+    before = before - back.rescale(posterior)
+    logs, onward = np.log(back.transitions.mT), np.where(last, 0, weights)
+    pairs = [
+        (np.exp(before[:, [state]] + logs[:, state, :, None] + after) * onward).sum(axis=-1)
+        for state in range(before.shape[1])
+    ]
+    # A state that cannot be reached keeps a trace of every row, so that its estimates stay finite.
+    return np.exp(np.maximum(posterior, LOG_TINY)) * weights, np.stack(pairs, axis=1)
+
+
+@dataclass(frozen=True)
+class Inference:
+    """Of one start, by place."""
+
+    log_filtered: Array  # [K, n]
+    smoothed: Array  # [K, n]
+    log_density: Array  # [n] of a row given those before it, less its peak
+
+
+def infer_states(transitions: Array, log_densities: Array, sequences: PackedSequences) -> Inference:
+    """From one start's transitions [1, K, K] and relative log-densities [1, K, n]."""
+    densities = np.maximum(log_densities, ScaledSumProduct.LEAST_LOG_DENSITY)
+    semiring: Semiring = ScaledSumProduct(transitions)
+    forward, backward = pass_messages(semiring, np.exp(densities, out=densities), sequences)
+    del densities
+    log_density = _conditional_densities(semiring, forward, sequences)
+    # The filter, unlike the smoother, is exact only if no state ever depends on the floors to be possible.
+    least = ScaledSumProduct.LEAST_TRANSITION / NEGLIGIBLE
+    if transitions.min() < least and semiring.propagate(forward.values[..., :-1]).min() < least:
+        semiring = LogSumProduct(transitions)
+        del forward, backward
+        forward, backward = pass_messages(semiring, log_densities, sequences)
+        log_density = _conditional_densities(semiring, forward, sequences)
+
+    filtered = forward.values[..., :-1]
+    smoothed = semiring.reversed().propagate(backward.values).take(sequences.following, axis=-1)
+    semiring.rescale(semiring.times(smoothed, filtered, out=smoothed))
+    if isinstance(semiring, ScaledSumProduct):
+        return Inference(np.log(filtered, out=filtered)[0], smoothed[0], log_density)
+    return Inference(filtered[0], np.exp(smoothed, out=smoothed)[0], log_density)
+
+
+def _conditional_densities(semiring: Semiring, forward: Messages, sequences: PackedSequences) -> Array:
+    """By how much the forward message grows at each row. It is left adding up to one."""
+    totals = semiring.log(semiring.rescale(forward.values[..., :-1]))[0, 0]
+    inherited = np.zeros(len(totals) + 1)
+    inherited[sequences.following] = totals
+    inherited[: len(sequences.segment_ends)] = 0  # a segment is entered by a message that adds up to one
+    return forward.log_scales[0] + totals - inherited[:-1]

@@ -1,0 +1,101 @@
+"""Sequences laid side by side, so that one array operation advances them all by a step.
+
+A segment is a short sequence, or a piece of a long one. Segments are sorted from the longest, and rows are
+stored time-major: step t holds row t of every segment that is long enough, and those are the first segments.
+A row's place in that order is its index.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from emserve.numerics.arrays import Array
+
+Steps = list[tuple[int, int]]  # where each step's rows start and stop
+
+FEWEST_CUT = 24  # steps
+ENOUGH_SEQUENCES = 40  # with this many sequences abreast, cutting them saves nothing
+SHORTEST_SEGMENT = 192  # in which a chain can be expected to forget where it began
+# A transfer matrix costs K times as much as a message. Up to these sizes the interpreter costs more still.
+DIRECT_STATES, DIRECT_NUMBERS = 12, 300_000
+MOST_CUT_STATES = 64  # beyond this, one step of one sequence is work enough for a call
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    """How messages pass from segment to segment in one direction."""
+
+    steps: Steps
+    senders: Array  # segments; within a round, in the same order of sequences as in the round before
+    receivers: Array
+    rounds: Steps  # stretches of `senders`, each of which needs the one before it
+
+
+@dataclass(frozen=True)
+class PackedSequences:
+    rows: Array  # [n] the row that each place holds
+    following: Array  # [n] the place of the next row of the sequence, or n after its last
+    first_index: Array  # [sequences] the places of the first rows
+    last_index: Array  # [sequences] and of the last
+    segment_ends: Array  # [segments]
+    forward: Boundaries
+    backward: Boundaries
+    use_filter_forgetting: bool  # whether the segments are long enough for that to be likely, and to pay
+
+    def in_row_order(self, values: Array) -> Array:
+        """From [places, …] to [rows, …]."""
+        ordered = np.empty(values.shape)
+        ordered[self.rows] = values
+        return ordered
+
+
+def pack_sequences(lengths: Array, k: int) -> PackedSequences:
+    """The layout depends only on the data and the number of states, so results repeat to the bit."""
+    n, ends = int(lengths.sum()), np.cumsum(lengths)
+    segment, use_filter_forgetting = _cutting(n, int(lengths.max()), k)
+    n_segments = -(-lengths // segment)
+    last_segments = np.cumsum(n_segments) - 1
+    segment_lengths = np.full(last_segments[-1] + 1, segment)
+    segment_lengths[last_segments] = lengths - segment * (n_segments - 1)
+    segment_ends = np.cumsum(segment_lengths)
+
+    segments, offsets, steps = _time_major(segment_lengths)
+    rows = (segment_ends - segment_lengths)[segments] + offsets
+    places = np.empty(n + 1, dtype=int)
+    places[rows] = np.arange(n)
+    following = places[rows + 1]
+    following[places[ends - 1]] = n
+
+    segment_of = places[segment_ends - segment_lengths]  # a segment's number is the place of its first row
+    sequences, ranks, rounds = _time_major(n_segments - 1)
+    onward, back = (last_segments - n_segments + 1)[sequences] + ranks, last_segments[sequences] - ranks
+    return PackedSequences(
+        rows,
+        following,
+        first_index=places[ends - lengths],
+        last_index=places[ends - 1],
+        segment_ends=places[segment_ends - 1][segments[: len(segment_lengths)]],
+        forward=Boundaries(steps, segment_of[onward], segment_of[onward + 1], rounds),
+        backward=Boundaries(steps[::-1], segment_of[back], segment_of[back - 1], rounds),
+        use_filter_forgetting=use_filter_forgetting,
+    )
+
+
+def _cutting(n: int, longest: int, k: int) -> tuple[int, bool]:
+    """The length of a segment, and whether to try forgetting."""
+    if longest <= FEWEST_CUT or k > MOST_CUT_STATES:
+        return longest, False
+    if n < ENOUGH_SEQUENCES * longest and k <= DIRECT_STATES and n * k * k <= DIRECT_NUMBERS:
+        return round(longest**0.5), False
+    segment = max(round(0.3 * (n * k) ** 0.5), SHORTEST_SEGMENT)
+    return (longest, False) if longest < 2 * segment else (segment, True)
+
+
+def _time_major(lengths: Array) -> tuple[Array, Array, Steps]:
+    """For runs stored step by step, longest first: each place's run and step, and each step's places."""
+    order = np.argsort(-lengths, kind="stable")
+    widths = len(lengths) - np.cumsum(np.bincount(lengths))[:-1]
+    edges = np.append(0, np.cumsum(widths))
+    offsets = np.arange(len(widths)).repeat(widths)
+    return order[np.arange(edges[-1]) - edges[offsets]], offsets, list(pairwise(edges.tolist()))

@@ -1,0 +1,31 @@
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from emserve.families.latent_class.model import LatentClasses
+from emserve.search.family import Family
+from emserve.specs.base import Labelled
+from emserve.specs.column_selection import ColumnSelector
+from emserve.specs.distributions import Distributions
+from emserve.specs.examples import example_data
+from emserve.specs.layout import Layout
+
+
+class LatentClass(Distributions, Labelled):
+    """Types and segments from answers, counts, waiting times and measurements, independent within a class."""
+
+    family: Literal["latent_class"]
+
+    @classmethod
+    def example_request(cls) -> dict[str, Any]:
+        return {
+            "data": example_data("penguins.csv", ["island", "sex", "bill_depth_mm", "body_mass_g"], every=8),
+            "model": {"family": "latent_class", "n_components": 2},
+        }
+
+    def resolve(self, selector: ColumnSelector) -> tuple[Self, Layout]:
+        layout = self.claim_roles(selector)
+        variables, distributions = self.choose_distributions(selector)
+        return self.resolved(selector, replace(layout, variables=variables), distributions=distributions)
+
+    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+        return LatentClasses(self.column_emission(layout, fixed), layout.classes)

@@ -1,0 +1,78 @@
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from emserve.distributions.regression.base import Regression
+from emserve.distributions.regression.glm import LogisticRegression, PoissonRegression
+from emserve.distributions.regression.linear import LinearRegression
+from emserve.em.data import Variable
+from emserve.families.regression_mixture import model as mixture
+from emserve.families.regression_mixture.predictors import validate_design
+from emserve.search.family import Family
+from emserve.specs.base import Components, Labelled
+from emserve.specs.column_selection import NUMERIC, ColumnSelector, bad_column, require_categories
+from emserve.specs.examples import example_data
+from emserve.specs.layout import Layout
+from emserve.tables.columns import Column
+
+_REGRESSIONS: dict[str, Callable[[Sequence[Variable], int, frozenset[str]], Regression]] = {
+    "gaussian": LinearRegression,
+    "poisson": PoissonRegression,
+    "bernoulli": LogisticRegression,
+}
+
+
+class RegressionMixture(Components, Labelled):
+    """Groups that respond differently: each component is a regression of the response on `columns`."""
+
+    family: Literal["regression_mixture"]
+    response_column: str
+    """What the predictors explain. New data may lack it."""
+    distribution: Literal["gaussian", "poisson", "bernoulli"] | None = None
+    """Of the response. Default: bernoulli for text or booleans, where the later of two levels is 1; else gaussian."""
+
+    @classmethod
+    def example_request(cls) -> dict[str, Any]:
+        return {
+            "data": example_data("penguins.csv", ["bill_length_mm", "bill_depth_mm"], every=8),
+            "model": {"family": "regression_mixture", "response_column": "bill_depth_mm", "n_components": 2},
+        }
+
+    def resolve(self, selector: ColumnSelector) -> tuple[Self, Layout]:
+        layout = self.claim_roles(selector)
+        column = selector.role(self.response_column, "response_column")
+        distribution = self.distribution or (
+            "bernoulli" if column.type in ("text", "boolean") else "gaussian"
+        )
+        response = _response(selector, column, distribution)
+        columns = selector.choose(self.columns, _require_predictor, allow_none=True)
+        predictors = [
+            selector.categorical(c) if c.type in ("text", "boolean") else selector.numeric(c) for c in columns
+        ]
+        layout = replace(layout, variables=(*predictors, response), optional=(response.name,))
+        layout = validate_design(selector, layout)
+        return self.resolved(selector, layout, columns=layout.names[:-1], distribution=distribution)
+
+    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+        assert self.distribution is not None
+        emission = _REGRESSIONS[self.distribution](layout.variables, self.k, fixed)
+        return mixture.RegressionMixture(emission, layout.classes)
+
+
+def _require_predictor(column: Column) -> str | None:
+    return None if column.type in NUMERIC else require_categories(column)
+
+
+def _response(selector: ColumnSelector, column: Column, distribution: str) -> Variable:
+    if distribution == "gaussian":
+        return selector.numeric(column)
+    if distribution == "poisson" or column.type in NUMERIC:
+        return selector.numeric(
+            column, domain="count" if distribution == "poisson" else "binary", centred=False
+        )
+    if column.n_distinct != 2:
+        problem = (
+            "does not have exactly two levels, as a 'bernoulli' response must. Recode it, or name another"
+        )
+        raise bad_column(column.name, problem, "model.response_column")
+    return selector.categorical(column)

@@ -1,0 +1,78 @@
+"""The likelihood of a state-space model over its coefficients and the Cholesky factors of its covariances.
+
+A singular covariance, which is where many optima lie, is an ordinary point in those coordinates.
+"""
+
+import numpy as np
+
+from emserve.em.lbfgs import Gradient, GradientModel
+from emserve.families.state_space.equations import EQUATIONS, OBSERVATION, Equation
+from emserve.families.state_space.m_step import Regression
+from emserve.numerics import linalg
+from emserve.numerics.arrays import Array, Parameters, Statistics
+
+# Shares of a covariance's diagonal: one that lets a matrix on its floor be factored, and one that keeps a probe
+# as far from singular as Q and H need.
+FACTORABLE, REGULAR = 1e-13, 1e-10
+# The information on a factor vanishes with it, though the curvature of ℓ does not. This stands in for it.
+BOUNDARY_CURVATURE = 0.3
+FAINTEST = 1e-12  # share of a noise that the data is taken to reveal, even of an unobservable state
+
+
+class StateSpaceGradient(GradientModel):
+    memory = 24
+
+    def __init__(self, floor: Array) -> None:
+        self._floor = np.diag(floor)
+
+    def _floor_of(self, equation: Equation) -> Array | float:
+        return self._floor if equation is OBSERVATION else 0.0
+
+    def gradient(self, statistics: Statistics, parameters: Parameters) -> Gradient:
+        position, gradient, metrics = dict(parameters), {}, []
+        for equation in EQUATIONS:
+            fit, covariance = Regression.named(equation.name, statistics), parameters[equation.covariance]
+            identity, count = np.eye(covariance.shape[-1]), np.maximum(fit.count, 1e-300)
+            root = linalg.cholesky(covariance * (1 + FACTORABLE * identity) - self._floor_of(equation))
+            unwhiten = linalg.inverse(fit.factor).mT
+            whitened_root = unwhiten.mT @ root
+            position[equation.covariance] = root
+            gradient[equation.covariance] = np.tril(
+                unwhiten @ (fit.squares - fit.variance_reduction) @ whitened_root
+            )
+            slopes = unwhiten @ (fit.cross + fit.count * fit.noise * fit.centre.mT)
+            gradient[equation.coefficients] = slopes.reshape(parameters[equation.coefficients].shape)
+            # EM steps as if the noise were observed. The information is only the share that the data reveals.
+            revealed = fit.variance_reduction / count + FAINTEST * identity
+            rows = fit.factor @ linalg.inverse(revealed) @ fit.factor.mT
+            columns = (
+                2
+                * count
+                * (linalg.diagonal(whitened_root.mT @ revealed @ whitened_root)[:, None] + BOUNDARY_CURVATURE)
+            )
+            metrics.append((equation, fit, rows, columns))
+
+        def precondition(vector: Parameters) -> Parameters:
+            steps = {}
+            for equation, fit, rows, columns in metrics:
+                step = rows @ _over_moments(fit, equation.matrix(vector))
+                steps[equation.coefficients] = step.reshape(vector[equation.coefficients].shape)
+                steps[equation.covariance] = np.tril(rows @ vector[equation.covariance]) / columns
+            return steps
+
+        return Gradient(position, gradient, precondition)
+
+    def parameters_at(self, position: Parameters) -> Parameters:
+        parameters = dict(position)
+        for equation in EQUATIONS:
+            root = position[equation.covariance]
+            excess = root @ root.mT * (1 + REGULAR * np.eye(root.shape[-1]))
+            parameters[equation.covariance] = excess + self._floor_of(equation)
+        return parameters
+
+
+def _over_moments(fit: Regression, slopes: Array) -> Array:
+    """slopes (Σ E[x xᵀ])⁻¹."""
+    if slopes.shape[-1] == 1:
+        return slopes / np.maximum(fit.scatter + fit.count * fit.centre**2, 1e-300)
+    return fit.solve(slopes, np.zeros(1))

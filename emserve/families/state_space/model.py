@@ -1,0 +1,241 @@
+"""The linear Gaussian state-space model:
+
+    x₁ ~ N(μ, P),    x_(t+1) = A x_t + w_t,  w ~ N(0, Q),    y_t = C x_t + ε_t,  ε ~ N(0, R)
+
+R is full, so missing cells are latent beside the states. The M-step is one regression for each equation.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from emserve.em.data import Rows, Variable
+from emserve.em.parameters import ParameterSpec
+from emserve.errors import Notice
+from emserve.families.state_space import predict
+from emserve.families.state_space.collapse import Series, series_of
+from emserve.families.state_space.equations import EQUATIONS, INITIAL, OBSERVATION
+from emserve.families.state_space.gradient import StateSpaceGradient
+from emserve.families.state_space.initialization import StateSpaceInitializer
+from emserve.families.state_space.m_step import Regression
+from emserve.families.state_space.smoother import Smoother, System
+from emserve.numerics import linalg
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, choose
+from emserve.search.family import Family, Forecast, Start, block_rows_for
+
+# R's floor, as a share of the variance of a one-step forecast. It is higher where the first state can be fitted
+# exactly, since that one row would then pay for R's collapse.
+FLOOR_SHARE, FIXED_INITIAL_FLOOR_SHARE = 1e-6, 1e-3
+MOST_ROUNDING = 0.1  # the share that rounding may claim, as a count that seldom changes is not that noisy
+AT_FLOOR = 2.0  # times the floor: a converged run ends near it, not always on it
+COLLAPSED = 0.25  # of one dimension of noise, which the data lacks and only the floor supplies
+DRIFTING = 0.01  # of the first state's variance, which the data explains: the slope of ℓ in the state's units
+
+_DRIFTING_UNITS = Notice(
+    "drifting_units",
+    "One sequence holds initial_covariance at its start, but the state's units are free, so the likelihood "
+    "creeps up as they change. Fix observation_matrix, or leave initial_covariance out of init.",
+)
+_ADVICE = {
+    "no_noise": "The data has no noise there at all, so the likelihood flatters the model. Look for a stuck "
+    "sensor, a column that counts time, or columns that are functions of each other.",
+    "noise_in_state": "A part of the state with no memory has taken its place, so smoothing gives back the data. "
+    "Use a smaller state, or fix observation_covariance.",
+    "noise_at_floor": "The state takes every movement there, so smoothing gives back the data. That is right for a "
+    "random walk. Otherwise try a larger state, or fix observation_covariance.",
+}
+# Holding any of these sets the size of the state's units.
+_SETS_UNITS = ("observation_matrix", "transition_covariance", "initial_mean")
+
+
+class StateSpaceModel(Family):
+    unit = "sequence"
+    prune_on_small_data = True
+    sample_windows = 1  # the initial state describes only a sequence's beginning
+
+    def __init__(
+        self,
+        variables: Sequence[Variable],
+        k: int,
+        single_sequence: bool,
+        fixed: frozenset[str] = frozenset(),
+    ) -> None:
+        d = len(variables)
+        self.variables, self.n_components = variables, k
+        self._single, self._basis_is_free = single_sequence, not fixed
+        self.fixed = fixed | {"initial_covariance"} if single_sequence else fixed
+        # Rescaling the state then shrinks the held initial covariance at will, and ℓ is highest at the limit.
+        self._fixed_initial_state = single_sequence and fixed.isdisjoint(_SETS_UNITS)
+        self._means = np.array([variable.mean for variable in variables])
+        scales = np.array([variable.scale for variable in variables])
+        shares = (FIXED_INITIAL_FLOOR_SHARE if self._fixed_initial_state else FLOOR_SHARE, MOST_ROUNDING)
+        self.floor = np.clip([variable.floor for variable in variables], *np.outer(shares, scales**2))
+        self.specs = {
+            "transition_matrix": ParameterSpec((k, k), "real", k * k, component_axes=()),
+            "transition_covariance": ParameterSpec((k, k), "covariance", k * (k + 1) // 2, component_axes=()),
+            "observation_matrix": ParameterSpec((d, k), "real", d * k, scales[:, None], component_axes=()),
+            "observation_covariance": ParameterSpec(
+                (d, d), "covariance", d * (d + 1) // 2, scales, component_axes=()
+            ),
+            "initial_mean": ParameterSpec((k,), "real", k, component_axes=()),
+            "initial_covariance": ParameterSpec((k, k), "covariance", k * (k + 1) // 2, component_axes=()),
+        }
+        self.gradient_model = StateSpaceGradient(self.floor)
+        self.row_bytes = 8 * (24 * k * (k + 1) + 8 * d)
+        self.pattern_bytes = 8 * 8 * d * d
+        self.block_rows = block_rows_for(self.row_bytes / 8)
+        self.row_cost = (600 if k == 1 else 3_000 + 700 * k**2) + 20 * d**2
+        self.step_cost = 100_000 + 100 * (k + d) ** 3
+
+    @property
+    def n_parameters(self) -> int:
+        return super().n_parameters - self._basis_is_free * self.n_components**2
+
+    def pack(self, rows: Rows) -> Series:
+        return series_of(rows)
+
+    def initialize(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
+        return self.initialize_given(rows, starts, {})
+
+    def initialize_given(self, rows: Rows, starts: Sequence[Start], given: Parameters) -> Parameters:
+        initializer = StateSpaceInitializer(rows, self.variables, self.n_components, given)
+        fixed_initial_state = self._fixed_initial_state and given.keys().isdisjoint(_SETS_UNITS)
+        return self.project(initializer.starts(starts, fixed_initial_state, shared_spread=self._single))
+
+    def project(self, parameters: Parameters) -> Parameters:
+        if OBSERVATION.covariance in self.fixed:
+            return parameters
+        return {
+            **parameters,
+            OBSERVATION.covariance: linalg.raise_to_floor(parameters[OBSERVATION.covariance], self.floor),
+        }
+
+    def prepare(self, parameters: Parameters, source: Parameters | None = None) -> System:
+        """The origin is the first state, had its row been the columns' means."""
+        C, mean, P = (
+            parameters[name] for name in ("observation_matrix", "initial_mean", "initial_covariance")
+        )
+        whitener = linalg.whitening(C @ P @ C.mT + parameters["observation_covariance"])[0]
+        pull = np.matvec(P @ (whitener @ C).mT, np.matvec(whitener, self._means - np.matvec(C, mean)))
+        return System(parameters, mean + np.nan_to_num(pull), mean, linalg.cholesky(P))
+
+    def e_step(self, prepared: System, block: Series) -> Sums:
+        log_likelihood, *parts = Smoother(prepared, block).sums()
+        sums = {"log_likelihood": log_likelihood}
+        for equation, part in zip(EQUATIONS, parts, strict=True):
+            sums |= {f"{equation.name}_{name}": value for name, value in part.items()}
+        return sums
+
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        statistics, origin = {"log_likelihood": sums["log_likelihood"]}, self.prepare(parameters).origin
+        for equation in EQUATIONS:
+            prefix = f"{equation.name}_"
+            part = {
+                name.removeprefix(prefix): value for name, value in sums.items() if name.startswith(prefix)
+            }
+            centre = np.ones((len(origin), 1)) if equation is INITIAL else origin
+            fit = Regression.of(part, equation.matrix(parameters), parameters[equation.covariance], centre)
+            statistics |= fit.under(equation.name)
+        return statistics
+
+    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        parameters = dict(previous)
+        for equation in EQUATIONS:
+            fit = Regression.named(equation.name, statistics)
+            occurs = fit.count[:, 0, 0] > 0
+            if equation.coefficients not in self.fixed:
+                before = previous[equation.coefficients]
+                parameters[equation.coefficients] = choose(
+                    occurs, fit.likeliest_coefficients().reshape(before.shape), before
+                )
+            if equation.covariance not in self.fixed:
+                covariance = fit.likeliest_covariance(equation.matrix(parameters))
+                parameters[equation.covariance] = choose(occurs, covariance, previous[equation.covariance])
+        return self.project(parameters)
+
+    def expected_log_joint(self, statistics: Statistics, parameters: Parameters) -> Array:
+        transition, observation, initial = (
+            Regression.named(equation.name, statistics).expected_log_density(
+                equation.matrix(parameters), parameters[equation.covariance]
+            )
+            for equation in EQUATIONS
+        )
+        return transition + observation + initial
+
+    def _collapses(self, statistics: Statistics, parameters: Parameters) -> dict[str, Array]:
+        """[S] for each way in which R can rest on its floor, from the gravest. The last is sound."""
+        free = OBSERVATION.covariance not in self.fixed
+        fit = Regression.named(OBSERVATION.name, statistics)
+        shares = linalg.floor_shares(fit.likeliest_covariance(parameters["observation_matrix"]), self.floor)[
+            0
+        ]
+        flat = free & (shares[:, -1] > 1 / (1 + AT_FLOOR))
+        # Each direction fitted exactly at the first row lacks that one row's noise.
+        n = np.maximum(fit.count[:, 0, 0], 2)
+        lacking = np.maximum(2 - 1 / np.maximum(shares, 0.5) - 1 / n[:, None], 0).sum(axis=1)
+        # A mode whose memory is worth less than BIC asks for one more state is noise under another name.
+        memory = abs(
+            np.linalg.eigvals(np.nan_to_num(parameters["transition_matrix"], posinf=0, neginf=0))
+        ).min(axis=1)
+        is_white_noise = (
+            (n * memory**2 < 4 * np.log(n))
+            & self._fixed_initial_state
+            & ("transition_matrix" not in self.fixed)
+        )
+        return {
+            "no_noise": flat & (lacking > COLLAPSED),
+            "noise_in_state": flat & is_white_noise,
+            "noise_at_floor": flat,
+        }
+
+    def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
+        collapses = self._collapses(statistics, parameters)
+        return collapses["no_noise"] | collapses["noise_in_state"]
+
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        notices = self._floor_notices(statistics, parameters)
+        initial = Regression.named(INITIAL.name, statistics)
+        drifting = np.trace(initial.variance_reduction[0]) > DRIFTING
+        if self._fixed_initial_state and drifting and not self.degenerate(statistics, parameters)[0]:
+            notices.append(_DRIFTING_UNITS)
+        n_sequences, needed = initial.count.item(), 2 * self.n_components + 1
+        if INITIAL.covariance not in self.fixed and n_sequences < needed:
+            detail = (
+                f"initial_covariance is estimated from the first states of {n_sequences:g} sequences, and needs "
+                f"{needed}. The first rows of other sequences may be scored as far less likely than they are. "
+                "Fit more sequences, or fix initial_covariance."
+            )
+            notices.append(Notice("few_sequences", detail))
+        return notices
+
+    def _floor_notices(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        codes = [code for code, found in self._collapses(statistics, parameters).items() if found[0]]
+        if not codes:
+            return []
+        shares, directions = (
+            each[0] for each in linalg.floor_shares(parameters[OBSERVATION.covariance], self.floor)
+        )
+        flat = shares >= min(shares[-1], 1 / (1 + AT_FLOOR))
+        parts = (linalg.inverse(directions)[flat] ** 2).sum(axis=0) * self.floor
+        names = ", ".join(
+            repr(self.variables[j].name) for j in np.flatnonzero(parts >= 0.2 * parts.max()).tolist()
+        )
+        return [Notice(codes[0], f"The observation noise of {names} rests on its floor. {_ADVICE[codes[0]]}")]
+
+    def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
+        return predict.fields(parameters, predict.smooth(self.prepare(parameters), rows), rows)
+
+    def impute(self, parameters: Parameters, rows: Rows) -> Array:
+        return predict.smooth(self.prepare(parameters), rows).cells()[:, 0].T
+
+    def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
+        return predict.sample(parameters, n, rng)
+
+    def forecast(
+        self, parameters: Parameters, carried: dict[str, Array], steps: int, coverage: float
+    ) -> Forecast:
+        return predict.forecast(parameters, carried, steps, coverage)
+
+    def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
+        return predict.tables(parameters, self.variables)

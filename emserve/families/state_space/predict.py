@@ -1,0 +1,131 @@
+"""What a fitted state-space model says: smoothed series, samples, forecasts and its summary."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from emserve.em.data import Rows, Variable
+from emserve.errors import InvalidRequest
+from emserve.families.state_space import parallel_scan
+from emserve.families.state_space.collapse import series_of
+from emserve.families.state_space.smoother import Smoother, System
+from emserve.numerics import linalg
+from emserve.numerics.arrays import Array, Parameters
+from emserve.search.family import Forecast
+
+
+def _matrices(parameters: Parameters) -> list[Array]:
+    """A, Q, C and R."""
+    return [
+        parameters[f"{equation}_{part}"][0]
+        for equation in ("transition", "observation")
+        for part in ("matrix", "covariance")
+    ]
+
+
+def smooth(system: System, rows: Rows) -> Smoother:
+    """A sequence that carries on begins one step after its carried state."""
+    if rows.carried:
+        A, Q, _, _ = _matrices(system.parameters)
+        means, covariances = rows.carried["carried_mean"], rows.carried["carried_covariance"]
+        fresh = np.isnan(means[:, :1])
+        means = np.where(fresh, system.first_mean, means @ A.T)
+        covariances = np.where(
+            fresh[..., None], system.parameters["initial_covariance"], A @ covariances @ A.T + Q
+        )
+        system = replace(system, first_mean=means[:, None], first_factor=_root(covariances)[:, None])
+    return Smoother(system, series_of(rows))
+
+
+def _root(covariances: Array) -> Array:
+    """L with L Lᵀ = Σ, also where rounding has left Σ singular."""
+    spreads = np.sqrt(abs(linalg.diagonal(covariances)))
+    values, vectors = linalg.eigh(covariances / linalg.outer(spreads, spreads))
+    return spreads[..., None] * vectors * np.sqrt(np.maximum(values, 0))[..., None, :]
+
+
+def fields(parameters: Parameters, smoother: Smoother, rows: Rows) -> dict[str, Array]:
+    assert rows.lengths is not None
+    C, lasts = parameters["observation_matrix"][0], np.cumsum(rows.lengths) - 1
+    means, covariances = (each[:, 0] for each in smoother.states())
+    return {
+        "scores": means,
+        "smoothed": means @ C.T,
+        "smoothed_sd": np.sqrt(np.maximum(np.vecdot(C @ covariances, C), 0)),
+        "log_density": smoother.log_densities()[:, 0],
+        "carried_mean": means[lasts],
+        "carried_covariance": covariances[lasts],
+    }
+
+
+def _walk(A: Array, inputs: Array) -> Array:
+    """x_t = A x_(t-1) + u_t, from u [n, K, columns]."""
+    return parallel_scan.linear(np.broadcast_to(A, (len(inputs), *A.shape)), inputs)
+
+
+def _refuse_overflow(values: Array, field: str) -> None:
+    """Values have time as their first axis."""
+    if not (finite := np.isfinite(values).reshape(len(values), -1).all(axis=1)).all():
+        detail = (
+            f"The model grows without bound, and overflows at step {finite.argmin() + 1:,}. Ask for fewer."
+        )
+        raise InvalidRequest("value_out_of_range", detail, field=field)
+
+
+def sample(parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
+    A, Q, C, R = _matrices(parameters)
+    draws = rng.standard_normal((n, len(A)))
+    inputs = draws @ linalg.cholesky(Q).T
+    inputs[0] = (
+        parameters["initial_mean"][0] + linalg.cholesky(parameters["initial_covariance"][0]) @ draws[0]
+    )
+    values = (
+        _walk(A, inputs[..., None])[..., 0] @ C.T + rng.standard_normal((n, len(C))) @ linalg.cholesky(R).T
+    )
+    _refuse_overflow(values, "n")
+    return Rows(values.T, np.ones(n), lengths=np.array([n]))
+
+
+def forecast(parameters: Parameters, carried: dict[str, Array], steps: int, coverage: float) -> Forecast:
+    """Intervals are of the next observations, noise included."""
+    A, Q, C, R = _matrices(parameters)
+    impulse = np.zeros((steps + 1, *A.shape))
+    impulse[0] = np.eye(len(A))
+    views = C @ _walk(A, impulse)  # C Aʰ for h = 0 … steps
+    mean = np.matvec(views[1:], carried["carried_mean"][:, None])
+    variances = np.vecdot(views[1:] @ carried["carried_covariance"][:, None], views[1:])
+    variances += np.vecdot(views[:-1] @ Q, views[:-1]).cumsum(axis=0) + linalg.diagonal(R)
+    margin = -ndtri((1 - coverage) / 2) * np.sqrt(variances)
+    _refuse_overflow((mean + margin).swapaxes(0, 1), "steps")
+    return Forecast(mean, mean - margin, mean + margin)
+
+
+def tables(parameters: Parameters, variables: Sequence[Variable]) -> list[dict[str, Any]]:
+    """Only what does not depend on the state's basis."""
+    A, Q, C, R = _matrices(parameters)
+    spreads = np.sqrt([linalg.diagonal(R), np.vecdot(C @ Q, C)]).T.tolist()
+    roots = sorted(
+        (root for root in np.linalg.eigvals(A).astype(complex) if root.imag >= 0), key=abs, reverse=True
+    )
+    return [
+        {
+            "title": "Standard deviations",
+            "columns": ["column", "observation noise", "signal's random step"],
+            "rows": [[variable.name, *row] for variable, row in zip(variables, spreads, strict=True)],
+        },
+        {
+            "title": "Modes of the state",
+            "columns": ["growth per step", "half-life in steps", "period in steps"],
+            "rows": [
+                [
+                    float(abs(root)),
+                    float(np.log(0.5) / np.log(abs(root))) if 0 < abs(root) < 1 else None,
+                    float(2 * np.pi / abs(np.angle(root))) if np.angle(root) else None,
+                ]
+                for root in roots
+            ],
+        },
+    ]

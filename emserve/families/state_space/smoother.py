@@ -1,0 +1,203 @@
+"""The Kalman filter and the disturbance smoother, in the notation of Durbin and Koopman. Arrays are [n, S, …].
+
+Three choices keep float64 exact where the textbook form cancels:
+- The first state is x₁ = μ + L γ, with γ ~ N(0, I). The filter runs given γ, with one more column of means for
+  each of its entries, so a diffuse initial covariance is never added to a small one.
+- States are measured from an origin near them, so a large level is subtracted once.
+- Noises are smoothed directly, not as differences of states, so their moments hold as a variance nears 0.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from emserve.families.state_space import parallel_scan
+from emserve.families.state_space.collapse import CollapsedObservations, Series
+from emserve.families.state_space.parallel_scan import times
+from emserve.numerics import linalg
+from emserve.numerics.arrays import Array, Parameters, Sums
+
+
+@dataclass(frozen=True)
+class System:
+    parameters: Parameters
+    origin: Array  # [S, K]
+    first_mean: Array  # [S, K], or [sequences, S, K]
+    first_factor: Array  # L, likewise
+
+
+class Smoother:
+    def __init__(self, system: System, series: Series) -> None:
+        self._system, self._series = system, series
+        parameters = system.parameters
+        self._origin = system.origin.astype(
+            np.longdouble
+        )  # rounding its products would shift every row alike
+        C = parameters["observation_matrix"]
+        self._collapsed = CollapsedObservations(
+            series, C, parameters["observation_covariance"], np.matvec(C, self._origin)
+        )
+        self._Z = self._collapsed.loadings[series.pattern]
+        self._filter_covariances(parameters["transition_matrix"], parameters["transition_covariance"])
+        self._filter_means(parameters["transition_matrix"])
+        self._settle_first_states()
+        self._smooth()
+
+    def _filter_covariances(self, A: Array, Q: Array) -> None:
+        """P, each state's covariance given γ and the rows before it, and the gains that follow from P."""
+        series, Z = self._series, self._collapsed.loadings
+        I_m, I_k = np.eye(Z.shape[-2]), np.eye(Z.shape[-1])
+        # What one row does to a state that was known exactly one step earlier.
+        weighed = Z.mT @ parallel_scan.inverse(I_m + Z @ Q @ Z.mT) @ Z
+        kept = I_k - Q @ weighed
+        steps = (kept @ A, A.mT @ weighed @ A, linalg.symmetric(kept @ Q))
+        filtered = parallel_scan.riccati(*(part[series.pattern] * series.follows for part in steps))
+        self._P = P = (times(times(A, np.roll(filtered, 1, axis=0)), A.mT) + Q) * series.follows
+        PZ = times(P, self._Z.mT)
+        self._F = I_m + times(self._Z, PZ)
+        self._Fi = parallel_scan.inverse(self._F)
+        self._update = times(PZ, self._Fi)
+        self._K = times(A, self._update) * series.precedes
+        self._L = A * series.precedes - times(self._K, self._Z)
+
+    def _filter_means(self, A: Array) -> None:
+        """Predicted states a and innovations v. Column 0 is their value at γ = 0; the others, their slopes in γ."""
+        system, series, readings = self._system, self._series, self._collapsed.readings
+        k = A.shape[-1]
+        inputs = np.zeros((*readings.shape[:2], k, 1 + k))
+        drift = (np.matvec(A, self._origin) - self._origin).astype(float)
+        inputs[1:, ..., :1] = times(self._K[:-1], readings[:-1, ..., None]) + drift[..., None]
+        inputs[series.firsts, ..., 0] = system.first_mean - system.origin
+        inputs[series.firsts, ..., 1:] = system.first_factor
+        self._a = parallel_scan.linear(np.roll(self._L, 1, axis=0), inputs)
+        self._v = -times(self._Z, self._a)
+        self._v[..., 0] += readings
+
+    def _settle_first_states(self) -> None:
+        """γ given each whole sequence. From here on, column 0 is a posterior mean, and the products of the
+        other columns are what γ's uncertainty adds to a covariance."""
+        series = self._series
+        self._evidence = times(self._v[..., 1:].mT, times(self._Fi, self._v))  # [n, S, K, 1 + K]
+        evidence = np.add.reduceat(self._evidence, series.firsts)
+        k = evidence.shape[-2]
+        whitener, self._log_narrowing = linalg.whitening(np.eye(k) + evidence[..., 1:])
+        spread = whitener.mT @ whitener
+        self._gamma = -np.matvec(spread, evidence[..., 0])
+        self._gamma_variance_reduction = linalg.symmetric(spread @ evidence[..., 1:])  # I − Var γ
+        self._mixing = np.zeros((*evidence.shape[:2], 1 + k, 1 + k))
+        self._mixing[..., 0, 0], self._mixing[..., 1:, 0], self._mixing[..., 1:, 1:] = (
+            1,
+            self._gamma,
+            whitener.mT,
+        )
+
+    def _smooth(self) -> None:
+        """r and N: the slope and curvature of the later rows' log-density in the noise that follows each row."""
+        series, Z, L, P = self._series, self._Z, self._L, self._P
+        mixing = self._mixing[series.sequence] if len(series.firsts) > 1 else self._mixing
+        self._innovations = self._v @ mixing
+        self._weighed = times(self._Fi, self._innovations)
+        r = parallel_scan.linear(L.mT[::-1], times(Z.mT, self._weighed)[::-1])[::-1]
+        self._N_before = parallel_scan.quadratic(L[::-1], times(Z.mT, times(self._Fi, Z))[::-1])[::-1]
+        self._x = self._a @ mixing + times(P, r)
+        self._r, self._N = (np.roll(each, -1, axis=0) * series.precedes for each in (r, self._N_before))
+
+    def states(self) -> tuple[Array, Array]:
+        """The smoothed means [n, S, K], and covariances."""
+        spread = self._x[..., 1:]
+        covariances = self._P - times(self._P, times(self._N_before, self._P)) + times(spread, spread.mT)
+        return self._x[..., 0] + self._system.origin, linalg.symmetric(covariances)
+
+    def _scores(self) -> tuple[Array, Array]:
+        """The readings' smoothed noise [n, S, m, 1 + K], and u = R⁻¹ E[ε] [n, S, d]."""
+        collapsed = self._collapsed
+        noise = self._weighed - times(self._K.mT, self._r)
+        return noise, collapsed.apply(
+            collapsed.whiteners.mT, collapsed.rest + collapsed.apply(collapsed.bases, noise[..., 0])
+        )
+
+    def cells(self) -> Array:
+        """[n, S, d] each cell's posterior mean: its signal, and the noise that it shares with observed cells."""
+        parameters = self._system.parameters
+        signal = np.matvec(parameters["observation_matrix"], self._x[..., 0] + self._system.origin)
+        return signal + np.matvec(parameters["observation_covariance"], self._scores()[1])
+
+    def log_densities(self) -> Array:
+        """[n, S] of each row given those before it, which are also all that it may know of γ."""
+        follows, k = self._series.follows, self._P.shape[-1]
+        earlier = parallel_scan.linear(follows, np.roll(self._evidence, 1, axis=0) * follows)
+        whitener = linalg.whitening(np.eye(k) + earlier[..., 1:])[0]
+        spread = self._v[..., 1:] @ whitener.mT
+        innovations = self._v[..., 0] - np.matvec(spread, np.matvec(whitener, earlier[..., 0]))
+        whitener, log_determinants = linalg.whitening(self._F + spread @ spread.mT)
+        return (
+            self._collapsed.log_rest
+            - (log_determinants + (np.matvec(whitener, innovations) ** 2).sum(axis=-1)) / 2
+        )
+
+    def _log_likelihood(self) -> Array:
+        series, F = self._series, self._F
+        misfit = np.log(F[..., 0, 0]) if F.shape[-1] == 1 else linalg.log_determinant(F)
+        misfit += (self._innovations[..., 0] * self._weighed[..., 0]).sum(axis=-1)
+        first = self._log_narrowing + np.vecdot(self._gamma, self._gamma)
+        rows = _total(series.weights, self._collapsed.log_rest - misfit / 2)
+        return rows - _total(series.weights[series.firsts], first) / 2
+
+    def sums(self) -> tuple[Array, Sums, Sums, Sums]:
+        """ℓ, and the sums that `Regression` wants of the transitions, the observations and the first states."""
+        series, collapsed, parameters = self._series, self._collapsed, self._system.parameters
+        means, spread = self._x[..., 0], self._x[..., 1:]
+        P, K, N, r = self._P, self._K, self._N, self._r
+        moments = P - times(P, times(self._N_before, P)) + times(self._x, self._x.mT)
+        NLP = times(N, times(self._L, P))
+
+        weights = series.weights * series.precedes.ravel()
+        root = linalg.cholesky(parameters["transition_covariance"]).mT
+        transition = _regression_sums(weights, np.matvec(root, r[..., 0]), means, moments)
+        transition["variance_reduction"] = (
+            root @ _total(weights, N - times(r[..., 1:], r[..., 1:].mT)) @ root.mT
+        )
+        transition["cross"] += root @ _total(weights, times(r[..., 1:], spread.mT) - NLP)
+
+        noise, scores = self._scores()
+        root = linalg.cholesky(parameters["observation_covariance"]).mT
+        observation = _regression_sums(series.weights, np.matvec(root, scores), means, moments)
+        by_row = series.weights[:, None, None, None]
+        posterior_variance = (
+            np.eye(K.shape[-1])
+            - self._Fi
+            - times(K.mT, times(N, K))
+            + times(noise[..., 1:], noise[..., 1:].mT)
+        )
+        cross = times(noise[..., 1:], spread.mT) - self._update.mT + times(K.mT, NLP)
+        cells = root @ collapsed.whiteners.mT
+        readings = cells @ collapsed.bases
+        variance_reduction = series.totals_by_pattern(by_row) * (cells @ cells.mT)
+        variance_reduction -= readings @ series.totals_by_pattern(by_row * posterior_variance) @ readings.mT
+        observation["variance_reduction"] = variance_reduction.sum(axis=0)
+        observation["cross"] += (readings @ series.totals_by_pattern(by_row * cross)).sum(axis=0)
+
+        weights, zeros = series.weights[series.firsts], np.zeros((*self._gamma.shape[:2], 1))
+        first = _regression_sums(weights, self._gamma, zeros, zeros[..., None])
+        first["variance_reduction"] = _total(weights, self._gamma_variance_reduction)
+        return self._log_likelihood(), transition, observation, first
+
+
+def _total(weights: Array, values: Array) -> Array:
+    """Over the first axis of [n, S, …], one start at a time, so that its bits do not depend on the batch."""
+    by_start = np.ascontiguousarray(values.swapaxes(0, 1)).reshape(values.shape[1], len(values), -1)
+    return (weights @ by_start).reshape(values.shape[1:])
+
+
+def _regression_sums(weights: Array, noise: Array, means: Array, moments: Array) -> Sums:
+    """What follows from the posterior means of the whitened noise and of the regressors, both [n, S, ·]."""
+    noise, means = (np.ascontiguousarray(each.swapaxes(0, 1)) for each in (noise, means))
+    weighted = noise.mT * weights
+    return {
+        "count": np.full(len(noise), weights.sum()),
+        "noise": weights @ noise,
+        "squares": weighted @ noise,
+        "cross": weighted @ means,
+        "regressors": weights @ means,
+        "moments": _total(weights, moments),
+    }

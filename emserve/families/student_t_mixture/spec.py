@@ -1,0 +1,49 @@
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from emserve.distributions.student_t import StudentEmission
+from emserve.em.data import Variable
+from emserve.families.student_t_mixture.model import StudentMixture, is_outlier
+from emserve.numerics.arrays import Array
+from emserve.search.family import Family
+from emserve.specs.base import Labelled
+from emserve.specs.column_selection import ColumnSelector, require_numeric
+from emserve.specs.covariance import Covariances
+from emserve.specs.examples import example_data
+from emserve.specs.layout import Layout
+
+
+class StudentTMixture(Covariances, Labelled):
+    """Clusters despite outliers: each component is a Student-t, with its own 1 to 200 degrees of freedom."""
+
+    family: Literal["student_t_mixture"]
+
+    @classmethod
+    def example_request(cls) -> dict[str, Any]:
+        return {
+            "data": example_data("faithful.csv", ["eruptions", "waiting"], every=8),
+            "model": {"family": "student_t_mixture", "n_components": 2},
+        }
+
+    def resolve(self, selector: ColumnSelector) -> tuple[Self, Layout]:
+        layout = self.claim_roles(selector)
+        columns = selector.choose(self.columns, require_numeric)
+        variables = tuple(
+            _with_trimmed_moments(variable, selector.sample_of(variable, column))
+            for variable, column in zip(selector.gaussian(columns, self.transforms), columns, strict=True)
+        )
+        return self.resolved(
+            selector, replace(layout, variables=variables), covariance=self.chosen_covariance(selector)
+        )
+
+    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+        return StudentMixture(
+            StudentEmission(layout.variables, self.k, self.structure, fixed), layout.classes
+        )
+
+
+def _with_trimmed_moments(variable: Variable, cells: Array) -> Variable:
+    """With a centre and a scale that outliers have not moved."""
+    if not (far := is_outlier(cells)).any() or not (scale := float(cells[~far].std())):
+        return variable
+    return replace(variable, centre=variable.centre + float(cells[~far].mean()), scale=scale)

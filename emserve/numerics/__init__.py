@@ -1,0 +1,1 @@
+"""Array, linear-algebra and threading tools that know no statistical model."""

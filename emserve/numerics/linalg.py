@@ -1,0 +1,112 @@
+"""Linear algebra on stacks of matrices. A bad matrix gives NaN, so that one start cannot fail its batch."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from emserve.numerics import cancellation
+from emserve.numerics.arrays import Array
+
+
+def _isolating(operation: Callable[[Array], Array], stack: Array) -> Array:
+    """Apply `operation`, halving the stack to find the matrices that it refuses."""
+    cancellation.check()
+    try:
+        return operation(stack)
+    except np.linalg.LinAlgError:
+        flat = stack.reshape(-1, *stack.shape[-2:])
+        if len(flat) == 1:
+            return np.full(stack.shape, np.nan)
+        halves = [_isolating(operation, half) for half in (flat[: len(flat) // 2], flat[len(flat) // 2 :])]
+        return np.concatenate(halves).reshape(stack.shape)
+
+
+def cholesky(stack: Array) -> Array:
+    return _isolating(np.linalg.cholesky, stack)
+
+
+def inverse(stack: Array) -> Array:
+    return _isolating(np.linalg.inv, stack)
+
+
+def eigh(stack: Array) -> tuple[Array, Array]:
+    """Ascending eigenvalues and their vectors."""
+    cancellation.check()
+    finite = np.asarray(np.isfinite(stack).all(axis=(-2, -1)))
+    values, vectors = np.linalg.eigh(np.where(finite[..., None, None], stack, 0.0))
+    return np.where(finite[..., None], values, np.nan), vectors
+
+
+def diagonal(stack: Array) -> Array:
+    return stack.diagonal(axis1=-2, axis2=-1)
+
+
+def from_diagonal(values: Array) -> Array:
+    return values[..., None] * np.eye(values.shape[-1])
+
+
+def symmetric(stack: Array) -> Array:
+    return (stack + stack.mT) / 2
+
+
+def outer(left: Array, right: Array) -> Array:
+    return left[..., :, None] * right[..., None, :]
+
+
+def log_determinant(covariances: Array) -> Array:
+    return 2 * np.log(diagonal(cholesky(covariances))).sum(axis=-1)
+
+
+def whitening(covariances: Array) -> tuple[Array, Array]:
+    """Lower triangular W with WᵀW = Σ⁻¹, and log det Σ. The inversion is free of the columns' units."""
+    return _whitening(covariances.tobytes(), covariances.shape)
+
+
+@lru_cache(
+    maxsize=2
+)  # an M-step's covariances are whitened for its Q, for the next E-step, and for that one's H
+def _whitening(covariances: bytes, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    factor = cholesky(np.frombuffer(covariances).reshape(shape))
+    pivots = diagonal(factor)
+    whitener = inverse(factor / pivots[..., None]) / pivots[..., None, :]
+    log_determinants = np.asarray(2 * np.log(pivots).sum(axis=-1))
+    whitener.flags.writeable = log_determinants.flags.writeable = False
+    return whitener, log_determinants
+
+
+def unexplained_shares(covariances: Array) -> Array:
+    """Each column's share of variance that the columns before it leave unexplained. Near 0 is singular."""
+    return np.nan_to_num(diagonal(cholesky(covariances)) ** 2 / diagonal(covariances))
+
+
+def floor_shares(covariances: Array, floor: Array) -> tuple[Array, Array]:
+    """Shares f and directions B with Σ = B diag(1 − f) Bᵀ and diag(floor) = B diag(f) Bᵀ.
+
+    Σ is below the floor wherever f > ½. Whitening by Σ + floor stays accurate however small the floor is.
+    """
+    factor = cholesky(covariances + np.diag(floor))
+    whitened = inverse(factor) * np.sqrt(floor)
+    shares, vectors = eigh(whitened @ whitened.mT)
+    return shares, factor @ vectors
+
+
+def below_floor(covariances: Array, floor: Array) -> Array:
+    """Which matrices fail Σ ≻ diag(floor)."""
+    # Σ_j floor_j (Σ⁻¹)_jj bounds the largest eigenvalue of floor Σ⁻¹, and clears most matrices at no cost.
+    whitener = whitening(covariances)[0]
+    below = ~(np.einsum("...ij,...ij,j->...", whitener, whitener, floor) < 1)
+    if below.any():
+        below[below] = ~(floor_shares(covariances[below], floor)[0][..., -1] < 0.5)
+    return below
+
+
+def raise_to_floor(covariances: Array, floor: Array) -> Array:
+    """The most likely covariance, given these sample covariances, under Σ ⪰ diag(floor)."""
+    below = below_floor(covariances, floor)
+    if not below.any():
+        return covariances
+    shares, directions = floor_shares(covariances[below], floor)
+    raised = covariances.copy()
+    raised[below] = symmetric((directions * np.maximum(shares, 1 - shares)[..., None, :]) @ directions.mT)
+    return raised

@@ -1,0 +1,124 @@
+"""RunBatch a function of a fitted model over any table, block by block, and gives its results in the table's order."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from emserve.blocks.groups import GroupedSource
+from emserve.blocks.scratch import scratch_array
+from emserve.em.data import Rows
+from emserve.errors import Notice
+from emserve.limits import Limits
+from emserve.numerics import arrays
+from emserve.numerics.arrays import Array
+from emserve.prediction.continuation import FinalStates
+from emserve.search.family import Family
+from emserve.specs.encoding import Encoder
+from emserve.specs.layout import Layout
+from emserve.tables.columns import quoted
+from emserve.tables.table import Table
+
+Fields = dict[str, Array]
+NUMBERS_PER_PIECE = 2**20
+
+_limits = cache(Limits)  # reading the environment would cost as much as scoring a row
+
+
+class Scoring:
+    def __init__(
+        self,
+        family: Family,
+        layout: Layout,
+        table: Table,
+        training: bool = False,
+        ends: FinalStates | None = None,
+        resume: bool = False,
+    ) -> None:
+        self._family, self._table = family, table
+        self._notices: list[Notice] = []
+        if family.unit == "sequence":
+            layout = self._without_absent_keys(layout, resume)
+        self._names = [
+            name for name in layout.inputs(training) if name in table.names or name not in layout.optional
+        ]
+        table.places([*self._names, *layout.keys])
+        table.refuse_strays([*self._names, *layout.keys], layout.missing_codes)
+        self._encoder = Encoder(layout, training)
+        self.groups: GroupedSource | None = None
+        self._carried: Fields = {}
+        if family.unit != "row":
+            frequency = ends.frequency if ends else None
+            self.groups = GroupedSource(table, self._encoder, family.unit, None, _limits(), frequency)
+            if ends and resume:
+                self._carried, notices = ends.carried_into(self.groups)
+                self._notices += notices
+
+    def _without_absent_keys(self, layout: Layout, resume: bool) -> Layout:
+        """Keys may be left out where they could say nothing, or where no other column might be one misspelt."""
+        names, several = self._table.names, self._table.n_rows > 1
+        bare = set(names) <= set(layout.names)
+        absent = []
+        if layout.group_column and layout.group_column not in names:
+            if layout.single_sequence:
+                layout = replace(layout, group_column=None)
+            elif not resume and (bare or not several):
+                absent.append(layout.group_column)
+                layout = replace(layout, group_column=None)
+        if layout.time_column and layout.time_column not in names and (bare or not several):
+            absent.append(layout.time_column)
+            layout = replace(layout, time_column=None)
+        if absent and several:
+            lacking = " or ".join(quoted(str(name)) for name in absent)
+            detail = f"The data has no {lacking}, so its rows are taken as they come."
+            self._notices.append(Notice("file_order", detail))
+        return layout
+
+    def notices(self) -> list[Notice]:
+        """Complete once every block has been through."""
+        return [*self._notices, *(self.groups.notices() if self.groups else ()), *self._encoder.notices()]
+
+    def apply(
+        self, function: Callable[[Rows], Fields], per_unit: bool = False
+    ) -> Iterator[tuple[slice, Fields]]:
+        """Pieces of the result, each with its span of the table's rows, or with `per_unit` of its units."""
+        quiet = np.errstate(all="ignore")(function)
+        return self._over_groups(self.groups, quiet, per_unit) if self.groups else self._over_rows(quiet)
+
+    def _over_rows(self, function: Callable[[Rows], Fields]) -> Iterator[tuple[slice, Fields]]:
+        first, size = 0, self._family.block_rows
+        for batch in self._table.batches(self._names or self._table.names[:1]):
+            starts = range(0, batch.num_rows, size)
+            fields = [
+                function(self._encoder.encode(batch.slice(start, size), first + start)) for start in starts
+            ]
+            yield slice(first, first + batch.num_rows), arrays.join(fields)
+            first += batch.num_rows
+
+    def _over_groups(
+        self, groups: GroupedSource, function: Callable[[Rows], Fields], per_unit: bool
+    ) -> Iterator[tuple[slice, Fields]]:
+        count, fields = len(groups.names) if per_unit else groups.n_rows, {}
+        for start, stop in pairwise(groups.edges(self._family.block_rows)):
+            units = groups.units_of(start, stop)
+            rows = replace(groups.rows(start, stop), carried=arrays.take(self._carried, units))
+            for name, value in function(rows).items():
+                if name not in fields:
+                    fields[name] = scratch_array((count, *value.shape[1:]), None, value.dtype)
+                fields[name][units if per_unit else groups.input_rows[start:stop]] = value
+        size = max(NUMBERS_PER_PIECE // sum(value[0].size for value in fields.values()), 1)
+        for first in range(0, count, size):
+            span = slice(first, min(first + size, count))
+            yield span, arrays.take(fields, span)
+
+    def kept(self, names: Sequence[str], span: slice) -> pa.StructArray:
+        """Input columns beside a piece of the result. An item takes the cells of its first row."""
+        if self.groups and self._family.unit == "item":
+            rows = self.groups.first_input_rows(span)
+            cells = self._table.read(names, rows[0], rows[-1] + 1).take(rows - rows[0])
+        else:
+            cells = self._table.read(names, span.start, span.stop)
+        return pa.StructArray.from_arrays([column.combine_chunks() for column in cells.columns], names)

@@ -1,0 +1,211 @@
+"""The `model` of a request. A family subclasses ModelSpec, with the mixins whose fields it can honour."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import Field
+
+from emserve.em.data import Rows
+from emserve.em.parameters import bad_init
+from emserve.errors import InvalidRequest
+from emserve.search.family import Family
+from emserve.search.selection import Candidate
+from emserve.specs.column_selection import ColumnSelector, bad_column
+from emserve.specs.encoding import NO_LABEL, weights_of
+from emserve.specs.fields import Body, Count, Names
+from emserve.specs.layout import Layout
+
+
+class ModelSpec(Body):
+    family: str
+    weight_column: str | None = None
+    """Frequency weights: 2 is the row twice. In a sequence or an item, all rows have the same."""
+
+    unit: ClassVar[Literal["row", "sequence", "item"]] = "row"
+    no_bootstrap: ClassVar[str | None] = None  # why standard errors would mean nothing
+
+    @classmethod
+    @abstractmethod
+    def example_request(cls) -> dict[str, Any]:
+        """A small request with inline data, which works as it is."""
+
+    @abstractmethod
+    def resolve(self, selector: ColumnSelector) -> tuple[Self, Layout]:
+        """This model with its columns and defaults filled in, and their layout. Raises InvalidRequest."""
+
+    @abstractmethod
+    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+        """The mathematics of one candidate, with the named specs held."""
+
+    def sizes(self, layout: Layout) -> list[int] | None:
+        """The numbers of components asked for; None leaves it open."""
+        return [1]
+
+    def most_components(self, sample: Rows) -> tuple[int, str]:
+        """How many components the data can bear, and what sets that bound."""
+        return 2**31, "nothing"
+
+    def most_automatic(self, layout: Layout, sample: Rows) -> int:
+        """How far "auto" may go, where that is short of what may be asked for."""
+        return 2**31
+
+    def rescale_from_sample(self, layout: Layout, sample: Rows, selector: ColumnSelector) -> Layout:
+        """The layout, with whatever can be known only from rows in their sequences' order."""
+        return layout
+
+    def bootstrap_unsupported_reason(self, layout: Layout, fixed: list[str]) -> str | None:
+        """Why standard errors would mean nothing for this request."""
+        return self.no_bootstrap
+
+    def structures(
+        self, layout: Layout, sample: Rows, selector: ColumnSelector
+    ) -> tuple[list[Any], list[Any], bool]:
+        """The structures to try; those of them that differ with one component; whether they may be pruned."""
+        return [None], [None], False
+
+    def for_candidate(self, choice: Candidate) -> Self:
+        """This model with nothing left to choose."""
+        return self
+
+    def shown_columns(self, layout: Layout) -> list[str]:
+        return layout.names
+
+    def input_columns(self, layout: Layout) -> list[str]:
+        """What the cells of a row sent without names stand for."""
+        return self.shown_columns(layout)
+
+    def claim_roles(self, selector: ColumnSelector) -> Layout:
+        """A layout with the columns that have a role, and no variables yet. Mixins extend this."""
+        if self.weight_column is not None:
+            column = selector.role(self.weight_column, "weight_column")
+            total, first_row = 0.0, 0
+            for batch in selector.table.batches([self.weight_column]):
+                total += weights_of(batch[0], self.weight_column, first_row).sum()
+                first_row += batch.num_rows
+            if not 1 < total < 1e100:
+                problem = (
+                    f"sums to {total:g}, but its weights count rows. Scale survey weights to a mean of 1"
+                )
+                raise bad_column(self.weight_column, problem, "model.weight_column")
+            if not column.minimum:
+                selector.leave_out_weightless(self.weight_column)
+        return Layout((), weight_column=self.weight_column)
+
+
+class Components(ModelSpec):
+    """For families with chosen columns and a number of components."""
+
+    columns: Names | None = None
+    """Default: every column that the family can use and that has no other role."""
+    n_components: Count | Annotated[list[Count], Field(min_length=1, fail_fast=True)] | Literal["auto"] = (
+        "auto"
+    )
+    """A list or "auto" makes candidates, compared by `options.criterion`."""
+
+    def implied_size(self, init: dict[str, Any]) -> int | None:
+        """The number of components that the given parameters have."""
+        per_component = (value for name, value in init.items() if name not in ("classes", "terms"))
+        return next((len(value) for value in per_component if isinstance(value, list) and value), None)
+
+    def resolved(self, selector: ColumnSelector, layout: Layout, **fields: Any) -> tuple[Self, Layout]:
+        """The end of `resolve`: fills in the columns, the size that `init` or labels imply, and `fields`."""
+        size, implied = self.n_components, self.implied_size(selector.init)
+        if "n_components" not in self.model_fields_set:
+            size = implied or len(layout.classes or ()) or size
+        elif implied and (size == "auto" or (isinstance(size, list) and {implied} < set(size))):
+            size = implied
+            detail = f"options.init sets n_components to {size}. To compare other sizes, leave out init."
+            selector.warn("components_left_out", detail)
+        return self.model_copy(update={"columns": layout.names, "n_components": size, **fields}), layout
+
+    @property
+    def k(self) -> int:
+        """Of a candidate."""
+        assert isinstance(self.n_components, int)
+        return self.n_components
+
+    def sizes(self, layout: Layout) -> list[int] | None:
+        if self.n_components == "auto":
+            return None
+        return sorted(set(self.n_components)) if isinstance(self.n_components, list) else [self.n_components]
+
+    def most_components(self, sample: Rows) -> tuple[int, str]:
+        used = (sample.weights > 0) & ~np.isnan(sample.values).all(axis=0)
+        # Distinct rows have distinct sums under generic multipliers, and sums are far quicker to sort.
+        ranks = np.stack([np.unique(cells[used], return_inverse=True)[1] for cells in sample.values])
+        multipliers = np.random.default_rng(0).integers(1, 2**62, len(ranks))
+        return len(np.unique(multipliers @ ranks)), "distinct rows"
+
+    def for_candidate(self, choice: Candidate) -> Self:
+        return self.model_copy(update={"n_components": choice.k})
+
+    def shown_columns(self, layout: Layout) -> list[str]:
+        return self.columns or []
+
+
+class Labelled(ModelSpec):
+    """For mixtures, in which some rows' classes may be known."""
+
+    label_column: str | None = None
+    """Known classes, empty where unknown. They name the first components."""
+
+    def claim_roles(self, selector: ColumnSelector) -> Layout:
+        layout = super().claim_roles(selector)
+        if self.label_column is None:
+            return layout
+        known = selector.init.get("classes") or []
+        if not isinstance(known, list) or not all(isinstance(name, str | None) for name in known):
+            raise bad_init("classes", "must be a list of strings")
+        # A refit keeps its classes even if none of the new rows has a label.
+        column = selector.role(self.label_column, "label_column", may_be_empty=any(known))
+        levels = selector.levels(column, [name for name in known if name is not None])
+        if not (classes := tuple(name for name in levels if name != NO_LABEL)):
+            raise bad_column(self.label_column, "is empty", "model.label_column")
+        return replace(layout, label_column=self.label_column, classes=classes)
+
+
+class Sequences(Components):
+    """For families in which rows are the steps of sequences."""
+
+    unit: ClassVar[Literal["row", "sequence", "item"]] = "sequence"
+
+    sequence_column: str | None = None
+    """Tells sequences apart. Default: the table is one sequence."""
+    time_column: str | None = None
+    """Orders the rows. Default: the only datetime column, else the file's order."""
+
+    def claim_roles(self, selector: ColumnSelector) -> Layout:
+        layout, single = super().claim_roles(selector), True
+        if self.sequence_column is not None:
+            single = selector.role(self.sequence_column, "sequence_column").n_distinct == 1
+        time_column = self.time_column
+        if time_column is None:
+            dated = [
+                c.name
+                for c in selector.table.columns
+                if c.type == "datetime" and c.name != self.sequence_column
+            ]
+            if len(dated) == 1:
+                time_column = dated[0]
+            elif dated:
+                selector.warn(
+                    "file_order",
+                    "Several columns hold dates, so rows keep the file's order. Set time_column.",
+                )
+        if time_column is not None:
+            selector.role(time_column, "time_column")
+        return replace(
+            layout, group_column=self.sequence_column, time_column=time_column, single_sequence=single
+        )
+
+    def resolved(self, selector: ColumnSelector, layout: Layout, **fields: Any) -> tuple[Self, Layout]:
+        return super().resolved(selector, layout, time_column=layout.time_column, **fields)
+
+    def most_components(self, sample: Rows) -> tuple[int, str]:
+        return len(sample), "rows"
+
+
+def bad_model(field: str, detail: str) -> InvalidRequest:
+    return InvalidRequest("invalid_model", detail, field=f"model.{field}")

@@ -1,0 +1,258 @@
+"""A table's columns as a family may use them: which to take, and what the mathematics must know of each."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from math import isclose, sqrt
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from emserve.em.data import Domain, Transform, Variable
+from emserve.errors import InvalidRequest, Notice
+from emserve.limits import Limits
+from emserve.numerics.arrays import Array
+from emserve.specs.encoding import numbers_of, weights_of
+from emserve.tables.cells import as_levels
+from emserve.tables.columns import Column, quoted
+from emserve.tables.table import SAMPLE_ROWS, Table
+
+NUMERIC = ("number", "integer")
+STRONG_SKEW = 2.0
+FEW_VALUES = 30
+MAX_CODED_VALUES = 12  # integers with no more values than this are taken for categories
+MAX_DEFAULT_LEVELS = 50
+SCALES = (1e-100, 1e100)  # beyond these, variances and their products leave float64
+
+_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|zip|zipcode|postcode)$|^id[\W_])|[a-z](Id|ID)$")
+
+# Says why a family cannot use a column, or None if it can.
+ExclusionRule = Callable[[Column], str | None]
+
+
+def require_numeric(column: Column) -> str | None:
+    return None if column.type in NUMERIC else f"it is {column.type}, not numeric"
+
+
+def require_categories(column: Column) -> str | None:
+    if column.type == "datetime":
+        return "it holds dates"
+    if column.levels is None or len(column.levels) > MAX_DEFAULT_LEVELS:
+        return f"it has more than {MAX_DEFAULT_LEVELS} levels"
+    return None
+
+
+def bad_column(name: str, problem: str, field: str = "model.columns") -> InvalidRequest:
+    return InvalidRequest("unusable_column", f"Column {quoted(name)} {problem}.", field=field)
+
+
+class ColumnSelector:
+    def __init__(self, table: Table, limits: Limits, init: dict[str, Any]) -> None:
+        self.table, self.limits = table, limits
+        self.init = init  # the parameters given, whose levels and classes come first
+        self.notices: list[Notice] = []
+        self._roles: dict[str, str] = {}
+        self._sample = table.sample(table.names)
+        self._weights: str | None = None  # the weight column, if it leaves rows out
+
+    def column(self, name: str, field: str, may_be_empty: bool = False) -> Column:
+        try:
+            column = self.table.columns[self.table.places([name])[0]]
+            self.table.refuse_strays([name] if column.stray else [])
+        except InvalidRequest as error:
+            raise InvalidRequest(error.code, error.detail, field=field) from None
+        if column.n_missing == self.table.n_rows and not may_be_empty:
+            raise bad_column(name, "is empty", field)
+        return column
+
+    def role(self, name: str, field: str, may_be_empty: bool = False) -> Column:
+        """Claim a column for a part, such as "weight_column". No column plays two."""
+        if name in self._roles:
+            raise bad_column(name, f"is named twice: in {self._roles[name]} and in {field}", f"model.{field}")
+        self._roles[name] = field
+        return self.column(name, f"model.{field}", may_be_empty)
+
+    def leave_out_weightless(self, name: str) -> None:
+        """Rows of weight 0 are not in the data, so they must set no column's centre, scale or levels."""
+        self._weights = name
+        self._sample = self._sample.filter(weights_of(self._sample[name], name, 0) > 0)
+
+    def choose(
+        self, listed: list[str] | None, exclusion_reason: ExclusionRule, allow_none: bool = False
+    ) -> list[Column]:
+        """The listed columns, or else all that are fit for use and have no role. Claim the roles first."""
+        if listed is not None:
+            chosen = [self.role(name, "columns") for name in listed]
+        else:
+            free = [column for column in self.table.columns if column.name not in self._roles]
+            reasons = [self._unfit(column) or exclusion_reason(column) for column in free]
+            chosen = [
+                self.role(c.name, "columns") for c, reason in zip(free, reasons, strict=True) if not reason
+            ]
+            left_out = "; ".join(f"{quoted(c.name)} ({r})" for c, r in zip(free, reasons, strict=True) if r)
+            if not chosen and not allow_none:
+                detail = f"No column suits this family: {left_out}. List columns in model.columns, or change family."
+                raise InvalidRequest("no_columns", detail, field="model.columns")
+            if left_out:
+                self.warn(
+                    "columns_left_out", f"Left out: {left_out}. Use model.columns to choose for yourself."
+                )
+        if not chosen and not allow_none:
+            raise InvalidRequest(
+                "no_columns", "model.columns is empty. List at least one.", field="model.columns"
+            )
+        return chosen
+
+    def _unfit(self, column: Column) -> str | None:
+        n_rows = self.table.n_rows
+        if column.n_missing == n_rows:
+            return "it is empty"
+        if _is_constant(column):
+            return "it is constant"
+        if column.is_row_number or _counts_rows(column, n_rows):
+            return "it is a row number"
+        if column.type != "number" and _IDENTIFIER.search(column.name):
+            return "it is an identifier"
+        return None
+
+    def warn(self, code: str, detail: str) -> None:
+        self.notices.append(Notice(code, detail))
+
+    def numeric(
+        self,
+        column: Column,
+        transform: Transform | None = None,
+        domain: Domain = "real",
+        centred: bool = True,
+    ) -> Variable:
+        """Every cell is checked against the transform and the domain, so that a bad one is named now."""
+        if column.type not in (*NUMERIC, "boolean"):
+            problem = f"is {column.type}, not numeric"
+            if column.type == "text":
+                self._check_cells(Variable(column.name), column)
+                problem += ". The family 'latent_class' takes categories"
+            raise bad_column(column.name, problem)
+        variable = Variable(column.name, domain=domain, transform=transform)
+        if transform or domain != "real":
+            self._check_cells(variable, column)
+        if _is_constant(column) and domain not in ("count", "binary"):
+            raise bad_column(column.name, "is constant, so its variance would be 0. Leave it out")
+        cells = self.sample_of(variable, column)
+        cells = np.concatenate([cells, self._missed_values(variable, column, np.unique(cells))])
+        if len(cells) < 2 or cells.min() == cells.max():  # no two rows with weight differ
+            ends = numbers_of(np.array([column.minimum, column.maximum]), replace(variable, domain="real"))
+            cells = np.concatenate([cells, ends])
+        with np.errstate(over="ignore", invalid="ignore", under="ignore"):
+            mean, scale = float(cells.mean()), float(cells.std())
+        if not (SCALES[0] < scale < SCALES[1] or _is_constant(column)):
+            raise bad_column(column.name, "has values too large or too small to square. Change its units")
+        centre = mean if centred else 0.0
+        variable = replace(variable, step=_step(cells), missing_share=column.n_missing / self.table.n_rows)
+        return replace(variable, centre=centre, mean=mean - centre, scale=scale or 1.0)
+
+    def sample_of(self, variable: Variable, column: Column) -> Array:
+        """The sample's observed cells, as the family would see them."""
+        cells = numbers_of(self._sample[column.name], variable, column.missing_codes)
+        return cells[~np.isnan(cells)]
+
+    def _missed_values(self, variable: Variable, column: Column, seen: Array) -> Array:
+        """More values of a column that the sample all but misses, lest a few set its step and so its floor."""
+        missed = np.empty(0)
+        is_settled = len(seen) >= min(column.n_distinct or FEW_VALUES, FEW_VALUES)
+        if is_settled or self.table.n_rows <= SAMPLE_ROWS or (column.type == "integer" and _step(seen) == 1):
+            return missed
+        for cells in self._cells_with_weight(column.name):
+            values = numbers_of(cells, variable, column.missing_codes)
+            missed = np.union1d(missed, np.setdiff1d(values[~np.isnan(values)], seen))
+            if len(missed) >= FEW_VALUES:
+                break
+        return missed
+
+    def _cells_with_weight(self, name: str) -> Iterator[pa.ChunkedArray]:
+        for batch in self.table.batches([name, self._weights] if self._weights else [name]):
+            yield batch[0].filter(weights_of(batch[1], self._weights, 0) > 0) if self._weights else batch[0]
+
+    def _check_cells(self, variable: Variable, column: Column) -> None:
+        first_row = 0
+        for batch in self.table.batches([column.name]):
+            numbers_of(batch[0], variable, column.missing_codes, first_row)
+            first_row += batch.num_rows
+
+    def gaussian(self, columns: Sequence[Column], transforms: dict[str, Transform]) -> tuple[Variable, ...]:
+        """Variables for bell-shaped components, with advice where a column is far from that shape."""
+        for name in transforms.keys() - {column.name for column in columns}:
+            raise bad_column(
+                name, "has a transform, but is not a Gaussian column of the model", "model.transforms"
+            )
+        variables = tuple(self.numeric(column, transforms.get(column.name)) for column in columns)
+        for variable, column in zip(variables, columns, strict=True):
+            if (
+                variable.transform
+                or (column.minimum or 0) < 0
+                or (column.n_distinct or FEW_VALUES) < FEW_VALUES
+            ):
+                continue
+            scores = self.sample_of(variable, column) / variable.scale
+            if len(scores) and (scores * scores * scores).mean() > STRONG_SKEW:
+                advice = "log" if column.minimum else "log1p"
+                self.warn(
+                    "skewed_column",
+                    f"Column {quoted(column.name)} is strongly skewed, and components will be spent on its "
+                    f"tail. Consider the transform '{advice}' in model.transforms.",
+                )
+        return variables
+
+    def levels(self, column: Column, known: Sequence[str] = ()) -> tuple[str, ...]:
+        """The known levels in their order, then the column's others."""
+        if column.levels is None:
+            hint = f"Column {quoted(column.name)} has too many values to be categories: group them"
+            self.limits.enforce(
+                "max_levels", column.n_distinct or self.table.n_rows, "Its number of values", hint
+            )
+            raise bad_column(column.name, "holds measurements, not categories")
+        return tuple(dict.fromkeys([*known, *self._weighted(column.name, column.levels)]))
+
+    def _weighted(self, name: str, levels: list[str]) -> list[str]:
+        """The levels that occur in a row with weight; all of them if none does."""
+        if self._weights is None:
+            return levels
+        found: set[str] = set()
+        for cells in self._cells_with_weight(name):
+            found.update(pc.unique(as_levels(cells)).to_pylist())
+            if found.issuperset(levels):
+                break
+        return [level for level in levels if level in found] or levels
+
+    def categorical(self, column: Column, known: Sequence[str] = ()) -> Variable:
+        return Variable(column.name, levels=self.levels(column, known))
+
+
+def _counts_rows(column: Column, n_rows: int) -> bool:
+    """Whether it holds each of n consecutive whole numbers once, as years and serial numbers do."""
+    if (
+        column.type != "integer"
+        or n_rows < FEW_VALUES
+        or (column.maximum or 0) - (column.minimum or 0) != n_rows - 1
+    ):
+        return False
+    return isclose(column.std or 0, sqrt((n_rows**2 - 1) / 12), rel_tol=1e-9)
+
+
+def _is_constant(column: Column) -> bool:
+    return column.n_distinct == 1 or (column.minimum is not None and column.minimum == column.maximum)
+
+
+def _step(cells: Array) -> float:
+    """The step in which values were recorded: the smallest gap, or among few values the gaps' divisor."""
+    gaps = np.diff(np.unique(cells))
+    if not len(gaps):
+        return 0.0
+    step = gaps.min()
+    for _ in range(20 if len(gaps) < FEW_VALUES else 0):
+        remainders = abs(gaps - step * np.round(gaps / step))
+        if not len(remainders := remainders[remainders > 1e-3 * step]):
+            break
+        step = remainders.min()
+    return float(step)

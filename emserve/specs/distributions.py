@@ -1,0 +1,119 @@
+"""The `distributions` field: a distribution for each column, named or chosen from the column's values."""
+
+from typing import Any, Literal, get_args
+
+from emserve.distributions.independent import ColumnEmission
+from emserve.em.data import Transform, Variable
+from emserve.em.parameters import bad_init
+from emserve.specs.base import Components
+from emserve.specs.column_selection import (
+    MAX_CODED_VALUES,
+    ColumnSelector,
+    bad_column,
+    require_categories,
+    require_numeric,
+)
+from emserve.specs.layout import Layout
+from emserve.tables.columns import Column
+
+Distribution = Literal["categorical", "gaussian", "poisson", "exponential", "gamma", "lognormal"]
+
+# Counts this near to 0 heap up there, where a Gaussian would collapse. Other integers (ages, grams) are
+# Gaussian, since a Poisson ties the variance to the mean, and classes would be spent on making up for that.
+MAX_COUNT_MEAN = 20
+
+
+class Distributions(Components):
+    distributions: Distribution | dict[str, Distribution] | None = None
+    """One for all columns, or column → distribution. Default: categorical for booleans, text and integers of
+    up to 12 values; poisson for other integers that start at 0 and average up to 20; otherwise gaussian."""
+    transforms: dict[str, Transform] = {}
+    """Gaussian column → log or log1p, applied again in prediction. Parameters are on that scale."""
+
+    def implied_size(self, init: dict[str, Any]) -> int | None:
+        fields = (
+            value
+            for entry in _given_columns(init).values()
+            for name, value in entry.items()
+            if name != "levels"
+        )
+        sizes = (len(value) for value in fields if isinstance(value, list) and value)
+        return super().implied_size(init) or next(sizes, None)
+
+    def choose_distributions(self, selector: ColumnSelector) -> tuple[tuple[Variable, ...], dict[str, str]]:
+        """The variables, and the value of `distributions` to pass to `resolved`. Claim the roles first."""
+        given = _given_columns(selector.init)
+
+        def asked(column: Column) -> str | None:
+            if isinstance(self.distributions, str):
+                return self.distributions
+            kind = (self.distributions or {}).get(column.name) or given.get(column.name, {}).get("type")
+            return kind or ("gaussian" if column.name in self.transforms else None)
+
+        def exclusion_reason(column: Column) -> str | None:
+            if not isinstance(self.distributions, str) and asked(column):
+                return None
+            kind = asked(column) or _default(column)
+            return require_categories(column) if kind == "categorical" else require_numeric(column)
+
+        columns = selector.choose(self.columns, exclusion_reason)
+        kinds = {column.name: asked(column) or _default(column) for column in columns}
+        for name in self.distributions if isinstance(self.distributions, dict) else ():
+            if name not in kinds:
+                problem = "has a distribution, but is not a column of the model. List it in model.columns"
+                raise bad_column(name, problem, "model.distributions")
+        normal = selector.gaussian([c for c in columns if kinds[c.name] == "gaussian"], self.transforms)
+        variables = {variable.name: variable for variable in normal}
+        for column in columns:
+            if column.name not in variables:
+                known = given.get(column.name, {}).get("levels") or []
+                variables[column.name] = _variable(selector, column, kinds[column.name], known)
+        return tuple(variables[name] for name in kinds), kinds
+
+    def column_emission(self, layout: Layout, fixed: frozenset[str]) -> ColumnEmission:
+        """Of a candidate."""
+        assert isinstance(self.distributions, dict)
+        kinds = [self.distributions[name] for name in layout.names]
+        return ColumnEmission(layout.variables, kinds, self.k, fixed)
+
+
+def _default(column: Column) -> str:
+    if column.type in ("boolean", "text"):
+        return "categorical"
+    if column.type == "integer":
+        if 0 < (column.n_distinct or 0) <= MAX_CODED_VALUES:
+            return "categorical"
+        if column.minimum == 0 and (column.mean or 0) <= MAX_COUNT_MEAN:
+            return "poisson"
+    return "gaussian"
+
+
+def _variable(selector: ColumnSelector, column: Column, kind: str, known_levels: list[str]) -> Variable:
+    match kind:
+        case "categorical":
+            return selector.categorical(column, known_levels)
+        case "lognormal":
+            return selector.numeric(column, "log", "positive")
+        case "poisson":
+            return selector.numeric(column, domain="count", centred=False)
+        case _:
+            return selector.numeric(
+                column, domain="positive" if kind == "gamma" else "nonnegative", centred=False
+            )
+
+
+def _given_columns(init: dict[str, Any]) -> dict[str, Any]:
+    given = init.get("distributions")
+    if given is None:
+        return {}
+    if not isinstance(given, dict) or not all(isinstance(entry, dict) for entry in given.values()):
+        raise bad_init("distributions", 'must map each column to an object such as {"type": "poisson", …}')
+    for name, entry in given.items():
+        if entry.get("type", "gaussian") not in get_args(Distribution):
+            raise bad_init(
+                f"distributions.{name}.type", f"must be one of {', '.join(get_args(Distribution))}"
+            )
+        levels = entry.get("levels")
+        if levels is not None and not (isinstance(levels, list) and all(isinstance(x, str) for x in levels)):
+            raise bad_init(f"distributions.{name}.levels", "must be a list of distinct strings")
+    return given
