@@ -4,12 +4,13 @@ from typing import Any, Literal, Self
 from emserve.distributions.gaussian.distribution import GaussianEmission
 from emserve.families.hmm.model import HiddenMarkov
 from emserve.search.family import Family
-from emserve.specs.base import Sequences, bad_model
+from emserve.specs.base import bad_model
 from emserve.specs.column_selection import ColumnSelector, require_numeric
 from emserve.specs.covariance import Covariances
 from emserve.specs.distributions import Distributions
 from emserve.specs.examples import example_data
 from emserve.specs.layout import Layout
+from emserve.specs.sequences import Sequences
 
 
 class Hmm(Covariances, Distributions, Sequences):

@@ -7,10 +7,11 @@ from emserve.em.data import Rows
 from emserve.families.state_space.initialization import forecast_errors
 from emserve.families.state_space.model import StateSpaceModel
 from emserve.search.family import Family
-from emserve.specs.base import Sequences, bad_model
+from emserve.specs.base import bad_model
 from emserve.specs.column_selection import ColumnSelector, require_numeric
 from emserve.specs.examples import example_data
 from emserve.specs.layout import Layout
+from emserve.specs.sequences import Sequences
 
 MOST_AUTOMATIC = 6
 VALUES_PER_PARAMETER = 5  # the fewest with which "auto" tries a larger state
