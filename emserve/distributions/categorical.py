@@ -1,15 +1,15 @@
 """Categorical columns:  P(x = l | k) = p_kl,  with every estimated p above a tiny floor."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from emserve.distributions.column import Part
+from emserve.distributions.column import ColumnDistribution, ColumnGroup, path_of
 from emserve.distributions.indicators import Indicators, RadixEncoder
-from emserve.em.data import Variable
-from emserve.em.emission import Accumulate
+from emserve.em.component import Accumulate
+from emserve.em.data import Rows
+from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter
 from emserve.numerics import simplex
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
@@ -17,16 +17,17 @@ from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 _POWER_ITERATIONS = 3
 
 
-class Categorical(Part):
-    """Columns with the same number of levels share a spec [K, columns, levels]."""
+class Categorical(ColumnDistribution):
+    """Columns with the same number of levels share a parameter [K, columns, levels]."""
 
     fields = ("levels", "probabilities")
 
-    def __init__(self, variables: Sequence[Variable], k: int) -> None:
-        super().__init__(variables, k)
+    def __init__(self, group: ColumnGroup) -> None:
+        super().__init__(group)
+        variables, k = group.variables, group.k
         self._n_levels = [len(variable.levels or ()) for variable in variables]
         members: dict[int, list[int]] = defaultdict(list)
-        self._places = []  # each column's spec, and its place there
+        self._places = []  # each column's parameter, and its place there
         for column, count in enumerate(self._n_levels):
             self._places.append((f"probabilities_{count}", len(members[count])))
             members[count].append(column)
@@ -36,22 +37,21 @@ class Categorical(Part):
             )
             for count, columns in members.items()
         }
-        # All levels lie end to end, spec by spec.
+        # All levels lie end to end, parameter by parameter.
         order = np.concatenate(list(members.values()))
         counts = np.array(self._n_levels)[order]
         self._first_levels = (np.cumsum(counts) - counts)[np.argsort(order)]
         self._column_of_level = order.repeat(counts)
         self._level_edges = np.cumsum([0, *(count * len(columns) for count, columns in members.items())])
         self._encoder = RadixEncoder(self._n_levels, self._first_levels)
-        self.row_width = self._encoder.n_groups + 2 * k
-        self.row_cost = self._encoder.n_groups * (4 + k) + 3 * k
+        self.cost = Cost(self._encoder.n_groups + 2 * k, self._encoder.n_groups * (4 + k) + 3 * k)
 
-    def pack(self, values: Array) -> Indicators:
-        return self._encoder.indicators(values)
+    def pack(self, rows: Rows) -> Indicators:
+        return self._encoder.indicators(self.cells(rows))
 
-    def embed(self, values: Array) -> Array:
+    def embed(self, rows: Rows) -> Array:
         """The leading principal components of the indicators, with a missing cell at its column's mean."""
-        indicators, columns = self.pack(values), self._column_of_level
+        values, indicators, columns = self.cells(rows), self.pack(rows), self._column_of_level
         observed = (~np.isnan(values)).astype(float)
         shares = (
             indicators.tally(np.ones((values.shape[1], 1)))
@@ -74,26 +74,27 @@ class Categorical(Part):
         return {name: np.full((1, *spec.shape), 1 / spec.shape[-1]) for name, spec in self.specs.items()}
 
     def project(self, parameters: Parameters) -> Parameters:
-        return {name: simplex.raise_to_floor(parameters[name]) for name in self.specs}
+        """The floor is for estimates: a fixed 0 stays 0."""
+        return {name: simplex.raise_to_floor(parameters[name], not self.group.fixed) for name in self.specs}
 
     def _logarithms(self, parameters: Parameters) -> Array:
         """[S, K, levels]"""
         flat = [parameters[name].reshape(*parameters[name].shape[:2], -1) for name in self.specs]
         return simplex.finite_log(np.concatenate(flat, axis=-1))
 
-    def prepare(self, parameters: Parameters, log_weights: Array) -> tuple[Array, Array]:
+    def prepare(self, parameters: Parameters, offsets: Array) -> tuple[Array, Array]:
         logarithms = self._logarithms(parameters)
-        return np.ascontiguousarray(logarithms.reshape(log_weights.size, -1).T), log_weights[..., None]
+        return np.ascontiguousarray(logarithms.reshape(offsets.size, -1).T), offsets[..., None]
 
-    def evaluate(self, prepared: tuple[Array, Array], block: Indicators) -> tuple[Array, Accumulate]:
-        by_level, log_weights = prepared
-        shape = (*log_weights.shape[:2], -1)
+    def log_density(self, prepared: tuple[Array, Array], block: Indicators) -> tuple[Array, Accumulate]:
+        by_level, offsets = prepared
+        shape = (*offsets.shape[:2], -1)
 
         def accumulate(responsibilities: Array) -> Sums:
-            counts = block.tally(np.ascontiguousarray(responsibilities.reshape(log_weights.size, -1).T))
+            counts = block.tally(np.ascontiguousarray(responsibilities.reshape(offsets.size, -1).T))
             return {"counts": np.ascontiguousarray(counts.T).reshape(shape)}
 
-        return np.add(block.look_up(by_level).T.reshape(shape), log_weights, order="C"), accumulate
+        return np.add(block.look_up(by_level).T.reshape(shape), offsets, order="C"), accumulate
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
         pieces = np.split(statistics["counts"], self._level_edges[1:-1], axis=-1)
@@ -105,39 +106,50 @@ class Categorical(Part):
     def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
         return (statistics["counts"] * self._logarithms(parameters)).sum(axis=(1, 2))
 
-    def probabilities(self, parameters: Parameters) -> list[Array]:
-        """For each column, [K, levels]."""
-        return [parameters[name][0, :, place] for name, place in self._places]
+    def level_probabilities(self, parameters: Parameters) -> dict[str, Array]:
+        return {
+            v.name: parameters[name][0, :, place]
+            for v, (name, place) in zip(self.variables, self._places, strict=True)
+        }
 
     def component_means(self, parameters: Parameters) -> Array:
-        return np.stack([table.argmax(axis=1) for table in self.probabilities(parameters)], axis=1)
-
-    def impute(self, parameters: Parameters, probabilities: Array) -> Array:
         return np.stack(
-            [(probabilities.T @ table).argmax(axis=1) for table in self.probabilities(parameters)]
+            [table.argmax(axis=1) for table in self.level_probabilities(parameters).values()], axis=1
+        )
+
+    def impute(self, parameters: Parameters, block: Any, probabilities: Array) -> Array:
+        return np.stack(
+            [
+                (probabilities.T @ table).argmax(axis=1)
+                for table in self.level_probabilities(parameters).values()
+            ]
         )
 
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
         # Component k's cumulative probabilities lie between k and k + 1, so one search serves all.
         draws = components + rng.random((self.shape[1], len(components)))
-        for cells, table in zip(draws, self.probabilities(parameters), strict=True):
+        for cells, table in zip(draws, self.level_probabilities(parameters).values(), strict=True):
             edges = np.minimum(table.cumsum(axis=1), 1) + np.arange(len(table))[:, None]
             levels = np.searchsorted(edges.ravel(), cells, side="right") - components * table.shape[1]
             cells[:] = np.clip(levels, 0, table.shape[1] - 1)
         return draws
 
-    def export(self, parameters: Parameters, column: int) -> dict[str, Any]:
+    def export_column(self, parameters: Parameters, column: int) -> dict[str, Any]:
         name, place = self._places[column]
         levels = list(self.variables[column].levels or ())
         return {"levels": levels, "probabilities": parameters[name][0, :, place].tolist()}
 
-    def parse(self, given: dict[str, Any], column: int, path: str) -> dict[str, tuple[int, Array]]:
+    def parse_column(self, given: dict[str, Any], column: int) -> dict[str, tuple[int, Array]]:
         if given.get("probabilities") is None:
             return {}
-        levels = list(self.variables[column].levels or ())
+        levels, path = list(self.variables[column].levels or ()), path_of(self.variables[column])
         known = given.get("levels") or levels
         if known != levels[: len(known)]:
             raise bad_init(f"{path}.levels", "must be a list of distinct strings")
+        if self.group.fixed and len(known) < len(levels):
+            raise bad_init(
+                path, f"is fixed, but has no probability for the data's level {levels[len(known)]!r}"
+            )
         spec = ParameterSpec((self.n_components, len(known)), "simplex", 0)
         table = parse_parameter(f"{path}.probabilities", spec, given["probabilities"])
         name, place = self._places[column]

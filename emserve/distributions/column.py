@@ -1,108 +1,132 @@
-"""The columns that have one kind of distribution, computed together."""
+"""The base of column distributions. The m columns that have one kind of distribution are computed together."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from emserve.em.data import Variable
-from emserve.em.emission import Accumulate
-from emserve.em.parameters import ParameterSpec, ParameterSpecs, parse_parameter
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+from emserve.em.component import Component
+from emserve.em.data import Rows, Variable
+from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, refuse_unknown
+from emserve.errors import Notice
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, standardized
+
+FEWEST_ROWS = 3  # for a class that estimates variances of its own
+LISTED_COLUMNS = 5
 
 
-class Part(ABC):
-    """Names shared with `Emission` mean the same here, for these m columns alone. ParameterSpecs are [K, m, …]."""
+class ColumnGroup(NamedTuple):
+    kind: str  # the distribution's name
+    variables: Sequence[Variable]
+    columns: list[int]  # their places in a row
+    k: int
+    fixed: bool
 
-    fields: ClassVar[tuple[str, ...]]  # of a column, as users see them
 
-    specs: ParameterSpecs
-    row_width: float
-    row_cost: float
+def path_of(variable: Variable) -> str:
+    return f"distributions.{variable.name}"
 
-    def __init__(self, variables: Sequence[Variable], k: int) -> None:
-        self.variables, self.n_components = variables, k
-        self.shape = (k, len(variables))
-        self.means = np.array([variable.mean for variable in variables])
-        self.scales = np.array([variable.scale for variable in variables])
-        self.floors = np.array([variable.floor for variable in variables])
+
+class ColumnDistribution(Component):
+    """Parameters are [K, m, …]. Users see them by column, under "distributions"."""
+
+    fields: tuple[str, ...]  # of a column
+    has_variance = False  # of its own, beside the mean
+
+    def __init__(self, group: ColumnGroup) -> None:
+        self.group, self.variables, self.n_components = group, group.variables, group.k
+        self.prefix = f"{'fixed ' * group.fixed}{group.kind}:"
+        self.shape = (group.k, len(group.variables))
+        self.means, self.scales, self.floors = np.array(
+            [(v.mean, v.scale, v.floor) for v in self.variables]
+        ).T
+
+    @property
+    def fixed(self) -> frozenset[str]:  # type: ignore[override]
+        return frozenset(self.specs if self.group.fixed else ())
+
+    def cells(self, rows: Rows) -> Array:
+        return rows.values[self.group.columns]
 
     def for_all(self, values: Array) -> Array:
-        """One start that gives every component these values [m]."""
+        """One run's parameter that gives every class these values [m]."""
         return np.broadcast_to(values, (1, *self.shape))
 
-    @abstractmethod
-    def pack(self, values: Array) -> Any: ...
+    def fields_of(self, parameters: Parameters, column: int) -> list[Array]:
+        """Each [K, 1]."""
+        return [parameters[field][0, :, column, None] for field in self.fields]
 
-    @abstractmethod
-    def embed(self, values: Array) -> Array: ...
-
-    @abstractmethod
-    def pooled_estimate(self) -> Parameters: ...
-
-    @abstractmethod
-    def project(self, parameters: Parameters) -> Parameters: ...
-
-    @abstractmethod
-    def prepare(self, parameters: Parameters, log_weights: Array) -> Any: ...
-
-    @abstractmethod
-    def evaluate(self, prepared: Any, block: Any) -> tuple[Array, Accumulate]: ...
+    def embed(self, rows: Rows) -> Array:
+        return standardized(self.cells(rows))
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         return sums
 
-    @abstractmethod
-    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters: ...
+    def collapsed(self, statistics: Statistics, parameters: Parameters) -> Array:
+        """[S, K, m] where the variance rests on its floor."""
+        return np.zeros((1, *self.shape), dtype=bool)
 
-    @abstractmethod
-    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array: ...
+    def _degeneracy(self, statistics: Statistics, parameters: Parameters) -> tuple[Array, Array]:
+        """[S, K, m] collapsed; [S, K] so few rows that a mean and a variance would only fit chance."""
+        too_few = np.round(statistics["sizes"]) < FEWEST_ROWS * (self.has_variance and not self.group.fixed)
+        return self.collapsed(statistics, parameters) & (not self.group.fixed), too_few
 
-    def collapsed(self, parameters: Parameters) -> Array | None:
-        """[S, K, m] where the spread rests on its floor. None if the likelihood is bounded."""
-        return None
+    def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
+        collapsed, too_few = self._degeneracy(statistics, parameters)
+        return np.any(collapsed.any(axis=-1) | too_few, axis=1)
 
-    @abstractmethod
-    def component_means(self, parameters: Parameters) -> Array: ...
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        collapsed, too_few = (flags[0] for flags in self._degeneracy(statistics, parameters))
+        details = []
+        for k in range(self.n_components):
+            if names := [repr(self.variables[j].name) for j in np.flatnonzero(collapsed[k]).tolist()]:
+                details.append(
+                    f"Component {k} has collapsed in column{'s' * (len(names) > 1)} "
+                    f"{', '.join(names[:LISTED_COLUMNS])}: its variance rests on the floor, which inflates the "
+                    "likelihood. Look for repeated values, or use fewer components or another distribution."
+                )
+            elif too_few[k]:
+                details.append(
+                    f"Component {k} estimates its variances from {statistics['sizes'][0, k]:.1f} rows, "
+                    f"and needs {FEWEST_ROWS}. Use fewer components."
+                )
+        return [Notice("degenerate_component", detail) for detail in details]
 
-    def impute(self, parameters: Parameters, probabilities: Array) -> Array:
-        return self.component_means(parameters).T @ probabilities
+    @property
+    def public_names(self) -> list[str]:
+        return ["distributions"]
 
-    @abstractmethod
-    def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array: ...
+    def resolve_fixed(self, name: str) -> list[str]:
+        return list(self.specs) if name in ("distributions", *map(path_of, self.variables)) else []
 
-    def cdf(self, values: Array, *fields: Array) -> Array:
-        """[K, n] for one numeric column, from its fields [K, 1]."""
-        raise NotImplementedError
+    def parse(self, given: dict[str, Any]) -> Parameters:
+        """A parameter is NaN in the columns that are not given."""
+        parameters: Parameters = {}
+        for column, variable in enumerate(self.variables):
+            entry, path = (given.get("distributions") or {}).get(variable.name, {}), path_of(variable)
+            if entry.get("type", self.group.kind) != self.group.kind:
+                raise bad_init(f"{path}.type", f"is {entry['type']!r}, but the model has {self.group.kind!r}")
+            refuse_unknown((f"{path}.{f}" for f in entry), (f"{path}.{f}" for f in ("type", *self.fields)))
+            for name, (place, values) in self.parse_column(entry, column).items():
+                if name not in parameters:
+                    parameters[name] = np.full((1, *self.specs[name].shape), np.nan)
+                parameters[name][:, :, place] = values
+        return parameters
 
-    def export(self, parameters: Parameters, column: int) -> dict[str, Any]:
+    def parse_column(self, given: dict[str, Any], column: int) -> dict[str, tuple[int, Array]]:
+        """Parameter → the column's place in it and its values [1, K, …], for the fields that are given."""
+        path = path_of(self.variables[column])
         return {
-            field: (parameters[field][0, :, column] + self._offset(field, column)).tolist()
-            for field in self.fields
-        }
-
-    def parse(self, given: dict[str, Any], column: int, path: str) -> dict[str, tuple[int, Array]]:
-        """ParameterSpec → the column's place in it and its values [1, K, …], for the fields that are given."""
-        specs = {
-            field: ParameterSpec(
-                self.shape[:1], self.specs[field].constraint, 0, offset=self._offset(field, column)
-            )
+            field: (column, parse_parameter(f"{path}.{field}", self._spec_of(field, column), given[field]))
             for field in self.fields
             if given.get(field) is not None
         }
+
+    def export_column(self, parameters: Parameters, column: int) -> dict[str, Any]:
         return {
-            field: (column, parse_parameter(f"{path}.{field}", spec, given[field]))
-            for field, spec in specs.items()
+            f: (parameters[f][0, :, column] + self._spec_of(f, column).offset).tolist() for f in self.fields
         }
 
-    def _offset(self, field: str, column: int) -> float:
-        return float(np.broadcast_to(self.specs[field].offset, self.shape[1:])[column])
-
-
-def standardized(values: Array) -> Array:
-    """Rows [m, n] with mean 0 and variance 1, and 0 where missing."""
-    counts = np.maximum((~np.isnan(values)).sum(axis=1, keepdims=True), 1)
-    gaps = np.nan_to_num(values - np.nansum(values, axis=1, keepdims=True) / counts)
-    spreads = np.sqrt((gaps**2).sum(axis=1, keepdims=True) / counts)
-    return gaps / np.where(spreads > 0, spreads, 1.0)
+    def _spec_of(self, field: str, column: int) -> ParameterSpec:
+        offset = np.broadcast_to(self.specs[field].offset, self.shape[1:])[column]
+        return ParameterSpec(self.shape[:1], self.specs[field].constraint, 0, offset=offset)

@@ -8,35 +8,35 @@ So one matrix product gives all the log-densities, another the statistics, and Q
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 from scipy.special import gammainc, gammaln, pdtr
 
-from emserve.distributions.column import Part, standardized
-from emserve.distributions.gaussian.kernels import weigh_rows
-from emserve.em.data import Variable
-from emserve.em.emission import Accumulate
+from emserve.distributions.column import ColumnDistribution, ColumnGroup
+from emserve.em.component import Accumulate
+from emserve.em.data import Rows
+from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec
 from emserve.numerics import special
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, standardized, weigh_rows
 
 MIN_POISSON_RATE = 1e-10
 LARGE_COUNT = 1e4
 MAX_GAMMA_SHAPE = 1e6  # beyond it, the features' terms cancel
 
 
-class _Linear(Part):
+class _ExponentialFamily(ColumnDistribution):
     """Features are [1 where observed, then `_features`] for each column, then the row's constant, then 1."""
 
-    def __init__(self, variables: Sequence[Variable], k: int) -> None:
-        super().__init__(variables, k)
-        m = len(variables)
+    def __init__(self, group: ColumnGroup) -> None:
+        super().__init__(group)
+        k, m = self.shape
         self.units = np.where(self.means > 0, self.means, 1.0)  # terms relative to these cancel far less
         self.specs = {field: ParameterSpec(self.shape, "positive", k * m) for field in self.fields}
-        self.row_width = (1 + len(self.fields)) * m
-        self.row_cost = self.row_width * (0.7 + k / 8)
+        n_features = (1 + len(self.fields)) * m
+        self.cost = Cost(n_features, n_features * (0.7 + k / 8))
 
     @abstractmethod
     def _features(self, x: Array) -> tuple[list[Array], Array]:
@@ -50,21 +50,20 @@ class _Linear(Part):
     def _estimate(self, averages: Array, previous: Parameters) -> Parameters:
         """From the features' averages [fields, S, K, m]."""
 
-    def pack(self, values: Array) -> Array:
+    def pack(self, rows: Rows) -> Array:
+        values = self.cells(rows)
         features, constants = self._features(values)
         features = [~np.isnan(values), *features, np.nansum(constants, axis=0, keepdims=True)]
         return np.nan_to_num(np.concatenate([*features, np.ones((1, values.shape[1]))]), copy=False)
 
-    def embed(self, values: Array) -> Array:
-        return standardized(np.cbrt(values))  # the cube root of a gamma variable is nearly normal
+    def embed(self, rows: Rows) -> Array:
+        return standardized(np.cbrt(self.cells(rows)))  # the cube root of a gamma variable is nearly normal
 
-    def prepare(self, parameters: Parameters, log_weights: Array) -> Array:
-        log_weights = log_weights[..., None]
-        return np.concatenate(
-            [*self._coefficients(parameters), np.ones_like(log_weights), log_weights], axis=-1
-        )
+    def prepare(self, parameters: Parameters, offsets: Array) -> Array:
+        offsets = offsets[..., None]
+        return np.concatenate([*self._coefficients(parameters), np.ones_like(offsets), offsets], axis=-1)
 
-    def evaluate(self, prepared: Array, block: Array) -> tuple[Array, Accumulate]:
+    def log_density(self, prepared: Array, block: Array) -> tuple[Array, Accumulate]:
         return prepared @ block, lambda responsibilities: {"sums": weigh_rows(responsibilities, block)}
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
@@ -79,7 +78,7 @@ class _Linear(Part):
         return (sums * self.prepare(parameters, np.zeros(sums.shape[:2]))).sum(axis=(1, 2))
 
 
-class Poisson(_Linear):
+class Poisson(_ExponentialFamily):
     fields = ("rate",)
 
     def _features(self, x: Array) -> tuple[list[Array], Array]:
@@ -94,8 +93,8 @@ class Poisson(_Linear):
     def _estimate(self, averages: Array, previous: Parameters) -> Parameters:
         return self.project({"rate": self.units + averages[0]})
 
-    def embed(self, values: Array) -> Array:
-        return standardized(np.sqrt(values))  # the root of a count has much the same variance at any rate
+    def embed(self, rows: Rows) -> Array:
+        return standardized(np.sqrt(self.cells(rows)))  # its variance is much the same at any rate
 
     def pooled_estimate(self) -> Parameters:
         return {"rate": self.for_all(self.units)}
@@ -106,28 +105,29 @@ class Poisson(_Linear):
     def component_means(self, parameters: Parameters) -> Array:
         return parameters["rate"][0]
 
-    def cdf(self, values: Array, *fields: Array) -> Array:
-        return np.where(values < 0, 0, pdtr(np.floor(values), *fields))
+    def cdf(self, parameters: Parameters, column: int, values: Array) -> Array:
+        return np.where(values < 0, 0, pdtr(np.floor(values), *self.fields_of(parameters, column)))
 
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
         return rng.poisson(parameters["rate"][0, components].T).astype(float)
 
 
 class LargePoisson(Poisson):
-    """The linear form loses eps × x per cell. This one is dearer, and takes its sums about each component's rate."""
+    """The linear form loses eps × x per cell. This one costs more, and sums about each component's rate."""
 
-    def __init__(self, variables: Sequence[Variable], k: int) -> None:
-        super().__init__(variables, k)
-        self.row_width, self.row_cost = 2 * k * len(variables), 15 * k * len(variables)
+    def __init__(self, group: ColumnGroup) -> None:
+        super().__init__(group)
+        self.cost = Cost(2 * prod(self.shape), 15 * prod(self.shape))
 
-    def pack(self, values: Array) -> Array:
+    def pack(self, rows: Rows) -> Array:
+        values = self.cells(rows)
         return np.stack([np.nan_to_num(values), ~np.isnan(values)])
 
-    def prepare(self, parameters: Parameters, log_weights: Array) -> Any:
-        return parameters["rate"][..., None], log_weights[..., None]
+    def prepare(self, parameters: Parameters, offsets: Array) -> Any:
+        return parameters["rate"][..., None], offsets[..., None]
 
-    def evaluate(self, prepared: Any, block: Array) -> tuple[Array, Accumulate]:
-        (rates, log_weights), (x, observed) = prepared, block
+    def log_density(self, prepared: Any, block: Array) -> tuple[Array, Accumulate]:
+        (rates, offsets), (x, observed) = prepared, block
         cells = special.poisson_log_density(np.log(rates), x) * observed  # [S, K, m, n]
 
         def accumulate(responsibilities: Array) -> Sums:
@@ -137,7 +137,7 @@ class LargePoisson(Poisson):
                 "values": np.matvec(cells, responsibilities),
             }
 
-        return cells.sum(axis=2) + log_weights, accumulate
+        return cells.sum(axis=2) + offsets, accumulate
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         return {**sums, "origins": parameters["rate"]}
@@ -154,12 +154,12 @@ class LargePoisson(Poisson):
         return (statistics["values"] + gains).sum(axis=(1, 2))
 
 
-def poisson_part(variables: Sequence[Variable], k: int) -> Poisson:
-    large = any(variable.mean + variable.scale > LARGE_COUNT for variable in variables)
-    return LargePoisson(variables, k) if large else Poisson(variables, k)
+def poisson_columns(group: ColumnGroup) -> Poisson:
+    large = any(variable.mean + variable.scale > LARGE_COUNT for variable in group.variables)
+    return LargePoisson(group) if large else Poisson(group)
 
 
-class Exponential(_Linear):
+class Exponential(_ExponentialFamily):
     """The variance 1 / λ² has the column's floor, or a component could sit on the zeros."""
 
     fields = ("rate",)
@@ -179,23 +179,24 @@ class Exponential(_Linear):
     def project(self, parameters: Parameters) -> Parameters:
         return {"rate": np.minimum(parameters["rate"], self.floors**-0.5)}
 
-    def collapsed(self, parameters: Parameters) -> Array:
+    def collapsed(self, statistics: Statistics, parameters: Parameters) -> Array:
         return parameters["rate"] >= self.floors**-0.5
 
     def component_means(self, parameters: Parameters) -> Array:
         return 1 / parameters["rate"][0]
 
-    def cdf(self, values: Array, *fields: Array) -> Array:
-        return -np.expm1(-fields[0] * np.maximum(values, 0))
+    def cdf(self, parameters: Parameters, column: int, values: Array) -> Array:
+        return -np.expm1(-self.fields_of(parameters, column)[0] * np.maximum(values, 0))
 
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
         return rng.exponential(self.component_means(parameters)[components].T)
 
 
-class Gamma(_Linear):
+class Gamma(_ExponentialFamily):
     """The variance a / b² has the column's floor."""
 
     fields = ("shape", "rate")
+    has_variance = True
 
     def _features(self, x: Array) -> tuple[list[Array], Array]:
         ratios = x / self.units[:, None]
@@ -234,14 +235,14 @@ class Gamma(_Linear):
         room = self._room(parameters)
         return {field: parameters[field] * np.where(room < 1 - 1e-12, room, 1.0) for field in self.fields}
 
-    def collapsed(self, parameters: Parameters) -> Array:
+    def collapsed(self, statistics: Statistics, parameters: Parameters) -> Array:
         return self._room(parameters) <= 1 + 1e-9
 
     def component_means(self, parameters: Parameters) -> Array:
         return parameters["shape"][0] / parameters["rate"][0]
 
-    def cdf(self, values: Array, *fields: Array) -> Array:
-        shapes, rates = fields
+    def cdf(self, parameters: Parameters, column: int, values: Array) -> Array:
+        shapes, rates = self.fields_of(parameters, column)
         return gammainc(shapes, rates * np.maximum(values, 0))
 
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:

@@ -9,21 +9,32 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import digamma, zeta
+from scipy.special import digamma, stdtr, zeta
 
 from emserve.distributions.gaussian import e_step
 from emserve.distributions.gaussian.covariance_structures import Structure
-from emserve.distributions.gaussian.distribution import GaussianEmission
+from emserve.distributions.gaussian.distribution import MultivariateNormal
+from emserve.em.acceleration.squarem import Squarem
+from emserve.em.component import Accumulate
 from emserve.em.data import Rows, Variable
-from emserve.em.emission import Accumulate
-from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, parse_parameters
+from emserve.em.parameters import (
+    ParameterSpec,
+    ParameterSpecs,
+    bad_init,
+    flatten,
+    parse_parameter,
+    parse_parameters,
+    unflatten,
+)
+from emserve.em.state import Acceleration, Phase, RunBatch
 from emserve.errors import Notice
 from emserve.numerics import linalg, special
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, choose
 
 DF = "degrees_of_freedom"
 MIN_DF, MAX_DF = 1.0, 200.0
 START_DF = 10.0
+MAX_DF_FACTOR = 4.0  # of one extrapolation
 
 
 @dataclass(frozen=True)
@@ -43,17 +54,18 @@ class Prepared:
     least_variances: Array  # of u − log u, where E u = 1
 
 
-class StudentEmission(GaussianEmission):
+class MultivariateT(MultivariateNormal):
     unimodal = False
 
     def __init__(
         self, variables: Sequence[Variable], k: int, structure: Structure, fixed: frozenset[str] = frozenset()
     ) -> None:
         super().__init__(variables, k, structure, fixed)
-        self.specs[DF] = ParameterSpec((k,), "positive", k)
-        self.row_width += 3 * k
-        self.row_cost += 15 * k
-        self.step_cost += 1_500 * k
+        self.specs[DF] = ParameterSpec(
+            (k,), "positive", k, identifies=False
+        )  # too loosely estimated for that
+        self.cost = self.cost.plus(3 * k, 15 * k, 1_500 * k)
+        self.accelerator = Squarem() if DF in fixed else DegreesOfFreedomSquarem()
 
     def pack(self, rows: Rows) -> Any:
         normal = super().pack(rows)
@@ -64,8 +76,8 @@ class StudentEmission(GaussianEmission):
         """As good as Gaussian: heavy tails here would discount a distant cluster's own rows."""
         return {**super().pooled_estimate(), DF: np.full((1, self.n_components), 1e30)}
 
-    def fit_to(self, rows: Rows, block: Any, responsibilities: Array) -> Parameters:
-        parameters = super().fit_to(rows, block, responsibilities)
+    def fit_to(self, block: Any, responsibilities: Array) -> Parameters:
+        parameters = super().fit_to(block, responsibilities)
         return {**parameters, DF: np.full(parameters[DF].shape, START_DF)}
 
     def project(self, parameters: Parameters) -> Parameters:
@@ -74,19 +86,19 @@ class StudentEmission(GaussianEmission):
             DF: np.clip(parameters[DF], MIN_DF, MAX_DF),
         }
 
-    def prepare(self, parameters: Parameters, log_weights: Array) -> Any:
+    def prepare(self, parameters: Parameters, offsets: Array) -> Any:
         a = parameters[DF][..., None] / 2
         half_p = np.arange(len(self.variables) + 1) / 2
         shapes = a + half_p
         return Prepared(
-            super().prepare(parameters, log_weights),
+            super().prepare(parameters, offsets),
             a,
             special.log_constant(a) - special.log_constant(shapes) + shapes * np.log1p(half_p / a) - half_p,
             digamma(shapes) - np.log(a),
             zeta(2, shapes) - 1 / shapes,
         )
 
-    def evaluate(self, prepared: Any, block: Any) -> tuple[Array, Accumulate]:
+    def log_density(self, prepared: Any, block: Any) -> tuple[Array, Accumulate]:
         evaluation, a, p = e_step.Evaluation(prepared.normals, block.normal), prepared.a, block.n_observed
         normalizers, shapes = evaluation.log_normalizers(), a + p / 2
         scaled_distances = np.maximum(normalizers - evaluation.log_densities(), 0) / a  # δ / ν
@@ -178,3 +190,29 @@ class StudentEmission(GaussianEmission):
         means, a = parameters["means"], parameters[DF][0, components] / 2
         noise = super().sample({**parameters, "means": np.zeros(means.shape)}, components, rng)
         return means[0, components].T + noise / np.sqrt(rng.gamma(a, 1 / a))
+
+    def cdf(self, parameters: Parameters, column: int, values: Array) -> Array:
+        return stdtr(parameters[DF].T, self.standard_scores(parameters, column, values))
+
+    def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
+        rows = [[k, df] for k, df in enumerate(parameters[DF][0].tolist())]
+        title = f"Tails ({MIN_DF:g} is the heaviest; {MAX_DF:g} is as good as Gaussian)"
+        return [{"title": title, "columns": ["component", "degrees of freedom"], "rows": rows}]
+
+
+class DegreesOfFreedomSquarem(Squarem):
+    """Adds a Newton step on ℓ in 1 / ν, where ℓ is nearly quadratic. EM needs about ν² iterations to get as far."""
+
+    def extrapolate(
+        self, specs: ParameterSpecs, before: RunBatch, runs: RunBatch, accepted: Array, refused: Array
+    ) -> tuple[Array, Acceleration]:
+        points, state = super().extrapolate(specs, before, runs, accepted, refused)
+        statistics = runs.current.statistics
+        a, sizes = unflatten(specs, runs.current.theta)[DF] / 2, statistics["sizes"]
+        slope = sizes * (np.log(a) - digamma(a)) - statistics["dispersions"]  # ∂ℓ/∂a
+        information = sizes * (zeta(2, a) - 1 / a) - statistics["dispersion_variances"]  # Louis's formula
+        # Where ℓ is not concave, go uphill as far as is allowed.
+        shrinkage = 1 - slope / np.maximum(a * information - 2 * slope, 1e-300)
+        df = np.clip(2 * a / np.clip(shrinkage, 1 / MAX_DF_FACTOR, MAX_DF_FACTOR), MIN_DF, MAX_DF)
+        ahead = unflatten(specs, choose(np.isfinite(points.sum(axis=1)), points, runs.em_update.theta))
+        return choose(before.phase == Phase.EM, flatten(specs, ahead | {DF: df}), points), state

@@ -1,49 +1,52 @@
 """Gaussian columns, x | k ~ N(μ_k, σ²_k), and lognormal ones, whose cells arrive as logarithms."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
 
-from emserve.distributions.column import Part, standardized
+from emserve.distributions.column import ColumnDistribution, ColumnGroup
 from emserve.distributions.gaussian import e_step
 from emserve.distributions.gaussian.covariance_structures import expected_log_density
-from emserve.em.data import Variable
-from emserve.em.emission import Accumulate
+from emserve.em.component import Accumulate
+from emserve.em.data import Rows
+from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 
 
-class Gaussian(Part):
+class Gaussian(ColumnDistribution):
     fields = ("mean", "variance")
+    has_variance = True
 
-    def __init__(self, variables: Sequence[Variable], k: int) -> None:
-        super().__init__(variables, k)
+    def __init__(self, group: ColumnGroup) -> None:
+        super().__init__(group)
+        variables, k = group.variables, group.k
         m, centres = len(variables), np.array([variable.centre for variable in variables])
         self._mean, self._variance = self.fields
         self.specs = {
             self._mean: ParameterSpec(self.shape, "real", k * m, self.scales, centres),
             self._variance: ParameterSpec(self.shape, "positive", k * m, self.scales**2),
         }
-        self.row_width, self.row_cost = 3 * m, 2 * m * (0.7 + k / 8)
+        self.cost = Cost(3 * m, 2 * m * (0.7 + k / 8))
 
-    def pack(self, values: Array) -> e_step.NormalBlock:
-        return e_step.pack(values, diagonal=True)
-
-    def embed(self, values: Array) -> Array:
-        return standardized(values)
+    def pack(self, rows: Rows) -> e_step.NormalBlock:
+        return e_step.pack(self.cells(rows), diagonal=True)
 
     def pooled_estimate(self) -> Parameters:
         variances = np.maximum(self.scales**2, 2 * self.floors)
         return {self._mean: self.for_all(self.means), self._variance: self.for_all(variances)}
 
     def project(self, parameters: Parameters) -> Parameters:
-        return {**parameters, self._variance: np.maximum(parameters[self._variance], self.floors)}
+        return {
+            self._mean: parameters[self._mean],
+            self._variance: np.maximum(parameters[self._variance], self.floors),
+        }
 
-    def prepare(self, parameters: Parameters, log_weights: Array) -> e_step.Prepared:
-        return e_step.prepare(parameters[self._mean], parameters[self._variance], log_weights)
+    def prepare(self, parameters: Parameters, offsets: Array) -> e_step.Prepared:
+        return e_step.prepare(parameters[self._mean], parameters[self._variance], offsets)
 
-    def evaluate(self, prepared: e_step.Prepared, block: e_step.NormalBlock) -> tuple[Array, Accumulate]:
+    def log_density(self, prepared: e_step.Prepared, block: e_step.NormalBlock) -> tuple[Array, Accumulate]:
         evaluation = e_step.Evaluation(prepared, block)
         return evaluation.log_densities(), evaluation.moments
 
@@ -59,14 +62,14 @@ class Gaussian(Part):
         scatters = e_step.scatters_about(statistics, parameters[self._mean])
         return expected_log_density(statistics["counts"], scatters, parameters[self._variance])
 
-    def collapsed(self, parameters: Parameters) -> Array:
+    def collapsed(self, statistics: Statistics, parameters: Parameters) -> Array:
         return parameters[self._variance] <= self.floors
 
     def component_means(self, parameters: Parameters) -> Array:
         return parameters[self._mean][0]
 
-    def cdf(self, values: Array, *fields: Array) -> Array:
-        means, variances = fields
+    def cdf(self, parameters: Parameters, column: int, values: Array) -> Array:
+        means, variances = self.fields_of(parameters, column)
         return ndtr((values - means) / np.sqrt(variances))
 
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
@@ -77,7 +80,7 @@ class Gaussian(Part):
 class Lognormal(Gaussian):
     fields = ("log_mean", "log_variance")
 
-    def impute(self, parameters: Parameters, probabilities: Array) -> Array:
+    def impute(self, parameters: Parameters, block: Any, probabilities: Array) -> Array:
         """The logarithm of the cell's mean, which exceeds the mean of its logarithm."""
         means = np.exp(parameters["log_mean"][0] + parameters["log_variance"][0] / 2)
         return np.log(means.T @ probabilities)

@@ -1,4 +1,4 @@
-"""Data as the mathematics sees it."""
+"""Encoded data: columns and rows as numbers."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -24,6 +24,9 @@ class Variable:
     scale: float = 1.0  # their standard deviation
     step: float = 0.0  # in which they were recorded
     missing_share: float = 0.0
+    # Only for a distribution that is known by its density alone:
+    quantiles: tuple[float, ...] = ()  # cells from the least to the greatest, on which to try the density
+    package: str | None = None  # that provides the distribution
 
     @property
     def floor(self) -> float:

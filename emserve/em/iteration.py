@@ -1,145 +1,121 @@
-"""The EM loop, for a batch of runs at once, as pure functions over state that can be saved.
+"""One iteration of EM (Dempster, Laird and Rubin, 1977), for a batch of runs, as pure functions.
 
-`RunBatch.proposal` names the parameters of the next pass over the data; `advance` takes that pass's sums.
-A pass at θ gives ℓ(θ) and the posterior's statistics, hence H = ℓ(θ) − Q(θ), the M-step's θ⁺ and Q(θ⁺).
-The iteration is complete, and its bound is checked, when the following pass gives ℓ(θ⁺).
+A pass over the data at θ is the E-step, and gives ℓ(θ). The M-step then proposes θ⁺ with its ELBO. The next pass
+gives ℓ(θ⁺), and only then is the bound checked and the iteration complete. The objective is ℓ plus a log-prior.
 """
-
-from dataclasses import dataclass
 
 import numpy as np
 
+from emserve.em import convergence, generalized
+from emserve.em.acceleration.safeguard import accelerate
+from emserve.em.convergence import EMOptions
+from emserve.em.model import LatentModel
 from emserve.em.parameters import flatten, unflatten
-from emserve.em.safeguard import MAX_SLOWNESS, accelerated, steered
-from emserve.em.state import (
-    BOUND_VIOLATED,
-    CONVERGED,
-    DEGENERATE,
-    EXTRAPOLATED,
-    MAX_ITER,
-    RUNNING,
-    STABILIZED,
-    START,
-    STEP,
-    RunBatch,
-    TraceRows,
-)
-from emserve.numerics.arrays import Array, Statistics, Sums, choose
-from emserve.search.family import Family
+from emserve.em.state import Phase, Posterior, RunBatch, Stop, TraceRows, Update
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, choose
 
-TOTALS = ("size", "log_jacobian")  # among a pass's sums: of the data alone, and the same for every start
-ROUNDING = 1e-9  # the bound holds to within this × (1 + |ℓ| + |H|)
-CALM_ITERATIONS = 3  # in a row, which spans a whole cycle of the accelerator
-MAX_HALVINGS = 30
+ROUNDING = 1e-9  # the bound is promised to within this × (1 + |ℓ| + |H|)
 
 
-@dataclass(frozen=True)
-class EMOptions:
-    max_iter: int
-    tol: float
-    accelerate: bool
+def expected_log_joint(
+    model: LatentModel, statistics: Statistics, parameters: Parameters, sums: Sums
+) -> Array:
+    """Q(θ) = E_q log p(x, z; θ), in the data's own units."""
+    return model.expected_log_density(statistics, parameters) + sums["log_jacobian"]
 
 
-def advance(family: Family, rules: EMOptions, runs: RunBatch, sums: Sums) -> tuple[RunBatch, TraceRows]:
-    """Take the sums of a pass at `runs.proposal`. Every run given must still be going."""
-    specs, phase = family.specs, runs.phase
-    here = unflatten(specs, runs.proposal)
-    statistics = family.finalize_statistics(here, {name: sums[name] for name in sums if name not in TOTALS})
-    probing = phase == EXTRAPOLATED
-
-    # An extrapolation may have left the structure, so its M-step starts from θ_t.
-    previous = unflatten(specs, choose(probing, runs.theta, runs.proposal)) if probing.any() else here
-    maximized = family.m_step(statistics, previous)
-    proposal = flatten(specs, maximized)
+def e_step(model: LatentModel, theta: Array, sums: Sums) -> Posterior:
+    """From `model.e_step` summed over all blocks. The bound is tight at θ, so H = ℓ(θ) − Q(θ)."""
+    parameters = unflatten(model.specs, theta)
+    statistics = model.finalize_statistics(parameters, sums)
     log_likelihood = sums["log_likelihood"] + sums["log_jacobian"]
-    proposal_terms = np.empty((len(runs), 2))
-    proposal_terms[:, 0] = family.expected_log_joint(statistics, maximized) + sums["log_jacobian"]
-    proposal_terms[:, 1] = sums["log_likelihood"] - family.expected_log_joint(statistics, here)
+    entropy = log_likelihood - expected_log_joint(model, statistics, parameters, sums)
+    return Posterior(theta, statistics, log_likelihood, model.log_prior(parameters), entropy)
 
-    terms = runs.terms
-    if family.defers_q:
-        terms = np.stack([sums["deferred_q"] + sums["log_jacobian"], terms[:, 1]], axis=1)
-    elbo = terms.sum(axis=1)
-    # A tenth of the promised slack, so that rounding in a reader's own check cannot tip a row over it.
-    slack = 0.1 * ROUNDING * (1 + abs(log_likelihood) + abs(terms[:, 1]))
-    bounded = (elbo >= runs.log_likelihood - slack) & (elbo <= log_likelihood + 9 * slack)
-    accepted = np.isfinite(log_likelihood) & ((phase == START) | (bounded & ~probing))
-    iteration = runs.iteration + (accepted & (phase != START))
-    all_accepted = accepted.all()
-    taken = slice(None) if all_accepted else accepted
-    steps = TraceRows(
-        runs.number[taken],
-        iteration[taken],
-        phase[taken] == STABILIZED,
-        terms[taken],
-        log_likelihood[taken],
-        runs.proposal[taken],
+
+def m_step(model: LatentModel, posterior: Posterior, previous: Array, sums: Sums) -> Update:
+    """θ⁺, at which Q plus the log-prior is no lower than at `previous`."""
+    parameters = model.m_step(posterior.statistics, unflatten(model.specs, previous))
+    q = expected_log_joint(model, posterior.statistics, parameters, sums)
+    theta = flatten(model.specs, parameters)
+    return Update(theta, posterior.theta, q, posterior.entropy, model.log_prior(parameters))
+
+
+def bound_holds(before: Posterior, update: Update, after: Posterior) -> Array:
+    """The monotonicity check: ℓ(t-1) ≤ ELBO(t) ≤ ℓ(t), each with its log-prior."""
+    # Less than the promised slack, so that a user who repeats the check with other rounding agrees.
+    slack = ROUNDING * (1 + abs(after.log_likelihood) + abs(update.entropy))
+    return (before.objective - 0.1 * slack <= update.elbo + after.log_prior) & (
+        update.elbo <= after.log_likelihood + 0.9 * slack
     )
 
-    kept = statistics
-    if runs.statistics and not all_accepted:
-        kept = {name: choose(accepted, value, runs.statistics[name]) for name, value in statistics.items()}
-    moved = runs.changed(
-        theta=choose(accepted, runs.proposal, runs.theta),
-        statistics=kept,
-        initial_log_likelihood=np.where(phase == START, log_likelihood, runs.initial_log_likelihood),
-        log_likelihood=np.where(accepted, log_likelihood, runs.log_likelihood),
-        elbo=np.where(accepted, elbo, runs.elbo),
-        iteration=iteration,
+
+def advance(model: LatentModel, options: EMOptions, runs: RunBatch, sums: Sums) -> tuple[RunBatch, TraceRows]:
+    """Take the sums of a pass at `runs.proposal.theta`. Every run given must still be running."""
+    proposal, extrapolated = runs.proposal, runs.phase == Phase.EXTRAPOLATED
+    if model.defers_q:
+        statistics = generalized.deferred_statistics(model, proposal, sums)
+        q = expected_log_joint(model, statistics, unflatten(model.specs, proposal.theta), sums)
+        proposal = proposal.changed(q=q)
+
+    posterior = e_step(model, proposal.theta, sums)
+    accepted = (runs.phase == Phase.START) | (bound_holds(runs.current, proposal, posterior) & ~extrapolated)
+    accepted &= np.isfinite(posterior.objective)
+    # An extrapolated point may break the model's constraints, so the M-step from it starts at θ_t.
+    update = m_step(model, posterior, choose(extrapolated, runs.current.theta, proposal.theta), sums)
+
+    moved = _accept(runs, accepted, proposal, posterior, update)
+    if options.accelerate:
+        moved = accelerate(model.accelerator, model.specs, runs, moved, accepted, update)
+    moved = convergence.stop_if_done(options, runs, moved, accepted, sums["size"])
+    if (failed := ~accepted & (runs.phase <= Phase.EM)).any():
+        moved = _after_failure(model, runs, moved, failed, posterior)
+    accelerated = runs.phase == Phase.STABILIZED
+    rows = TraceRows(
+        runs.number, moved.iteration, accelerated, proposal, posterior.log_likelihood, posterior.log_prior
+    )
+    return moved, rows.take(accepted)
+
+
+def _accept(
+    runs: RunBatch, accepted: Array, proposal: Update, posterior: Posterior, update: Update
+) -> RunBatch:
+    """Move the accepted runs to their proposals. For all, the next proposal is the plain M-step from θ_t."""
+    zeros = np.zeros(len(runs), dtype=int)
+    if not runs.current.statistics:  # the first pass
+        runs = runs.changed(
+            current=posterior,
+            initial_log_likelihood=posterior.log_likelihood,
+            initial_log_prior=posterior.log_prior,
+        )
+    em_update = update.where(accepted, runs.em_update)
+    return runs.changed(
+        current=posterior.where(accepted, runs.current),
+        elbo=choose(accepted, proposal.elbo, runs.elbo),
+        iteration=runs.iteration + (accepted & (runs.phase != Phase.START)),
         passes=runs.passes + 1,
-        em_update=choose(accepted, proposal, runs.em_update),
-        em_update_terms=choose(accepted, proposal_terms, runs.em_update_terms),
-        **(_convergence(runs, accepted, log_likelihood, rules.tol * sums["size"]) if rules.tol else {}),
+        proposal=em_update,
+        phase=zeros + Phase.EM,
+        em_update=em_update,
+        halvings=zeros,
     )
-
-    # By default the next point is the plain M-step from θ_t: also after a probe or a leap that failed.
-    upcoming = moved.changed(
-        proposal=moved.em_update,
-        phase=np.full(len(runs), STEP),
-        posterior_theta=moved.theta,
-        terms=moved.em_update_terms,
-        halvings=np.zeros(len(runs), dtype=int),
-    )
-    if rules.accelerate:
-        upcoming = accelerated(family, runs, upcoming, accepted, proposal, proposal_terms)
-        if family.gradient_model:
-            upcoming = steered(family, runs, upcoming, accepted, rules.tol * sums["size"])
-    stop = np.where(iteration >= rules.max_iter, MAX_ITER, RUNNING)
-    if rules.tol > 0:
-        # The slower the run, the more cycles can pass before a leap shows what is left.
-        stop[upcoming.n_below_tol >= CALM_ITERATIONS + 2 * np.floor(np.log2(upcoming.slowness))] = CONVERGED
-    upcoming = upcoming.changed(stop=stop)
-    if not all_accepted and (failed := ~accepted & (phase <= STEP)).any():
-        upcoming = _after_failure(family, runs, upcoming, failed, statistics)
-    return upcoming, steps
-
-
-def _convergence(runs: RunBatch, accepted: Array, log_likelihood: Array, wanted: Array) -> dict[str, Array]:
-    """Gains shrink by a steady ratio ρ near an optimum, which leaves gain × ρ / (1 − ρ) to come (Aitken).
-
-    Just after a leap the fast directions hide the slow one, so the accelerator's estimate counts too.
-    """
-    gain = log_likelihood - runs.log_likelihood
-    plain = runs.phase == STEP
-    aitken = 1 / np.maximum(1 - gain / runs.gain, 1 / MAX_SLOWNESS)
-    remaining = np.where(plain, gain * np.fmax(aitken, runs.slowness), gain)
-    settled = (remaining <= wanted) | (gain <= 4e-15 * abs(log_likelihood))
-    return {
-        "gain": np.where(accepted, np.where(plain, gain, np.nan), runs.gain),
-        "remaining": np.where(accepted, remaining, runs.remaining),
-        "n_below_tol": np.where(accepted, (runs.n_below_tol + 1) * settled, runs.n_below_tol),
-    }
 
 
 def _after_failure(
-    family: Family, before: RunBatch, runs: RunBatch, failed: Array, statistics: Statistics
+    model: LatentModel, before: RunBatch, runs: RunBatch, failed: Array, posterior: Posterior
 ) -> RunBatch:
-    """A plain step broke the bound or gave no number: shorten a Newton step, or end the run at θ_t."""
-    retry = failed & family.defers_q & (before.phase == STEP) & (before.halvings < MAX_HALVINGS)
-    collapsed = ~np.isfinite(statistics["log_likelihood"] + before.terms.sum(axis=1))
-    collapsed |= family.degenerate(statistics, unflatten(family.specs, before.proposal))
+    """A plain step broke the bound or gave no number: halve it if it was a Newton step, or end the run at θ_t."""
+    retry = (
+        failed
+        & (before.phase == Phase.EM)
+        & (before.halvings < generalized.MAX_HALVINGS)
+        & bool(model.generalized)
+    )
+    collapsed = ~np.isfinite(posterior.objective + before.proposal.elbo)
+    collapsed |= model.degenerate(posterior.statistics, unflatten(model.specs, posterior.theta))
+    halved = generalized.halve_step(model, before.current.theta, before.proposal.theta)
     return runs.changed(
-        stop=np.where(failed & ~retry, np.where(collapsed, DEGENERATE, BOUND_VIOLATED), runs.stop),
-        proposal=choose(retry, (before.theta + before.proposal) / 2, runs.proposal),
+        stop=np.where(failed & ~retry, np.where(collapsed, Stop.DEGENERATE, Stop.BOUND_VIOLATED), runs.stop),
+        proposal=runs.proposal.changed(theta=choose(retry, halved, runs.proposal.theta)),
         halvings=np.where(retry, before.halvings + 1, 0),
     )

@@ -1,4 +1,4 @@
-"""A family declares its parameters as specs; flattening, reordering, export and parsing follow from them."""
+"""A model declares each parameter's shape and constraint. Flattening, reordering, export and parsing follow."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,13 +6,14 @@ from math import prod
 from typing import Any, Literal
 
 import numpy as np
+from scipy.special import expit, logit
 
 from emserve.errors import InvalidRequest
 from emserve.numerics import linalg
 from emserve.numerics.arrays import Array, Parameters
 
 # A simplex sums to 1 along its last axis; a covariance is positive definite over its last two.
-Constraint = Literal["real", "positive", "simplex", "covariance"]
+Constraint = Literal["real", "positive", "probability", "simplex", "covariance"]
 
 
 @dataclass(frozen=True)
@@ -23,21 +24,22 @@ class ParameterSpec:
     scale: Array | float = 1.0  # a typical size (covariance: [d] standard deviations), so units do not matter
     offset: Array | float = 0.0  # added on export, which undoes the centring of columns
     component_axes: tuple[int, ...] = (0,)
+    identifies: bool = True  # whether it tells components apart, as a mean does and a weight does not
 
 
 ParameterSpecs = dict[str, ParameterSpec]
 
 
 def flatten(specs: ParameterSpecs, parameters: Parameters) -> Array:
-    """[starts, P]. Snapshots are stored in this form, so the order of a family's specs must never change."""
+    """[S, P]. Snapshots are stored in this form, so the order of a family's specs must never change."""
     return np.concatenate([parameters[name].reshape(len(parameters[name]), -1) for name in specs], axis=1)
 
 
-def unflatten(specs: ParameterSpecs, points: Array) -> Parameters:
+def unflatten(specs: ParameterSpecs, theta: Array) -> Parameters:
     parameters, stop = {}, 0
     for name, spec in specs.items():
         start, stop = stop, stop + prod(spec.shape)
-        parameters[name] = points[:, start:stop].reshape(len(points), *spec.shape)
+        parameters[name] = theta[:, start:stop].reshape(len(theta), *spec.shape)
     return parameters
 
 
@@ -50,8 +52,44 @@ def permute(specs: ParameterSpecs, parameters: Parameters, order: Array) -> Para
     return permuted
 
 
+def to_unconstrained(specs: ParameterSpecs, parameters: Parameters) -> Parameters:
+    """Coordinates without units, in which every point is a valid set of parameters."""
+    return {name: _to_unconstrained(specs[name], value) for name, value in parameters.items()}
+
+
+def from_unconstrained(specs: ParameterSpecs, coordinates: Parameters) -> Parameters:
+    return {name: _from_unconstrained(specs[name], value) for name, value in coordinates.items()}
+
+
+def _to_unconstrained(spec: ParameterSpec, value: Array) -> Array:
+    if spec.constraint == "positive":
+        return np.log(value) / 2
+    if spec.constraint == "simplex":
+        # Under a logarithm, probabilities on their way to 0 would dominate the step. Zeros stay zeros.
+        return np.sqrt(value)
+    if spec.constraint == "probability":
+        return logit(value)
+    if spec.constraint == "covariance":
+        return linalg.cholesky(value) / np.asarray(spec.scale)[..., None]
+    return value / spec.scale
+
+
+def _from_unconstrained(spec: ParameterSpec, value: Array) -> Array:
+    if spec.constraint == "positive":
+        return np.exp(2 * value)
+    if spec.constraint == "probability":
+        return expit(value)
+    if spec.constraint == "simplex":
+        squares = value**2
+        return squares / squares.sum(axis=-1, keepdims=True)
+    if spec.constraint == "covariance":
+        factor = value * np.asarray(spec.scale)[..., None]
+        return factor @ factor.mT
+    return value * spec.scale
+
+
 def is_complete(names: Iterable[str], given: Parameters) -> bool:
-    """Whether all these specs are given in full. `Family.parse` marks what a spec lacks with NaN."""
+    """Whether all these specs are given in full. `parse` marks what a spec lacks with NaN."""
     return all(name in given and not np.isnan(given[name]).any() for name in names)
 
 
@@ -68,7 +106,9 @@ def placeholder(specs: ParameterSpecs) -> Parameters:
         if spec.constraint == "covariance":
             values[name] = ones * np.eye(spec.shape[-1]) * np.square(spec.scale)
         else:
-            values[name] = ones / spec.shape[-1] if spec.constraint == "simplex" else ones * spec.scale
+            values[name] = ones * {"simplex": 1 / spec.shape[-1], "probability": 0.5}.get(
+                spec.constraint, spec.scale
+            )
     return values
 
 
@@ -117,6 +157,8 @@ def parse_parameter(name: str, spec: ParameterSpec, given: Any) -> Array:
 def _within_constraint(name: str, constraint: Constraint, value: Array) -> Array:
     if constraint == "positive" and (value <= 0).any():
         raise bad_init(name, f"must be positive, but holds {value.min():g}")
+    if constraint == "probability" and ((value <= 0) | (value >= 1)).any():
+        raise bad_init(name, "must lie between 0 and 1")
     if constraint == "simplex":
         totals = value.sum(axis=-1, keepdims=True)
         # Hand-typed thirds pass; stored parameters keep their bits.
@@ -124,8 +166,8 @@ def _within_constraint(name: str, constraint: Constraint, value: Array) -> Array
             raise bad_init(name, "must hold probabilities that sum to 1")
         return np.where(abs(totals - 1) > 1e-14, value / totals, value)
     if constraint == "covariance":
-        spreads = np.sqrt(abs(linalg.diagonal(value)))
-        skew = (abs(value - value.mT) > 1e-6 * linalg.outer(spreads, spreads)).any(axis=(-2, -1))
+        deviations = np.sqrt(abs(linalg.diagonal(value)))
+        skew = (abs(value - value.mT) > 1e-6 * linalg.outer(deviations, deviations)).any(axis=(-2, -1))
         bad = skew | ~np.isfinite(linalg.cholesky(value)).all(axis=(-2, -1))
         if bad.any():
             place = "".join(f"[{index}]" for index in np.argwhere(bad)[0])

@@ -1,126 +1,124 @@
-"""The state of a batch of EM runs, which can be saved between any two passes."""
+"""The state of a batch of EM runs, which can be saved between any two passes over the data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from emserve.em.parameters import unflatten
-from emserve.numerics import arrays
-from emserve.numerics.arrays import Array, Statistics
-from emserve.search.family import Family
+from emserve.numerics.arrays import Array, Batch, Statistics
 
-# What a run's `proposal` is.
-START, STEP, EXTRAPOLATED, STABILIZED = range(
-    4
-)  # θ_0; an M-step; an extrapolation; the M-step from an extrapolation
 
-STOP_REASONS = (None, "converged", "max_iter", "max_seconds", "degenerate", "bound_violated", "pruned")
-RUNNING, CONVERGED, MAX_ITER, MAX_SECONDS, DEGENERATE, BOUND_VIOLATED, PRUNED = range(7)
+class Phase:
+    """What a run's proposal is. Like `Stop`, these are plain integers, as numpy is slow to compare enums."""
+
+    START = 0  # θ_0
+    EM = 1  # the M-step from θ_t
+    EXTRAPOLATED = 2  # an accelerator's point, which never enters the trace
+    STABILIZED = 3  # the M-step from that point
+
+
+class Stop:
+    RUNNING, CONVERGED, MAX_ITER, MAX_SECONDS, DEGENERATE, BOUND_VIOLATED, PRUNED = range(7)
+    NAMES = (None, "converged", "max_iter", "max_seconds", "degenerate", "bound_violated", "pruned")
 
 
 @dataclass(frozen=True)
-class RunBatch:
-    """Every field has a leading axis of runs. Parameters are flat, [S, P]."""
+class Posterior(Batch):
+    """The result of an E-step: q = p(z | x; θ), held as its sufficient statistics."""
 
+    theta: Array
+    statistics: Statistics
+    log_likelihood: Array  # ℓ(θ)
+    log_prior: Array
+    entropy: Array  # H of q
+
+    @property
+    def objective(self) -> Array:
+        return self.log_likelihood + self.log_prior
+
+
+@dataclass(frozen=True)
+class Update(Batch):
+    """The result of an M-step: θ⁺, and the terms of its lower bound."""
+
+    theta: Array
+    posterior_theta: Array  # where the E-step before it was taken
+    q: Array  # Q(θ⁺)
+    entropy: Array  # H
+    log_prior: Array  # of θ⁺
+
+    @property
+    def elbo(self) -> Array:
+        return self.q + self.entropy
+
+    @property
+    def lower_bound(self) -> Array:
+        """On the objective at θ⁺."""
+        return self.elbo + self.log_prior
+
+
+@dataclass(frozen=True)
+class Acceleration(Batch):
+    memory: dict[str, Array]  # the accelerator's own; empty at first
+    slowness: Array  # its estimate of 1 / (1 − EM's rate of convergence)
+    predicted_gain: Array  # that it expects of its latest extrapolation
+
+
+@dataclass(frozen=True)
+class Convergence(Batch):
+    gain: Array  # in the objective over the last iteration if that was plain EM, else NaN
+    remaining: Array  # the estimated gain still to come
+    n_below_tol: Array  # iterations in a row
+
+
+@dataclass(frozen=True)
+class RunBatch(Batch):
     number: Array
-    theta_0: Array  # θ_0
-    theta: Array  # θ_t, the last parameters whose bound was checked
-    statistics: Statistics  # of the E-step at θ_t
     initial_log_likelihood: Array
-    log_likelihood: Array
-    elbo: Array
-    iteration: Array
+    initial_log_prior: Array
+    current: Posterior  # at θ_t, the last parameters whose bound was checked
+    elbo: Array  # ELBO(t)
+    iteration: Array  # t
     passes: Array
     stop: Array
-    proposal: Array
+    proposal: Update  # the next pass is at its θ
     phase: Array
-    posterior_theta: Array  # the parameters whose posterior gave `proposal`
-    terms: Array  # [S, 2] Q and H of `proposal`
-    em_update: Array  # the plain M-step from θ_t, for when a leap is refused
-    em_update_terms: Array
-    halvings: Array
-    reach: Array  # the longest leap now allowed
-    slowness: Array  # 1 / (1 − λ), as the accelerator has seen it of late
-    gain: Array  # of the last iteration if it was plain, else NaN
-    remaining: Array  # the estimated gain still to come
-    n_below_tol: Array
-    history: Array  # of the quasi-Newton accelerator, else empty
+    em_update: Update  # the plain M-step from θ_t, for when an extrapolation is refused
+    halvings: Array  # of the proposal's Newton step
+    acceleration: Acceleration
+    convergence: Convergence
 
-    def __len__(self) -> int:
-        return len(self.number)
+    @classmethod
+    def starting_at(cls, theta: Array, numbers: Array) -> "RunBatch":
+        zeros, unknown = np.zeros(len(theta), dtype=int), np.full(len(theta), np.nan)
+        start = Update(theta, theta, unknown, unknown, unknown)
+        return cls(
+            number=numbers,
+            initial_log_likelihood=unknown,
+            initial_log_prior=unknown,
+            current=Posterior(theta, {}, unknown, unknown, unknown),
+            elbo=unknown,
+            iteration=zeros,
+            passes=zeros,
+            stop=zeros,
+            proposal=start,
+            phase=zeros,
+            em_update=start,
+            halvings=zeros,
+            acceleration=Acceleration({}, np.ones(len(theta)), np.zeros(len(theta))),
+            convergence=Convergence(unknown, unknown, zeros),
+        )
 
-    def take(self, runs: Array | list[int]) -> "RunBatch":
-        taken = {name: getattr(self, name)[runs] for name in _ARRAY_FIELDS}
-        return RunBatch(statistics=arrays.take(self.statistics, runs), **taken)
-
-    def changed(self, **changes: Any) -> "RunBatch":
-        """`dataclasses.replace` at a tenth of its cost, which shows on small data."""
-        runs = object.__new__(RunBatch)
-        vars(runs).update(vars(self), **changes)
-        return runs
-
-    def stopped(self, reason: int) -> "RunBatch":
-        return self.changed(stop=np.where(self.stop == RUNNING, reason, self.stop))
-
-
-_ARRAY_FIELDS = [field.name for field in fields(RunBatch) if field.name != "statistics"]
+    def stopped(self, reason: Array | int, which: Array | bool = True) -> "RunBatch":
+        return self.changed(stop=np.where(which & (self.stop == Stop.RUNNING), reason, self.stop))
 
 
 @dataclass(frozen=True)
-class TraceRows:
-    """The iterations that one pass completed. A run's start appears as iteration 0, with NaN for Q and H."""
+class TraceRows(Batch):
+    """The iterations that one pass completed. A run's start is iteration 0, with NaN for Q and H."""
 
     number: Array
     iteration: Array
     accelerated: Array
-    terms: Array
+    update: Update
     log_likelihood: Array
-    parameters: Array
-
-
-def join(batches: Sequence[RunBatch]) -> RunBatch:
-    joined = {name: np.concatenate([getattr(runs, name) for runs in batches]) for name in _ARRAY_FIELDS}
-    return RunBatch(statistics=arrays.join([runs.statistics for runs in batches]), **joined)
-
-
-def begin(points: Array, numbers: Array) -> RunBatch:
-    size = len(points)
-    zeros, unknown, no_terms = np.zeros(size, dtype=int), np.full(size, np.nan), np.full((size, 2), np.nan)
-    return RunBatch(
-        number=numbers,
-        theta_0=points,
-        theta=points,
-        statistics={},
-        initial_log_likelihood=unknown,
-        log_likelihood=unknown,
-        elbo=unknown,
-        iteration=zeros,
-        passes=zeros,
-        stop=zeros,
-        proposal=points,
-        phase=zeros,
-        posterior_theta=points,
-        terms=no_terms,
-        em_update=points,
-        em_update_terms=no_terms,
-        halvings=zeros,
-        reach=np.full(size, 4.0),
-        slowness=np.ones(size),
-        gain=unknown,
-        remaining=unknown,
-        n_below_tol=zeros,
-        history=np.empty((size, 0)),
-    )
-
-
-def is_nondegenerate(family: Family, runs: RunBatch) -> Array:
-    """[S] whether each run is free of any collapse or breach."""
-    broken = (runs.stop == DEGENERATE) | (runs.stop == BOUND_VIOLATED)
-    return ~broken & ~family.degenerate(runs.statistics, unflatten(family.specs, runs.theta))
-
-
-def ranking(runs: RunBatch, sound: Array) -> Array:
-    """Indices from the best run to the worst: sound before degenerate, then by likelihood."""
-    return np.lexsort((-np.nan_to_num(runs.log_likelihood, nan=-np.inf), ~sound))
+    log_prior: Array

@@ -6,7 +6,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from emserve.em.state import RunBatch
+from emserve.em.state import Acceleration, Convergence, Posterior, RunBatch, Update
 from emserve.errors import Notice
 from emserve.fitting.fitter import Shard, ShardResult, SliceResult, TimeSlice
 from emserve.fitting.records import Records
@@ -24,6 +24,10 @@ _HEADER = f"emserve checkpoint {VERSION}\n".encode()
 
 # A class is stored under its tag, so it can be moved or renamed freely.
 _CLASSES: dict[str, Any] = {
+    "acceleration": Acceleration,
+    "convergence": Convergence,
+    "posterior": Posterior,
+    "update": Update,
     "candidate": Candidate,
     "candidate_result": CandidateResult,
     "fit_state": FitState,

@@ -12,10 +12,12 @@ from scipy.sparse import issparse
 
 from emserve.blocks.source import Source
 from emserve.em.data import Rows
+from emserve.em.generalized import e_step_function
 from emserve.em.parameters import unflatten
 from emserve.numerics import arrays, cancellation, reduction
 from emserve.numerics.arrays import Sums
-from emserve.numerics.reduction import Subtree, Threads
+from emserve.numerics.reduction import Subtree
+from emserve.numerics.threads import Threads
 from emserve.search.budget import sample_rows
 from emserve.search.candidate import Pass
 from emserve.search.family import Family
@@ -116,7 +118,7 @@ class Passes:
 
             def work(task: tuple[int, int]) -> Sums:
                 block = get_block(task[0])
-                return {**self._family.e_step(prepared[task[1]], block.packed), "totals": block.totals}
+                return {**prepared[task[1]](block.packed), "totals": block.totals}
 
         def quietly(task: tuple[int, int]) -> Sums:
             cancellation.check()
@@ -124,7 +126,7 @@ class Passes:
                 return work(task)
 
         tasks = [(number, batch) for number in numbers for batch in range(n_batches)]
-        cost = self._family.row_cost * block_rows * len(asked.points) / n_batches
+        cost = self._family.cost.row * block_rows * len(asked.points) / n_batches
         results = self._threads.map(quietly, tasks) if cost > WORTH_A_THREAD else map(quietly, tasks)
 
         def leaf(number: int) -> Subtree:
@@ -140,9 +142,8 @@ class Passes:
         n_batches = -(-count // max(family.block_rows // block_rows, 1))
         edges = [count * index // n_batches for index in range(n_batches + 1)]
         return [
-            family.prepare(
-                unflatten(family.specs, asked.points[start:stop]),
-                None if asked.sources is None else unflatten(family.specs, asked.sources[start:stop]),
+            e_step_function(
+                family, asked.points[start:stop], None if asked.sources is None else asked.sources[start:stop]
             )
             for start, stop in pairwise(edges)
         ]

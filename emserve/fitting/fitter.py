@@ -17,9 +17,9 @@ from threadpoolctl import threadpool_limits
 
 from emserve.blocks.rows import open_source
 from emserve.blocks.source import Source
-from emserve.em import state as runs
-from emserve.em.iteration import EMOptions
+from emserve.em.convergence import EMOptions
 from emserve.em.parameters import flatten, is_complete, unflatten
+from emserve.em.state import Stop
 from emserve.errors import Notice
 from emserve.fitting import progress
 from emserve.fitting.e_step import Passes
@@ -31,10 +31,12 @@ from emserve.fitting.state import FitState, Subfit, record_result, schedule_next
 from emserve.numerics import reduction
 from emserve.numerics.arrays import Sums
 from emserve.numerics.cancellation import Check, cancellable_by
-from emserve.numerics.reduction import Subtree, Threads
+from emserve.numerics.reduction import Subtree
+from emserve.numerics.threads import Threads
 from emserve.search.budget import plain_budget, search_budget
 from emserve.search.candidate import Pass, Searcher
 from emserve.search.multistart import Multistart
+from emserve.search.ranking import is_nondegenerate
 from emserve.search.selection import Candidate
 from emserve.tables.table import Table
 
@@ -153,7 +155,7 @@ class Fitter:
             return 1
         wanted = self._plan.options.shards
         if wanted is None:
-            cost = self._family(subfit.choice).row_cost * self._table.n_rows / self._threads.count
+            cost = self._family(subfit.choice).cost.row * self._table.n_rows / self._threads.count
             # Even a lone worker splits a very long pass, since other fits get their turn between tasks.
             wanted = max(workers, min(int(cost / LONGEST_TASK), 1024)) if cost >= SHARDING_PAYS else 1
         return (
@@ -255,10 +257,12 @@ class Fitter:
         finished, family = subfit.search.finished, self._family(subfit.choice)
         if not (subfit.search.is_replicate and state.best and finished):
             return subfit
-        converged = finished.stop[0] == (runs.CONVERGED if self._plan.options.tol else runs.MAX_ITER)
-        if not converged or (state.best.sound and not runs.is_nondegenerate(family, finished)[0]):
+        converged = finished.stop[0] == (Stop.CONVERGED if self._plan.options.tol else Stop.MAX_ITER)
+        if not converged or (state.best.sound and not is_nondegenerate(family, finished)[0]):
             return subfit
-        estimate, reference = (unflatten(family.specs, point) for point in (finished.theta, state.best.theta))
+        estimate, reference = (
+            unflatten(family.specs, point) for point in (finished.current.theta, state.best.theta)
+        )
         return replace(subfit, estimate=flatten(family.specs, family.align(estimate, reference)))
 
     def progress(self, state: FitState) -> dict[str, Any]:

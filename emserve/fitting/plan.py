@@ -29,12 +29,4 @@ class Plan(BaseModel):
         return parse_model(self.model)
 
     def build(self, choice: Candidate) -> Family:
-        return build_family(self.spec.for_candidate(choice), self.layout, self.options.fixed)
-
-
-def build_family(spec: ModelSpec, layout: Layout, fixed: list[str]) -> Family:
-    family = spec.build(layout, frozenset())
-    if not fixed:
-        return family
-    # The names go along with their specs: a diagonal's variances can be held where its covariances cannot.
-    return spec.build(layout, frozenset(fixed).union(*map(family.resolve_fixed, fixed)))
+        return self.spec.for_candidate(choice).build(self.layout, frozenset(self.options.fixed))

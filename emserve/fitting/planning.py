@@ -9,13 +9,11 @@ import numpy as np
 from emserve.blocks.rows import open_source
 from emserve.blocks.source import Source
 from emserve.em.data import Rows
-from emserve.em.parameters import is_complete, overlay, placeholder
-from emserve.em.squarem import to_unconstrained
+from emserve.em.parameters import is_complete, overlay, placeholder, to_unconstrained
 from emserve.errors import InvalidRequest
 from emserve.families.registry import DEFAULT_FAMILY, parse_model
-from emserve.fitting.plan import Plan, build_family
+from emserve.fitting.plan import Plan
 from emserve.limits import Limits
-from emserve.numerics.missing import expected_patterns
 from emserve.prediction.model import FittedModel
 from emserve.schemas.requests import FitRequest, Options
 from emserve.search.budget import MAX_SAMPLE_ROWS, search_budget
@@ -125,7 +123,7 @@ def _grid(spec: ModelSpec, layout: Layout, sample: Rows, selector: ColumnSelecto
     typical = spec.for_candidate(Candidate(sizes[min(3, len(sizes) - 1)], structures[-1])).build(
         layout, frozenset()
     )
-    costly = typical.row_cost * selector.table.n_rows + 10 * typical.step_cost > COSTLY_PASS
+    costly = typical.cost.row * selector.table.n_rows + 10 * typical.cost.step > COSTLY_PASS
     return Grid(sizes, tuple(structures), tuple(of_one), asked is None, auto_structures, costly)
 
 
@@ -154,11 +152,7 @@ def _enforce_cost(
     numbers = sum(prod(spec.shape) for spec in largest.specs.values())
     n_bytes = 8 * numbers * (20 * n_starts + 4 * (options.bootstrap or 0))
     hint = "Use fewer columns, components or starts, or a diagonal covariance"
-    unit_bytes = largest.row_bytes * source.longest_unit
-    if largest.pattern_bytes:
-        unit_bytes += largest.pattern_bytes * expected_patterns(
-            ~np.isnan(sample.values.T), source.longest_unit
-        )
+    unit_bytes = largest.unit_bytes(source.longest_unit, sample)
     if unit_bytes > n_bytes:
         hint = "Split the longest sequence into several, or use fewer columns or components"
     limits.enforce("max_fit_bytes", n_bytes + unit_bytes, "The fit's estimated memory in bytes", hint)
@@ -166,7 +160,7 @@ def _enforce_cost(
     passes = options.max_iter if options.tol == 0 else min(options.max_iter, TYPICAL_PASSES)
     n_runs = len(sizes) * (min(3, len(grid.structures)) if grid.auto_structures else len(grid.structures))
     n_runs = n_runs * (options.n_starts or 1 if options.tol == 0 else 1) + (options.bootstrap or 0)
-    seconds = 1e-9 * n_runs * passes * (largest.row_cost * n_rows + largest.step_cost)
+    seconds = 1e-9 * n_runs * passes * (largest.cost.row * n_rows + largest.cost.step)
     hint = "Set options.max_seconds, use fewer rows, candidates or iterations"
     subject = "The fit's estimated computing time in seconds"
     limits.enforce("max_fit_seconds", min(seconds, options.max_seconds or seconds), subject, hint)
@@ -175,7 +169,7 @@ def _enforce_cost(
 def _check_init(spec: ModelSpec, layout: Layout, grid: Grid, options: Options, init: dict[str, Any]) -> None:
     for k in grid.sizes:
         for structure in grid.structures_of(k):
-            family = build_family(spec.for_candidate(Candidate(k, structure)), layout, options.fixed)
+            family = spec.for_candidate(Candidate(k, structure)).build(layout, frozenset(options.fixed))
             given = family.parse(init)
             if is_complete(family.specs, given) and (options.n_starts or 1) > 1:
                 detail = "options.init gives every parameter, which is one start. Leave out n_starts."

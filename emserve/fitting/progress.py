@@ -38,9 +38,9 @@ def _share(plan: Plan, search: Search) -> float:
     if options.tol == 0:
         return float(done)
     # The gain still to come falls by about the same factor each iteration.
-    scale = abs(running.log_likelihood[0])
-    if scale > 0 and running.remaining.max() > 0 and options.tol < 1:
-        done = max(done, min(log(running.remaining.max() / scale) / log(options.tol), 1))
+    scale = abs(running.current.log_likelihood[0])
+    if scale > 0 and running.convergence.remaining.max() > 0 and options.tol < 1:
+        done = max(done, min(log(running.convergence.remaining.max() / scale) / log(options.tol), 1))
     return 0.3 + 0.7 * float(done)
 
 
@@ -73,11 +73,11 @@ def leading_row(subfit: Subfit) -> dict[str, Any] | None:
 
 
 def _row(runs: RunBatch, index: int) -> dict[str, Any] | None:
-    if not runs.log_likelihood[index] > -inf:
+    if not runs.current.log_likelihood[index] > -inf:
         return None
     return {
         "run": int(runs.number[index]),
         "iteration": int(runs.iteration[index]),
         "elbo": None if np.isnan(runs.elbo[index]) else float(runs.elbo[index]),
-        "log_likelihood": float(runs.log_likelihood[index]),
+        "log_likelihood": float(runs.current.log_likelihood[index]),
     }

@@ -1,10 +1,10 @@
 """What a fit has to store as it goes: trace rows, snapshots, runs and candidates."""
 
 from dataclasses import dataclass, field
-from math import isnan
+from math import isfinite
 from typing import Any
 
-from emserve.em.state import STOP_REASONS, TraceRows
+from emserve.em.state import Stop, TraceRows
 from emserve.fitting.snapshots import snapshot_stride
 from emserve.search.candidate import Search
 
@@ -29,12 +29,20 @@ class Records:
         )
 
     def add_steps(self, steps: TraceRows, header: bytes, seconds: float) -> None:
-        columns = (steps.number, steps.iteration, steps.accelerated, steps.terms, steps.log_likelihood)
-        n_numbers, points = steps.parameters.shape[1], steps.parameters.tobytes()
+        update = steps.update
+        columns = (
+            steps.number,
+            steps.iteration,
+            steps.accelerated,
+            update.q,
+            update.entropy,
+            steps.log_likelihood,
+        )
+        n_numbers, points = update.theta.shape[1], update.theta.tobytes()
         strides = {
             iteration: snapshot_stride(iteration, n_numbers) for iteration in set(steps.iteration.tolist())
         }
-        for place, (run, iteration, accelerated, (q, entropy), log_likelihood) in enumerate(
+        for place, (run, iteration, accelerated, q, entropy, log_likelihood) in enumerate(
             zip(*(column.tolist() for column in columns), strict=True)
         ):
             if iteration % strides[iteration] == 0:
@@ -63,10 +71,10 @@ class Records:
                 continue
             for index in range(len(batch)):
                 run, iteration = int(batch.number[index]), int(batch.iteration[index])
-                log_likelihood = float(batch.log_likelihood[index])
-                if run in reported or isnan(log_likelihood):  # a start without a likelihood is no run
+                log_likelihood = float(batch.current.log_likelihood[index])
+                if run in reported or not isfinite(log_likelihood):  # a start without a likelihood is no run
                     continue
-                stride = snapshot_stride(iteration, batch.theta.shape[1])
+                stride = snapshot_stride(iteration, batch.current.theta.shape[1])
                 self.runs.append(
                     {
                         "run": run,
@@ -74,10 +82,10 @@ class Records:
                         "initial_log_likelihood": float(batch.initial_log_likelihood[index]),
                         "log_likelihood": log_likelihood,
                         "n_iterations": iteration,
-                        "stop_reason": STOP_REASONS[batch.stop[index]],
+                        "stop_reason": Stop.NAMES[batch.stop[index]],
                         "snapshot_stride": stride,
                     }
                 )
                 if batch is after.finished and iteration % stride:
-                    parameters = header + batch.theta[index].tobytes()
+                    parameters = header + batch.current.theta[index].tobytes()
                     self.snapshots.append({"run": run, "iteration": iteration, "parameters": parameters})

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from emserve.blocks.source import Source
-from emserve.em import state as runs
 from emserve.em.parameters import is_complete, unflatten
+from emserve.em.state import Stop
 from emserve.errors import Notice
 from emserve.fitting.plan import Plan
 from emserve.fitting.summary import summarize
@@ -20,6 +20,7 @@ from emserve.search.candidate import Search, Searcher
 from emserve.search.family import Family
 from emserve.search.multistart import SAME_OPTIMUM
 from emserve.search.point_masses import PointMass
+from emserve.search.ranking import is_nondegenerate
 from emserve.search.selection import Candidate
 from emserve.search.summary_statistics import shares_below, statistics_of
 
@@ -65,11 +66,11 @@ def build_result(
     assert search.at_best is not None and search.best is not None and search.order is not None
     multistart, sums, finished = searcher.multistart, search.description, search.finished
     family, best = multistart.family, finished.take([0])
-    log_likelihood, n = float(best.log_likelihood[0]), float(sums["n"])
+    log_likelihood, n = float(best.current.log_likelihood[0]), float(sums["n"])
     parameters = unflatten(family.specs, search.best)
 
-    stop_reason = runs.STOP_REASONS[best.stop[0]]
-    agreeing = finished.number[abs(finished.log_likelihood - log_likelihood) <= 2.5 * SAME_OPTIMUM]
+    stop_reason = Stop.NAMES[best.stop[0]]
+    agreeing = finished.number[abs(finished.current.log_likelihood - log_likelihood) <= 2.5 * SAME_OPTIMUM]
     n_starts = multistart.budget.n_starts
     bic = -2 * log_likelihood + family.n_parameters * log(n)
     model = plan.spec.for_candidate(choice).model_dump(mode="json")
@@ -109,12 +110,12 @@ def build_result(
         document["sequences"] = {**source.ends(), "states": carried}
 
     statistics = statistics_of(family, parameters, sums)
-    notices = family.diagnose(statistics, parameters)
+    notices = family.diagnose(statistics, parameters) + plan.spec.check_identifiability(family)
     if stop_reason in _STOPS:
         notices.append(_STOPS[stop_reason])
     n_values = family.n_values(sums["n_cells"])
     notices += _diagnostics(family, parameters, multistart.given, result, n_values)
-    sound, small_sample_penalty = bool(runs.is_nondegenerate(family, best)[0]), 0.0
+    sound, small_sample_penalty = bool(is_nondegenerate(family, best)[0]), 0.0
     if plan.grid.is_sweep and (
         small_sample_penalty := selection.small_sample_penalty(family.n_parameters, n_values)
     ):

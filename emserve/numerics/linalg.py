@@ -54,6 +54,10 @@ def outer(left: Array, right: Array) -> Array:
     return left[..., :, None] * right[..., None, :]
 
 
+def quadratic(matrices: Array, vectors: Array) -> Array:
+    return np.vecdot(np.matvec(matrices, vectors), vectors)
+
+
 def log_determinant(covariances: Array) -> Array:
     return 2 * np.log(diagonal(cholesky(covariances))).sum(axis=-1)
 
@@ -63,9 +67,8 @@ def whitening(covariances: Array) -> tuple[Array, Array]:
     return _whitening(covariances.tobytes(), covariances.shape)
 
 
-@lru_cache(
-    maxsize=2
-)  # an M-step's covariances are whitened for its Q, for the next E-step, and for that one's H
+# An M-step's covariances are whitened for its Q, for the next E-step, and for that one's H.
+@lru_cache(maxsize=2)
 def _whitening(covariances: bytes, shape: tuple[int, ...]) -> tuple[Array, Array]:
     factor = cholesky(np.frombuffer(covariances).reshape(shape))
     pivots = diagonal(factor)

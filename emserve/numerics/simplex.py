@@ -15,15 +15,17 @@ def floored_shares(counts: Array, previous: Array, possible: Array | bool = True
     """
     totals = counts.sum(axis=-1, keepdims=True)
     shares = np.divide(counts, totals, out=np.zeros(counts.shape), where=totals != 0)
-    held = np.zeros(counts.shape, dtype=bool)
+    if shares.min() >= PROBABILITY_FLOOR:
+        return shares
+    at_floor = np.zeros(counts.shape, dtype=bool)
     # Raising some shares lowers the others, which may take more of them below the floor.
-    while (sinking := (shares < PROBABILITY_FLOOR) & (totals != 0) & possible).any():
-        held |= sinking
-        free = np.where(held, 0.0, shares)
-        room = 1 - PROBABILITY_FLOOR * held.sum(axis=-1, keepdims=True)
+    while (below := (shares < PROBABILITY_FLOOR) & (totals != 0) & possible).any():
+        at_floor |= below
+        free = np.where(at_floor, 0.0, shares)
+        room = 1 - PROBABILITY_FLOOR * at_floor.sum(axis=-1, keepdims=True)
         lowered = free * (room / np.maximum(free.sum(axis=-1, keepdims=True), PROBABILITY_FLOOR))
-        raised = np.where(held, PROBABILITY_FLOOR, lowered)
-        shares = np.where(sinking.any(axis=-1, keepdims=True), raised, shares)
+        raised = np.where(at_floor, PROBABILITY_FLOOR, lowered)
+        shares = np.where(below.any(axis=-1, keepdims=True), raised, shares)
     return np.where(totals != 0, shares, previous)
 
 
@@ -34,7 +36,7 @@ def raise_to_floor(probabilities: Array, possible: Array | bool = True) -> Array
 
 
 def finite_log(probabilities: Array) -> Array:
-    """A zero, which a leap or a fixed value may bring, must not make Q or a prediction infinite."""
+    """A zero, which an extrapolation or a fixed value may bring, must not make Q or a prediction infinite."""
     return np.log(np.maximum(probabilities, 1e-300))
 
 

@@ -28,9 +28,9 @@ def search_budget(family: Family, n_rows: int, n_starts: int | None, light: bool
     screened = sample_rows(family, n_rows)
     if n_starts is None:
         budget = (
-            BUDGET if screened == n_rows else max(BUDGET / 3, PASSES_OF_WHOLE_DATA * family.row_cost * n_rows)
+            BUDGET if screened == n_rows else max(BUDGET / 3, PASSES_OF_WHOLE_DATA * family.cost.row * n_rows)
         )
-        per_start = PASSES_PER_START * (family.row_cost * screened + family.step_cost)
+        per_start = PASSES_PER_START * (family.cost.row * screened + family.cost.step)
         n_starts = int(np.clip(budget / per_start, 12, 200))
         if light:
             n_starts = max(n_starts // LIGHT_SHARE, 6)

@@ -9,12 +9,12 @@ from typing import Literal
 import numpy as np
 
 from emserve.em import iteration
-from emserve.em import state as runs
 from emserve.em.parameters import flatten, permute, unflatten
-from emserve.em.state import RunBatch, TraceRows
+from emserve.em.state import RunBatch, Stop, TraceRows
 from emserve.numerics.arrays import Array, Sums, choose
 from emserve.search.multistart import Multistart, Screening, count_at_best
 from emserve.search.point_masses import PointMass, find_point_mass
+from emserve.search.ranking import is_nondegenerate, ranking
 from emserve.search.summary_statistics import density_edges
 
 # A run is given up when this many more stretches of passes, each as good as its last, would still not win.
@@ -70,7 +70,11 @@ class Searcher:
         batch = search.screening.live if search.screening else search.running
         assert batch is not None
         kind: Literal["sample", "whole"] = "sample" if search.screening else "whole"
-        return Pass(kind, batch.proposal, batch.posterior_theta if self.multistart.family.defers_q else None)
+        return Pass(
+            kind,
+            batch.proposal.theta,
+            batch.proposal.posterior_theta if self.multistart.family.defers_q else None,
+        )
 
     def advance(self, search: Search, sums: Sums) -> tuple[Search, TraceRows | None]:
         if search.stage == "describe":
@@ -85,12 +89,12 @@ class Searcher:
         may_restart = not (self.sample_is_whole or self.multistart.given or self.multistart.family.defers_q)
         if may_restart and batch.passes[0] == 1:
             # So poor a start leaves its entropy to rounding, which would break the bound. Its M-step is θ_0.
-            gain = batch.em_update_terms.sum(axis=1) - batch.log_likelihood
+            gain = batch.em_update.lower_bound - batch.current.objective
             if (wild := gain > RESTART_GAIN * sums["size"]).any():
-                points = choose(wild, batch.em_update, batch.theta_0)
-                return replace(search, running=runs.begin(points, batch.number)), None
+                points = choose(wild, batch.em_update.theta, batch.current.theta)
+                return replace(search, running=RunBatch.starting_at(points, batch.number)), None
         if search.out_of_time:
-            batch = batch.stopped(runs.MAX_SECONDS)
+            batch = batch.stopped(Stop.MAX_SECONDS)
         elif self._prunes and batch.passes[0] % PRUNE_INTERVAL == 0:
             search, batch = self._prune(search, batch)
         return self._collect_finished(search, batch), steps
@@ -98,7 +102,9 @@ class Searcher:
     def _promote_best(self, search: Search, screening: Screening) -> Search:
         """Climb from the best optima. Where the sample is the data, from their starts, to trace all the way."""
         multistart = self.multistart
-        if screening.live is not None and (screening.live.statistics or screening.best_optima is None):
+        if screening.live is not None and (
+            screening.live.current.statistics or screening.best_optima is None
+        ):
             screening = multistart.record_finished(screening, screening.live)
         best_optima = screening.best_optima
         assert best_optima is not None
@@ -107,7 +113,7 @@ class Searcher:
         if 0 < n_sound < len(best_optima):
             point_mass = find_point_mass(multistart.family, multistart.sample, best_optima.take([0, n_sound]))
         # On a sample, optima that differ by less than its noise may swap places on the whole data.
-        close = best_optima.log_likelihood >= best_optima.log_likelihood[0] - max(
+        close = best_optima.current.objective >= best_optima.current.objective[0] - max(
             np.sqrt(len(multistart.sample)), 20
         )
         carried = best_optima.take(
@@ -115,8 +121,12 @@ class Searcher:
         )
         from_start = self.sample_is_whole and not search.out_of_time
         return replace(
-            with_traced_runs(search, carried.theta_0 if from_start else carried.theta),
-            at_best=np.array([max(count_at_best(screening, score), 1) for score in carried.log_likelihood]),
+            with_traced_runs(
+                search, screening.theta_0[carried.number] if from_start else carried.current.theta
+            ),
+            at_best=np.array(
+                [max(count_at_best(screening, score), 1) for score in carried.current.objective]
+            ),
             point_mass=point_mass,
         )
 
@@ -128,36 +138,37 @@ class Searcher:
 
     def _prune(self, search: Search, batch: RunBatch) -> tuple[Search, RunBatch]:
         assert search.previous_log_likelihood is not None
-        rivals = batch if search.finished is None else runs.join([batch, search.finished])
-        pruning_threshold = rivals.log_likelihood[runs.is_nondegenerate(self.multistart.family, rivals)].max(
+        rivals = batch if search.finished is None else batch.join(search.finished)
+        pruning_threshold = rivals.current.objective[is_nondegenerate(self.multistart.family, rivals)].max(
             initial=search.pruning_threshold
         )
         places = batch.number - search.first_run
         if self.sample_is_whole:  # the first run retraces the best path of the screening, plateaus and all
             pruning_threshold = np.where(places == 0, search.pruning_threshold, pruning_threshold)
         hopeless = (
-            batch.log_likelihood + PATIENCE * (batch.log_likelihood - search.previous_log_likelihood[places])
+            batch.current.objective
+            + PATIENCE * (batch.current.objective - search.previous_log_likelihood[places])
             < pruning_threshold
         )
         previous_log_likelihood = search.previous_log_likelihood.copy()
-        previous_log_likelihood[places] = batch.log_likelihood
-        stop = np.where(hopeless & (batch.stop == runs.RUNNING), runs.PRUNED, batch.stop)
+        previous_log_likelihood[places] = batch.current.objective
+        stop = np.where(hopeless & (batch.stop == Stop.RUNNING), Stop.PRUNED, batch.stop)
         return replace(search, previous_log_likelihood=previous_log_likelihood), batch.changed(stop=stop)
 
     def _collect_finished(self, search: Search, batch: RunBatch) -> Search:
-        running = batch.stop == runs.RUNNING
+        running = batch.stop == Stop.RUNNING
         if running.all():
             return replace(search, running=batch)
         finished = batch.take(np.flatnonzero(~running))
-        finished = finished if search.finished is None else runs.join([search.finished, finished])
+        finished = finished if search.finished is None else search.finished.join(finished)
         if running.any():
             return replace(search, running=batch.take(np.flatnonzero(running)), finished=finished)
         family = self.multistart.family
-        finished = finished.take(runs.ranking(finished, runs.is_nondegenerate(family, finished)))
-        if search.is_replicate or not np.isfinite(finished.log_likelihood[0]):
+        finished = finished.take(ranking(finished.current.objective, is_nondegenerate(family, finished)))
+        if search.is_replicate or not np.isfinite(finished.current.objective[0]):
             return replace(search, stage="done", running=None, finished=finished)
-        best, order = unflatten(family.specs, finished.theta[:1]), np.arange(family.n_components)
-        component_order_key = family.component_order_key(finished.take([0]).statistics, best)
+        best, order = unflatten(family.specs, finished.current.theta[:1]), np.arange(family.n_components)
+        component_order_key = family.component_order_key(finished.take([0]).current.statistics, best)
         if component_order_key is not None and family.classes is None and not self.multistart.given:
             order = np.argsort(-component_order_key[0], kind="stable")
         best = family.canonical_rotation(permute(family.specs, best, order), self.multistart.given)
@@ -179,7 +190,7 @@ def with_traced_runs(search: Search, points: Array) -> Search:
         search,
         stage="trace",
         screening=None,
-        running=runs.begin(points, search.first_run + np.arange(count)),
+        running=RunBatch.starting_at(points, search.first_run + np.arange(count)),
         previous_log_likelihood=np.full(count, np.nan),
         at_best=np.ones(count, dtype=int),
     )

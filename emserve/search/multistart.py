@@ -4,18 +4,19 @@ Nothing is recorded here. The runs worth keeping are climbed again, on the whole
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from emserve.em import iteration
-from emserve.em import state as runs
+from emserve.em.convergence import EMOptions
 from emserve.em.data import Rows
-from emserve.em.iteration import EMOptions
-from emserve.em.parameters import flatten, is_complete, overlay, permute, unflatten
-from emserve.em.state import RunBatch
+from emserve.em.parameters import flatten, is_complete, overlay, unflatten
+from emserve.em.state import RunBatch, Stop
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Parameters, Sums
-from emserve.search.family import Family, Start
+from emserve.search.family import Family, Initializer, Start
+from emserve.search.ranking import is_nondegenerate, ranking
 
 SAME_OPTIMUM = 0.02  # log-likelihoods closer than this are taken for one optimum
 SCREENING_TOL = 1e-6
@@ -38,6 +39,7 @@ class SearchBudget:
 class Screening:
     live: RunBatch | None  # None once it is over
     best_optima: RunBatch | None  # the best distinct sound optima in order, then the best degenerate one
+    theta_0: Array  # by start number
     ends: Array  # by start number: where each run finished
     scores: Array  # the same, but NaN unless it was sound
     parents: Array  # by start number: the score of the optimum that a move came from, else NaN
@@ -55,6 +57,10 @@ class Multistart:
     sample: Rows
     given: Parameters  # whatever `init` gave
 
+    @cached_property
+    def _initializer(self) -> Initializer:
+        return self.family.initializer(self.sample)
+
     def _starts(self, first: int, count: int) -> list[Start]:
         return [
             Start(number, np.random.default_rng([self.seed, number]))
@@ -66,26 +72,27 @@ class Multistart:
         family = self.family
         if is_complete(family.specs, self.given):
             return flatten(family.specs, family.project(self.given))
-        started = family.initialize_given(self.sample, self._starts(first, count), self.given)
+        started = self._initializer.fresh(self._starts(first, count), self.given)
         if self.given:
             singles = [arrays.take(started, [index]) for index in range(count)]
             if family.classes is None:
-                singles = [permute(family.specs, one, family.match(one, self.given)) for one in singles]
+                singles = [family.match(one, self.given) for one in singles]
             started = family.project(arrays.join([overlay(one, self.given) for one in singles]))
         return flatten(family.specs, started)
 
     def begin(self) -> Screening:
-        nothing = Screening(None, None, np.empty(0), np.empty(0), np.empty(0))
-        return _with_starts(nothing, self.fresh_points(0, self.budget.n_starts), np.nan)
+        points = self.fresh_points(0, self.budget.n_starts)
+        nothing = Screening(None, None, np.empty((0, points.shape[1])), np.empty(0), np.empty(0), np.empty(0))
+        return _with_starts(nothing, points, np.nan)
 
     def advance(self, state: Screening, sums: Sums) -> Screening:
-        """Take the sums of a pass over the sample at `state.live.proposal`."""
+        """Take the sums of a pass over the sample at `state.live.proposal.theta`."""
         assert state.live is not None
         rules = replace(self.rules, tol=max(self.rules.tol, SCREENING_TOL))
         live, _ = iteration.advance(self.family, rules, state.live, sums)
         age = state.age + 1
         cuts, is_between_cuts = divmod(age, FIRST_CUT)
-        running = live.stop == runs.RUNNING
+        running = live.stop == Stop.RUNNING
         if age >= self.budget.passes:
             running[:] = False
         elif not is_between_cuts and cuts.bit_count() == 1:
@@ -99,29 +106,29 @@ class Multistart:
 
     def _survivors(self, live: RunBatch, count: int) -> Array:
         # A run that is still climbing fast is worth more than its height says.
-        promise = live.log_likelihood + 3 * np.nan_to_num(
-            live.em_update_terms.sum(axis=1) - live.log_likelihood
+        promise = live.current.objective + 3 * np.nan_to_num(
+            live.em_update.lower_bound - live.current.objective
         )
-        sound = runs.is_nondegenerate(self.family, live)
-        ranked = runs.ranking(live.changed(log_likelihood=promise), sound)
-        return np.isin(np.arange(len(live)), ranked[live.stop[ranked] == runs.RUNNING][:count])
+        sound = is_nondegenerate(self.family, live)
+        ranked = ranking(promise, sound)
+        return np.isin(np.arange(len(live)), ranked[live.stop[ranked] == Stop.RUNNING][:count])
 
     def record_finished(self, state: Screening, finished: RunBatch) -> Screening:
         """Note where runs finished, and keep those that are among the best."""
-        pool = finished if state.best_optima is None else runs.join([state.best_optima, finished])
+        pool = finished if state.best_optima is None else state.best_optima.join(finished)
         ends, scores = state.ends.copy(), state.scores.copy()
-        ends[finished.number] = finished.log_likelihood
+        ends[finished.number] = finished.current.objective
         scores[finished.number] = np.where(
-            runs.is_nondegenerate(self.family, finished), finished.log_likelihood, np.nan
+            is_nondegenerate(self.family, finished), finished.current.objective, np.nan
         )
         sound = ~np.isnan(scores[pool.number])
         kept: list[int] = []
-        for index in runs.ranking(pool, sound):
+        for index in ranking(pool.current.objective, sound):
             if not sound[index]:
                 kept.append(index)
                 break
             if len(kept) < KEPT_OPTIMA and (
-                not kept or pool.log_likelihood[kept[-1]] - pool.log_likelihood[index] > SAME_OPTIMUM
+                not kept or pool.current.objective[kept[-1]] - pool.current.objective[index] > SAME_OPTIMUM
             ):
                 kept.append(index)
         return replace(state, best_optima=pool.take(kept), ends=ends, scores=scores)
@@ -129,7 +136,7 @@ class Multistart:
     def _next_generation(self, state: Screening) -> Screening:
         """Moves from the best optima, for as long as they pay or the best has been seen only once."""
         assert state.best_optima is not None
-        best = state.best_optima.log_likelihood[0]
+        best = state.best_optima.current.objective[0]
         improved = not (state.scores[: -state.size] > best - SAME_OPTIMUM).any()
         unconfirmed = count_at_best(state, best) < 2 and state.generation < 3
         if self.given or state.generation >= self.budget.generations or not (improved or unconfirmed):
@@ -141,12 +148,12 @@ class Multistart:
         points = []
         origins: list[float] = []
         for parent, count in zip(parents, counts, strict=False):
-            optimum = unflatten(self.family.specs, state.best_optima.theta[[parent]])
-            if np.isfinite(state.best_optima.log_likelihood[parent]):
+            optimum = unflatten(self.family.specs, state.best_optima.current.theta[[parent]])
+            if np.isfinite(state.best_optima.current.objective[parent]):
                 starts = self._starts(len(state.scores) + len(origins), count)
-                if (moved := self.family.split_and_merge(self.sample, optimum, starts)) is not None:
+                if (moved := self._initializer.moves(optimum, starts)) is not None:
                     points.append(flatten(self.family.specs, moved))
-                    origins += [state.best_optima.log_likelihood[parent]] * count
+                    origins += [state.best_optima.current.objective[parent]] * count
         return _with_starts(state, np.concatenate(points), np.array(origins)) if points else state
 
 
@@ -154,7 +161,8 @@ def _with_starts(state: Screening, points: Array, parents: Array | float) -> Scr
     size = len(points)
     return replace(
         state,
-        live=runs.begin(points, len(state.scores) + np.arange(size)),
+        live=RunBatch.starting_at(points, len(state.scores) + np.arange(size)),
+        theta_0=np.concatenate([state.theta_0, points]),
         ends=np.concatenate([state.ends, np.full(size, np.nan)]),
         scores=np.concatenate([state.scores, np.full(size, np.nan)]),
         parents=np.concatenate([state.parents, np.broadcast_to(parents, size)]),

@@ -22,11 +22,12 @@ class PointMass:
 
 def find_point_mass(family: Family, rows: Rows, pair: RunBatch) -> PointMass | None:
     """Whether the second run, a degenerate one, beats the first on rows that share one value."""
-    advantage = pair.log_likelihood[1] - pair.log_likelihood[0]
+    advantage = pair.current.objective[1] - pair.current.objective[0]
     if family.unit == "item" or not advantage > FAR_BETTER:
         return None
     sound, collapsed = (
-        family.infer(unflatten(family.specs, point[None]), rows)["log_density"] for point in pair.theta
+        family.infer(unflatten(family.specs, point[None]), rows)["log_density"]
+        for point in pair.current.theta
     )
     gains = np.nan_to_num(collapsed - sound) * rows.weights
     best_gain, notice = advantage / 2, None

@@ -49,7 +49,7 @@ def describe(family: Family, parameters: Parameters, rows: Rows, edges: Array | 
     sums: Sums = {name: [value] for name, value in fields.items() if name.startswith("carried_")}
     # The E-step again, now that the components have their final numbers, by which warnings must name them.
     used = replace(rows, weights=weights) if family.unit == "row" else rows
-    expected = family.e_step(family.prepare(parameters, parameters), family.pack(used))
+    expected = family.e_step(family.prepare(parameters), family.pack(used))
     sums |= {_EXPECTED + name: value for name, value in expected.items()}
     sums["n_rows"] = int(informative.sum())
     sums["n"] = weights.sum()

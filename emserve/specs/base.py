@@ -9,7 +9,7 @@ from pydantic import Field
 
 from emserve.em.data import Rows
 from emserve.em.parameters import bad_init
-from emserve.errors import InvalidRequest
+from emserve.errors import InvalidRequest, Notice
 from emserve.search.family import Family
 from emserve.search.selection import Candidate
 from emserve.specs.column_selection import ColumnSelector, bad_column
@@ -37,7 +37,7 @@ class ModelSpec(Body):
 
     @abstractmethod
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
-        """The mathematics of one candidate, with the named specs held."""
+        """The mathematics of one candidate, with the parameters that `options.fixed` names held."""
 
     def sizes(self, layout: Layout) -> list[int] | None:
         """The numbers of components asked for; None leaves it open."""
@@ -68,6 +68,10 @@ class ModelSpec(Body):
     def for_candidate(self, choice: Candidate) -> Self:
         """This model with nothing left to choose."""
         return self
+
+    def check_identifiability(self, family: Family) -> list[Notice]:
+        """Warnings about a candidate whose parameters no amount of such data could determine."""
+        return []
 
     def shown_columns(self, layout: Layout) -> list[str]:
         return layout.names

@@ -2,7 +2,8 @@
 
 from typing import Any, Literal, get_args
 
-from emserve.distributions.independent import ColumnEmission
+from emserve.distributions.independent import Independent
+from emserve.distributions.registry import find_kind
 from emserve.em.data import Transform, Variable
 from emserve.em.parameters import bad_init
 from emserve.specs.base import Components
@@ -70,11 +71,11 @@ class Distributions(Components):
                 variables[column.name] = _variable(selector, column, kinds[column.name], known)
         return tuple(variables[name] for name in kinds), kinds
 
-    def column_emission(self, layout: Layout, fixed: frozenset[str]) -> ColumnEmission:
+    def column_emission(self, layout: Layout, fixed: frozenset[str]) -> Independent:
         """Of a candidate."""
         assert isinstance(self.distributions, dict)
         kinds = [self.distributions[name] for name in layout.names]
-        return ColumnEmission(layout.variables, kinds, self.k, fixed)
+        return Independent(layout.variables, kinds, self.k, fixed)
 
 
 def _default(column: Column) -> str:
@@ -89,17 +90,10 @@ def _default(column: Column) -> str:
 
 
 def _variable(selector: ColumnSelector, column: Column, kind: str, known_levels: list[str]) -> Variable:
-    match kind:
-        case "categorical":
-            return selector.categorical(column, known_levels)
-        case "lognormal":
-            return selector.numeric(column, "log", "positive")
-        case "poisson":
-            return selector.numeric(column, domain="count", centred=False)
-        case _:
-            return selector.numeric(
-                column, domain="positive" if kind == "gamma" else "nonnegative", centred=False
-            )
+    if kind == "categorical":
+        return selector.categorical(column, known_levels)
+    found = find_kind(kind)
+    return selector.numeric(column, found.transform, found.domain, centred=found.transform is not None)
 
 
 def _given_columns(init: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ class Case:
     # parameters → arrays that the data determines, for a family whose parameters have a free basis.
     identified: Callable | None = None
     recovery_rows: int = 20_000
-    recovery_tolerance: float = 0.1  # in the coordinates of emserve.em.acceleration, or of `identified`
+    recovery_tolerance: float = 0.1  # in the coordinates of `to_unconstrained`, or of `identified`
     can_bootstrap: bool = True
 
     def columns(self):

@@ -1,23 +1,27 @@
-"""What every family must satisfy."""
+"""What every family must satisfy, and every pairing of a structure with an emission."""
 
-from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
-from emserve.blocks.rows import open_source
-from emserve.em.parameters import flatten, unflatten
-from emserve.em.squarem import from_unconstrained, to_unconstrained
+from emserve.distributions.gaussian.covariance_structures import Structure
+from emserve.distributions.student_t import MultivariateT
+from emserve.em.convergence import EMOptions
+from emserve.em.data import Variable
+from emserve.em.generalized import halve_step
+from emserve.em.iteration import advance
+from emserve.em.parameters import flatten, from_unconstrained, to_unconstrained, unflatten
+from emserve.em.state import RunBatch
+from emserve.families.hmm.model import HiddenMarkov
 from emserve.families.registry import FAMILIES
-from emserve.fitting.e_step import make_block, used_rows
 from emserve.numerics import arrays
-from emserve.search.family import Start
 from emserve.search.selection import Candidate
 from emserve.tables.table import MemoryTable
 from tests import engine
+from tests.families.bench import Bench
 from tests.families.case import all_cases
 
 CASES = {case.name: case for case in all_cases()}
@@ -46,40 +50,24 @@ def from_result(name):
     return {"init": {"parameters": fitted(name).parameters}}
 
 
-@dataclass
-class Bench:
-    """A plan's family and rows, to call its functions directly."""
-
-    plan: object
-    table: object
-
-    def __post_init__(self):
-        grid = self.plan.grid
-        self.family = self.plan.build(Candidate(grid.sizes[0], grid.structures[0]))
-        self.source = open_source(self.table, self.plan.layout, self.family.unit, training=True)
-        self.rows = used_rows(self.family, self.source.sample(self.table.n_rows, 1))
-
-    def starts(self, count):
-        family = self.family
-        started = family.initialize(self.rows, [Start(n, np.random.default_rng(n)) for n in range(count)])
-        given = {name: value.repeat(count, axis=0) for name, value in family.parse(self.plan.init).items()}
-        return family.project({**started, **given})
-
-    def sums(self, parameters, source=None, rows=None):
-        block = make_block(self.family, self.rows if rows is None else rows)
-        return self.family.e_step(self.family.prepare(parameters, source or parameters), block.packed)
-
-    def q(self, source, parameters):
-        if self.family.defers_q:
-            return self.sums(parameters, source)["deferred_q"]
-        return self.family.expected_log_joint(
-            self.family.finalize_statistics(source, self.sums(source)), parameters
-        )
-
-
 @cache
 def bench(name):
-    return Bench(fitted(name).plan, fitted(name).table)
+    """A case's own family or, after " in ", its emission in the other structure."""
+    name, _, structure = name.partition(" in ")
+    return Bench(fitted(name).plan, fitted(name).table, structure or None)
+
+
+def other_structures(case):
+    if case.model["family"] == "hmm":
+        return ["mixture"]
+    return ["hmm"] if case.model["family"].endswith(("mixture", "class")) else []
+
+
+PAIRINGS = [
+    *CASES,
+    *(f"{name} in {other}" for name, case in CASES.items() for other in other_structures(case)),
+]
+every_pairing = pytest.mark.parametrize("name", PAIRINGS)
 
 
 def test_every_family_has_a_case():
@@ -101,14 +89,13 @@ def test_the_bound_holds_on_every_row_and_the_fit_converges(name):
     assert fitted(name).snapshot(fitted(name).result["n_iterations"]) == fitted(name).parameters
 
 
-@every_case
+@every_pairing
 def test_blocks_split_anyhow_give_the_same_sums(name):
     at = bench(name)
     parameters = at.starts(2)
     whole = at.family.finalize_statistics(parameters, at.sums(parameters))
     for block_rows in (8, 64):
-        edges = at.source.edges(block_rows)
-        pieces = [at.sums(parameters, rows=at.source.rows(start, stop)) for start, stop in pairwise(edges)]
+        pieces = [at.sums(parameters, rows) for rows in at.blocks(block_rows)]
         split = at.family.finalize_statistics(
             parameters, {key: sum(piece[key] for piece in pieces) for key in pieces[0]}
         )
@@ -116,7 +103,7 @@ def test_blocks_split_anyhow_give_the_same_sums(name):
             assert_allclose(split[key], value, rtol=1e-9, atol=1e-9 * abs(value).max(), err_msg=key)
 
 
-@every_case
+@every_pairing
 def test_a_start_does_not_depend_on_its_batch(name):
     at = bench(name)
     family, together = at.family, at.starts(5)
@@ -155,19 +142,55 @@ def test_weight_two_is_a_repeat(name):
     assert weighted.trace[-1]["entropy"] == pytest.approx(plain.trace[-1]["entropy"], rel=1e-7, abs=1e-7)
 
 
-@every_case
-def test_the_m_step_never_lowers_q(name):
+@every_pairing
+def test_the_m_step_never_lowers_the_exact_q(name):
+    """A Newton step may need halving first."""
     at = bench(name)
     family, current = at.family, at.starts(12)
     for _ in range(4):
-        statistics = family.finalize_statistics(current, at.sums(current))
-        following = family.m_step(statistics, current)
-        before, after = (family.expected_log_joint(statistics, each) for each in (current, following))
-        assert (after >= before - 1e-10 * abs(before)).all()
+        following = family.m_step(family.finalize_statistics(current, at.sums(current)), current)
+        before = at.exact_q(current, current) + family.log_prior(current)
+        for _ in range(1 + 10 * bool(family.generalized)):
+            rose = at.exact_q(current, following) + family.log_prior(following) >= before - 1e-10 * abs(
+                before
+            )
+            if rose.all():
+                break
+            halved = halve_step(family, at.flat(current), at.flat(following))
+            following = unflatten(family.specs, arrays.choose(rose, at.flat(following), halved))
+        assert rose.all()
         current = following
 
 
-@every_case
+@pytest.mark.parametrize("name", PAIRINGS[len(CASES) :])
+def test_an_emission_keeps_the_bound_in_the_other_structure(name):
+    at = bench(name)
+    runs = RunBatch.starting_at(at.flat(at.starts(5)), np.arange(5))
+    for _ in range(25):
+        before, sums = runs.current, at.pass_at(runs.proposal.theta, runs.proposal.posterior_theta)
+        runs, rows = advance(at.family, EMOptions(100, 0, accelerate=True), runs, sums)
+        assert not runs.stop.any()
+        rows = rows.take(rows.iteration > 0)
+        assert (before.log_likelihood[rows.number] - 1e-6 <= rows.update.elbo).all()
+        assert (rows.update.elbo <= rows.log_likelihood + 1e-6).all()
+    assert (runs.current.log_likelihood > runs.initial_log_likelihood).all()
+
+
+def test_a_student_t_chain_forecasts_student_t_intervals():
+    emission = MultivariateT([Variable("x")], 1, Structure.named("diag"))
+    parameters = {
+        "initial": [1],
+        "transitions": [[1]],
+        "means": [[0]],
+        "scales": [[[1]]],
+        "degrees_of_freedom": [3],
+    }
+    chain = HiddenMarkov(emission)
+    forecast = chain.forecast(chain.parse(parameters), {"carried_log_filtered": np.zeros((1, 1))}, 1, 0.95)
+    assert forecast.upper.item() == pytest.approx(stats.t(3).ppf(0.975))
+
+
+@every_pairing
 def test_q_and_the_likelihood_have_the_same_gradient(name):
     at = bench(name)
     specs, here = at.family.specs, arrays.take(at.starts(4), [3])
@@ -176,7 +199,8 @@ def test_q_and_the_likelihood_have_the_same_gradient(name):
     moved = from_unconstrained(specs, unflatten(specs, centre + 1e-5 * np.r_[directions, -directions]))
     source = {key: value.repeat(10, axis=0) for key, value in here.items()}
     slopes = [
-        (value[:5] - value[5:]) / 2e-5 for value in (at.q(source, moved), at.sums(moved)["log_likelihood"])
+        (value[:5] - value[5:]) / 2e-5
+        for value in (at.exact_q(source, moved), at.sums(moved)["log_likelihood"])
     ]
     assert abs(slopes[0]).max() > 0.01
     assert_allclose(*slopes, rtol=1e-4, atol=1e-4 * abs(slopes[1]).max())

@@ -182,7 +182,7 @@ def test_a_copied_column_gives_a_finite_result_that_names_both():
     values = simulate()
     fitted = fit(np.c_[values, 2 * values[:, 0]])
     assert np.isfinite(fitted.log_likelihood)
-    assert "'x0', 'x7'" in fitted.warnings["heywood_case"] and "flatters" in fitted.warnings["heywood_case"]
+    assert "'x0', 'x7'" in fitted.warnings["heywood_case"] and "inflates" in fitted.warnings["heywood_case"]
 
 
 def test_more_parameters_than_the_covariance_can_identify_warn():

@@ -16,7 +16,7 @@ class Ended(Exception):
 @pytest.mark.parametrize(
     ("shape", "model", "step"),
     [
-        ((300, 2), {}, "in_batches"),
+        ((300, 2), {}, "_from_partitions"),
         ((6000, 100), {"n_components": 8}, "log_densities"),
         ((1000, 40), {}, "moments"),
         ((300, 2), {"family": "hmm"}, "pass_messages"),

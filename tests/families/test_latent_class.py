@@ -5,7 +5,7 @@ from scipy import optimize, stats
 from scipy.special import logsumexp, softmax, xlogy
 
 from emserve.errors import InvalidRequest
-from emserve.families.latent_class.model import determined_parameters
+from emserve.families.latent_class.identifiability import determined_parameters
 from emserve.numerics.simplex import PROBABILITY_FLOOR, floored_shares
 from tests import engine
 from tests.families.cases.latent_class import MIXED, answers, every_kind, gappy_every_kind

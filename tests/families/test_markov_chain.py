@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
 from emserve.distributions.gaussian.covariance_structures import Structure
-from emserve.distributions.gaussian.distribution import GaussianEmission
+from emserve.distributions.gaussian.distribution import MultivariateNormal
 from emserve.em.data import Rows, Variable
 from emserve.families.hmm import emission_cache, recursions
 from emserve.families.hmm.model import HiddenMarkov
@@ -56,7 +56,7 @@ def model(transitions, spacing, initial=None):
 
 
 def family_of(k):
-    return HiddenMarkov(GaussianEmission([Variable("x")], k, Structure.named("diag")))
+    return HiddenMarkov(MultivariateNormal([Variable("x")], k, Structure.named("diag")))
 
 
 def sticky(k, stay):

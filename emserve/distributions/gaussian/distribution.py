@@ -8,8 +8,9 @@ from scipy.special import ndtr
 
 from emserve.distributions.gaussian import e_step
 from emserve.distributions.gaussian.covariance_structures import Structure, expected_log_density
+from emserve.em.component import Accumulate, Component
 from emserve.em.data import Rows, Variable
-from emserve.em.emission import Accumulate, Emission
+from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, parse_parameters
 from emserve.errors import Notice
 from emserve.numerics import linalg
@@ -20,14 +21,14 @@ SINGULAR = 1e-11
 _PROJECTION_ROUNDS = 20
 
 
-class GaussianEmission(Emission):
-    """The spec named by `covariance_name` holds variances [K, d] or covariances [K, d, d], as the structure needs."""
+class MultivariateNormal(Component):
+    """`covariance_name` is "variances" [K, d] or "covariances" [K, d, d], as the structure needs."""
 
     def __init__(
         self, variables: Sequence[Variable], k: int, structure: Structure, fixed: frozenset[str] = frozenset()
     ) -> None:
         d = len(variables)
-        self.variables, self.n_components, self.structure, self.fixed = variables, k, structure, fixed
+        self.variables, self.n_components, self.structure = variables, k, structure
         self.floor = np.array([variable.floor for variable in variables])
         self.scales = np.array([variable.scale for variable in variables])
         centres = np.array([variable.centre for variable in variables])
@@ -43,25 +44,21 @@ class GaussianEmission(Emission):
         }
         features = 2 * d if structure.diagonal else d * (d + 3) / 2
         centred = not structure.diagonal and e_step.has_too_many_features(k, d)
-        self.row_width = k * d if centred else features
-        self.row_cost = k * d * (2 + d / 12) if centred else features * (0.7 + k / 8)
+        width, row = (k * d, k * d * (2 + d / 12)) if centred else (features, features * (0.7 + k / 8))
         if not structure.diagonal and (n_missing := sum(variable.missing_share for variable in variables)):
-            self.row_cost += 20 * k * n_missing * (1 + n_missing)
             # Missing cells add hundreds of short calls to a block, which hold the GIL: larger blocks dilute them.
-            self.row_width /= 2.5
-        self.step_cost = 2_000 + k * (20 * d if structure.diagonal else 2_000 + 60 * d**2 + d**3)
-        if structure.code in ("EVE", "VVE"):
-            self.step_cost += k * d * (1_000 + d**3 / 4)
+            width, row = width / 2.5, row + 20 * k * n_missing * (1 + n_missing)
+        step = 2_000 + k * (20 * d if structure.diagonal else 2_000 + 60 * d**2 + d**3)
+        self.cost = Cost(width, row, step + k * d * (1_000 + d**3 / 4) * (structure.code in ("EVE", "VVE")))
+        self.fixed = fixed.union(*map(self.resolve_fixed, fixed))
 
     def pack(self, rows: Rows) -> e_step.NormalBlock:
         return e_step.pack(rows.values, self.structure.diagonal)
 
     def embed(self, rows: Rows) -> Array:
-        points = super().embed(rows)
-        # Spheres are spheres in the data's own units.
-        return (
-            points * (self.scales / self.scales.max())[:, None] if self.structure.code[1] == "I" else points
-        )
+        # A spherical covariance is spherical in the data's own units, so all columns then share a scale.
+        scales = self.scales.max() if self.structure.code[1] == "I" else self.scales[:, None]
+        return np.nan_to_num((rows.values - [[variable.mean] for variable in self.variables]) / scales)
 
     def pooled_estimate(self) -> Parameters:
         shape = self.specs["means"].shape
@@ -87,10 +84,10 @@ class GaussianEmission(Emission):
                 break
         return {"means": parameters["means"], self.covariance_name: covariances}
 
-    def prepare(self, parameters: Parameters, log_weights: Array) -> e_step.Prepared:
-        return e_step.prepare(parameters["means"], parameters[self.covariance_name], log_weights)
+    def prepare(self, parameters: Parameters, offsets: Array) -> e_step.Prepared:
+        return e_step.prepare(parameters["means"], parameters[self.covariance_name], offsets)
 
-    def evaluate(self, prepared: e_step.Prepared, block: e_step.NormalBlock) -> tuple[Array, Accumulate]:
+    def log_density(self, prepared: e_step.Prepared, block: e_step.NormalBlock) -> tuple[Array, Accumulate]:
         evaluation = e_step.Evaluation(prepared, block)
 
         def accumulate(responsibilities: Array) -> Sums:
@@ -124,7 +121,7 @@ class GaussianEmission(Emission):
         )
 
     def _collapses(self, statistics: Statistics, parameters: Parameters) -> tuple[Array, Array]:
-        """[S, K] twice: flat against the floor or singular; too few rows for a spread of its own."""
+        """[S, K] twice: on the floor or singular; too few rows for a covariance of its own."""
         sizes, covariances = statistics["sizes"], parameters[self.covariance_name]
         if self.covariance_name in self.fixed:
             return np.zeros(sizes.shape, dtype=bool), np.zeros(sizes.shape, dtype=bool)
@@ -149,7 +146,7 @@ class GaussianEmission(Emission):
                 Notice(
                     "degenerate_component",
                     f"Component {k} has collapsed in {columns}: its variance rests on the floor that the "
-                    "data's precision sets, so the likelihood flatters it. Look for repeated values, or use "
+                    "data's precision sets, which inflates the likelihood. Look for repeated values, or use "
                     "fewer components or a shared covariance.",
                 )
             )
@@ -214,8 +211,8 @@ class GaussianEmission(Emission):
         return parameters
 
     def resolve_fixed(self, name: str) -> list[str]:
-        is_spread = name == "covariances" or (name == "variances" and len(self.variables) == 1)
-        return [self.covariance_name] if is_spread else super().resolve_fixed(name)
+        is_covariance = name == "covariances" or (name == "variances" and len(self.variables) == 1)
+        return [self.covariance_name] if is_covariance else super().resolve_fixed(name)
 
     def impute(self, parameters: Parameters, block: e_step.NormalBlock, probabilities: Array) -> Array:
         prepared = e_step.prepare(
@@ -235,10 +232,12 @@ class GaussianEmission(Emission):
             values[:, components == k] = noise + parameters["means"][0, k, :, None]
         return values
 
+    def standard_scores(self, parameters: Parameters, column: int, values: Array) -> Array:
+        deviations = np.sqrt(self.covariances(parameters)[0, :, column, column, None])
+        return (values - parameters["means"][0, :, column, None]) / deviations
+
     def cdf(self, parameters: Parameters, column: int, values: Array) -> Array:
-        covariances = parameters[self.covariance_name][0, :, column]
-        variances = covariances if self.structure.diagonal else covariances[:, column]
-        return ndtr((values - parameters["means"][0, :, column, None]) / np.sqrt(variances)[:, None])
+        return ndtr(self.standard_scores(parameters, column, values))
 
     def component_means(self, parameters: Parameters) -> Array:
         return parameters["means"][0]

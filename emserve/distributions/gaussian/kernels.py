@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 
 from emserve.numerics import cancellation, linalg
-from emserve.numerics.arrays import LOG_2PI, Array
+from emserve.numerics.arrays import LOG_2PI, Array, weigh_rows
 
 Moments = tuple[Array, Array, Array]
 
@@ -59,13 +59,6 @@ def full_normals(
 def diagonal_normals(means: Array, variances: Array, log_weights: Array, centred: bool) -> Normals:
     log_normalizers = -(LOG_2PI + np.log(variances)) / 2
     return Normals(centred, means, 1 / variances, None, log_normalizers, log_weights)
-
-
-def weigh_rows(weights: Array, features: Array) -> Array:
-    """Σ over rows of weights [S, K, n] × features [F, n]."""
-    if len(weights) == 1:
-        return np.dot(weights[0], features.T)[None]  # unlike `@`, releases the GIL for a small output
-    return weights @ features.T
 
 
 class FullExpanded:

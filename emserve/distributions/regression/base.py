@@ -7,17 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from emserve.distributions.column import standardized
 from emserve.distributions.regression.design_matrix import Design
+from emserve.em.component import Component
 from emserve.em.data import Rows, Variable
-from emserve.em.emission import Emission
+from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, parse_parameters
 from emserve.errors import InvalidRequest, Notice
-from emserve.numerics import linalg
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+from emserve.numerics.arrays import Array, Fields, Parameters, Statistics, standardized
 
-# Added to the curvature of a step, for each row. It shortens steps that no row informs, and moves no optimum.
-DAMPING = 1e-13
 EMBEDDED_TERMS = 20
 
 
@@ -26,6 +23,11 @@ class RegressionBlock:
     x: Array  # [terms, n]
     y: Array  # [n], 0 where missing
     complete: Array | None  # [n], None if all rows are
+    has_predictors: Array  # [n]
+
+    def masked(self, values: Array) -> Array:
+        """[…, n] with 0 for a row that lacks a cell, as it says nothing about its class."""
+        return values if self.complete is None else np.where(self.complete, values, 0.0)
 
     def gram(self, weights: Array) -> Array:
         """Σ w x xᵀ [S, K, terms, terms] from weights [S, K, n]."""
@@ -33,27 +35,13 @@ class RegressionBlock:
         return (weighted @ self.x.T).reshape(*weights.shape[:2], len(self.x), -1)
 
 
-@dataclass(frozen=True)
-class Prepared:
-    parameters: Parameters
-    log_weights: Array  # [S, K]
-    source: "Prepared | None" = None
+Prepared = tuple[Parameters, Array]  # and the offsets
 
 
-def newton_step(curvature: Array, gradient: Array, sizes: Array) -> Array:
-    damping = DAMPING * (linalg.diagonal(curvature) + sizes[..., None]) + 1e-300
-    whitening = linalg.whitening(curvature + linalg.from_diagonal(damping))[0]
-    return np.vecmat(np.matvec(whitening, gradient), whitening)
+class Regression(Component):
+    """Its statistics hold "gram", Σ r x xᵀ. The others are taken about the E-step's coefficients, their "origin"."""
 
-
-def quadratic(matrices: Array, vectors: Array) -> Array:
-    return np.vecdot(np.matvec(matrices, vectors), vectors)
-
-
-class Regression(Emission):
-    """Statistics are taken about the E-step's own coefficients, which they hold as "origin"."""
-
-    summed: tuple[str, ...]  # the E-step's sums, beside "gram"
+    rows_per_term = 1  # that it takes to place a line
 
     def __init__(
         self, variables: Sequence[Variable], k: int, fixed: frozenset[str], unit: float = 1.0
@@ -63,9 +51,9 @@ class Regression(Emission):
         self.response, self.design = variables[-1], Design(variables[:-1])
         p = len(self.design.terms)
         self.specs = {"coefficients": ParameterSpec((k, p), "real", k * p, unit)}
-        self.row_width = k * (p + 4)
-        self.row_cost = k * (8 + 2 * p + p * p / 10)
-        self.step_cost = 3_000 + k * (2_000 + 60 * p**2 + p**3 / 4)
+        self.cost = Cost(
+            k * (p + 4), k * (8 + 2 * p + p * p / 10), 3_000 + k * (2_000 + 60 * p**2 + p**3 / 4)
+        )
 
     @abstractmethod
     def mean_of(self, linear: Array) -> Array:
@@ -76,9 +64,9 @@ class Regression(Emission):
         return y
 
     def pack(self, rows: Rows) -> RegressionBlock:
-        complete = ~np.any(np.isnan(rows.values), axis=0)
+        complete, has_predictors = self.has_observations(rows), ~np.any(np.isnan(rows.values[:-1]), axis=0)
         x, y = self.design.matrix(rows.values[:-1]), np.nan_to_num(rows.values[-1])
-        return RegressionBlock(x, y, None if complete.all() else complete)
+        return RegressionBlock(x, y, None if complete.all() else complete, has_predictors)
 
     def embed(self, rows: Rows) -> Array:
         """The residual from one line through all rows, which counts as much as the predictors together."""
@@ -88,20 +76,14 @@ class Regression(Emission):
         predictors = standardized(block.x[1 : 1 + EMBEDDED_TERMS])
         return np.concatenate([standardized(residuals[None]), predictors / np.sqrt(max(len(predictors), 1))])
 
-    def prepare(self, parameters: Parameters, log_weights: Array) -> Prepared:
-        return Prepared(parameters, log_weights)
+    def has_observations(self, rows: Rows) -> Array:
+        return ~np.any(np.isnan(rows.values), axis=0)
 
-    @staticmethod
-    def scores(log_densities: Array, prepared: Prepared, block: RegressionBlock) -> Array:
-        """With the log-weights. A row that lacks a cell says nothing about its component."""
-        if block.complete is not None:
-            log_densities = np.where(block.complete, log_densities, 0.0)
-        return log_densities + prepared.log_weights[..., None]
+    def n_values(self, n_cells: Array) -> float:
+        return float(n_cells[-1])  # the predictors are given, not modelled
 
-    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
-        return {name: sums[name] for name in ("sizes", "gram", *self.summed)} | {
-            "origin": parameters["coefficients"]
-        }
+    def prepare(self, parameters: Parameters, offsets: Array) -> Prepared:
+        return parameters, offsets[..., None]
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         if "coefficients" in self.fixed:
@@ -158,6 +140,23 @@ class Regression(Emission):
         """[K, n] of the response."""
         return self.mean_of(parameters["coefficients"][0] @ block.x)
 
+    def _mixed_mean(self, parameters: Parameters, block: RegressionBlock, probabilities: Array) -> Array:
+        return np.where(
+            block.has_predictors, (self.means(parameters, block) * probabilities).sum(axis=0), np.nan
+        )
+
+    def predict(
+        self, parameters: Parameters, block: RegressionBlock, probabilities: Array, fields: Fields
+    ) -> Fields:
+        """A row that lacks a cell has no density."""
+        log_density = fields["log_density"]
+        return fields | {
+            "log_density": log_density
+            if block.complete is None
+            else np.where(block.complete, log_density, np.nan),
+            "mean": self._mixed_mean(parameters, block, probabilities) + self.response.centre,
+        }
+
     def as_cells(self, means: Array) -> Array:
         """What stands for the response in a table."""
         return means
@@ -165,13 +164,13 @@ class Regression(Emission):
     def impute(self, parameters: Parameters, block: RegressionBlock, probabilities: Array) -> Array:
         """The model says nothing of the predictors, so they stay missing."""
         values = np.full((len(self.variables), len(block.y)), np.nan)
-        values[-1] = self.as_cells((self.means(parameters, block) * probabilities).sum(axis=0))
+        values[-1] = self.as_cells(self._mixed_mean(parameters, block, probabilities))
         return values
 
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
         raise InvalidRequest(
             "unsupported",
-            "A regression mixture has no model of its predictors, so it cannot make up rows. "
+            "A regression has no model of its predictors, so it cannot make up rows. "
             "Send predictors to /predict for the response's mean.",
         )
 
@@ -180,3 +179,16 @@ class Regression(Emission):
         values = np.full((self.n_components, len(self.variables)), np.nan)
         values[:, -1] = self.as_cells(self.mean_of(parameters["coefficients"][0, :, 0]))
         return values
+
+    def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
+        exported, response = self.export(parameters), self.response
+        rows = [list(row) for row in zip(exported["terms"], *exported["coefficients"], strict=True)]
+        if exported["variances"]:
+            rows.append(["residual standard deviation", *np.sqrt(exported["variances"]).tolist()])
+        title = f"Coefficients for {response.name}" + (f" = {response.levels[1]}" if response.levels else "")
+        if baselines := [
+            f"{variable.name} = {variable.levels[0]}" for variable in self.variables[:-1] if variable.levels
+        ]:
+            title += f", against {', '.join(baselines)}"
+        columns = ["term", *(f"component {k}" for k in range(self.n_components))]
+        return [{"title": title, "columns": columns, "rows": rows}]

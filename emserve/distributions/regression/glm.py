@@ -1,8 +1,4 @@
-"""Poisson regression, E y = exp η, and logistic regression, E y = 1 / (1 + exp −η).
-
-Q has no finite statistics here. A pass sums its value, gradient and curvature at the E-step's coefficients,
-and the M-step is one Newton step. The next pass gives the exact Q, and the loop halves a step that lowered it.
-"""
+"""Poisson regression, E y = exp η, and logistic regression, E y = 1 / (1 + exp −η). A Newton step is one of IRLS."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -10,31 +6,26 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import expit
 
-from emserve.distributions.regression.base import (
-    Prepared,
-    Regression,
-    RegressionBlock,
-    newton_step,
-    quadratic,
-)
-from emserve.em.data import Rows, Variable
-from emserve.em.emission import Accumulate
+from emserve.distributions.regression.base import Prepared, Regression, RegressionBlock
+from emserve.em.component import Accumulate
+from emserve.em.data import Variable
+from emserve.em.generalized import NewtonComponent
 from emserve.errors import Notice
 from emserve.numerics import linalg, special
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, choose
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 
 LONGEST_STEP = 2.0  # in η, as a root mean square over the component's rows; more where η is already large
-START_STEPS = 5
 # Along some direction, a separated component's rows hold less information than this, in all or for each.
 SEPARATED_TOTAL, SEPARATED_PER_ROW = 1e-2, 1e-6
 
 
-class GeneralizedRegression(Regression):
-    summed = ("value", "gradient", "curvature")
+class GeneralizedRegression(Regression, NewtonComponent):
+    generalized = frozenset({"coefficients"})
+    sum_names = (*NewtonComponent.sum_names, "gram")
 
     def __init__(self, variables: Sequence[Variable], k: int, fixed: frozenset[str] = frozenset()) -> None:
         super().__init__(variables, k, fixed)
-        self.row_cost = 2 * self.row_cost + 60 * k
+        self.cost = self.cost.plus(row=self.cost.row + 60 * k)
 
     @abstractmethod
     def log_densities(self, linear: Array, y: Array) -> Array: ...
@@ -46,62 +37,49 @@ class GeneralizedRegression(Regression):
     def pooled_estimate(self) -> Parameters:
         return {"coefficients": np.zeros((1, *self.specs["coefficients"].shape))}
 
-    def evaluate(self, prepared: Prepared, block: RegressionBlock) -> tuple[Array, Accumulate]:
-        linear = prepared.parameters["coefficients"] @ block.x
-        log_densities = self.log_densities(linear, block.y)
+    def coordinates(self, parameters: Parameters) -> Array:
+        return parameters["coefficients"]
+
+    def parameters_at(self, coordinates: Array) -> Parameters:
+        return {"coefficients": coordinates}
+
+    def log_density(self, prepared: Prepared, block: RegressionBlock) -> tuple[Array, Accumulate]:
+        parameters, offsets = prepared
+        linear = parameters["coefficients"] @ block.x
+        log_densities = block.masked(self.log_densities(linear, block.y))
 
         def accumulate(responsibilities: Array) -> Sums:
+            responsibilities = block.masked(responsibilities)
+            if target := self.target_of(parameters):
+                return {
+                    "value": np.vecdot(
+                        responsibilities, self.log_densities(target["coefficients"] @ block.x, block.y)
+                    )
+                }
             slopes, irls_weights = self.derivatives(linear, block.y, log_densities)
             return {
                 "gram": block.gram(responsibilities),
+                "counts": responsibilities.sum(axis=-1),
                 "value": np.vecdot(responsibilities, log_densities),
                 "gradient": (responsibilities * slopes) @ block.x.T,
                 "curvature": block.gram(responsibilities * irls_weights),
             }
 
-        return self.scores(log_densities, prepared, block), accumulate
+        return log_densities + offsets, accumulate
 
-    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
-        if "coefficients" in self.fixed:
-            return {"coefficients": previous["coefficients"]}
-        origin, sizes = statistics["origin"], statistics["sizes"]
-        step = newton_step(statistics["curvature"], statistics["gradient"], sizes)
-        length, extent = (
-            np.sqrt(abs(quadratic(statistics["gram"], v)) / (sizes + 1e-300)) for v in (step, origin)
-        )
-        return {
-            "coefficients": origin + step / np.maximum(length / (LONGEST_STEP + extent / 2), 1)[..., None]
-        }
-
-    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
-        """To second order."""
-        step = parameters["coefficients"] - statistics["origin"]
-        gain = np.vecdot(statistics["gradient"], step) - quadratic(statistics["curvature"], step) / 2
-        return (statistics["value"] + gain).sum(axis=1)
-
-    def fit_to(self, rows: Rows, block: RegressionBlock, responsibilities: Array) -> Parameters:
-        """A few Newton steps, each halved if it fails. The row's worth of all the data prevents separation."""
-        weighted = self.smoothed(rows, responsibilities)
-        sizes = weighted.sum(axis=-1)
-        best = tried = self.pooled_estimate()["coefficients"].repeat(len(sizes), axis=0)
-        best_values = np.full(sizes.shape, -np.inf)
-        for _ in range(START_STEPS + 1):
-            parameters = {"coefficients": tried}
-            sums = self.evaluate(self.prepare(parameters, np.zeros(sizes.shape)), block)[1](weighted)
-            better = sums["value"] >= best_values
-            best, best_values = choose(better, tried, best), np.fmax(sums["value"], best_values)
-            stepped = self.m_step(self.finalize_statistics(parameters, {"sizes": sizes, **sums}), parameters)
-            tried = choose(better, stepped["coefficients"], (best + tried) / 2)
-        return {"sizes": sizes, "coefficients": best}
+    def relative_length(self, statistics: Statistics, step: Array) -> Array:
+        gram = statistics["gram"] / (statistics["counts"] + 1e-300)[..., None, None]
+        length, extent = (np.sqrt(abs(linalg.quadratic(gram, v))) for v in (step, statistics["origin"]))
+        return length / (LONGEST_STEP + extent / 2)
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         notices = super().diagnose(statistics, parameters)
         if "coefficients" in self.fixed:
             return notices
-        for k, size in enumerate(statistics["sizes"][0]):
+        for k, size in enumerate(statistics["counts"][0]):
             # Directions in which η varies by 1 over the component's rows, and their information.
-            spreads, axes = linalg.eigh(statistics["gram"][0, k] / size)
-            axes = (axes / np.sqrt(abs(spreads)))[:, spreads > 1e-10]
+            variances, axes = linalg.eigh(statistics["gram"][0, k] / size)
+            axes = (axes / np.sqrt(abs(variances)))[:, variances > 1e-10]
             information, directions = linalg.eigh(axes.T @ statistics["curvature"][0, k] @ axes)
             if (weak := information < max(SEPARATED_TOTAL, SEPARATED_PER_ROW * size)).any():
                 parts = np.linalg.norm(axes @ directions[:, weak], axis=1)
@@ -138,6 +116,8 @@ class PoissonRegression(GeneralizedRegression):
 
 
 class LogisticRegression(GeneralizedRegression):
+    rows_per_term = 3  # a yes or no says little
+
     def mean_of(self, linear: Array) -> Array:
         return expit(linear)
 
@@ -149,5 +129,5 @@ class LogisticRegression(GeneralizedRegression):
         return np.minimum(margins, 0) - np.log1p(np.exp(-abs(margins)))
 
     def derivatives(self, linear: Array, y: Array, log_densities: Array) -> tuple[Array, Array]:
-        misses = -np.expm1(log_densities)
-        return misses * (2 * y - 1), misses * (1 - misses)
+        other_outcome = -np.expm1(log_densities)
+        return other_outcome * (2 * y - 1), other_outcome * (1 - other_outcome)

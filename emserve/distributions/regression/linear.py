@@ -4,27 +4,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from emserve.distributions.regression.base import (
-    Prepared,
-    Regression,
-    RegressionBlock,
-    newton_step,
-    quadratic,
-)
-from emserve.em.data import Rows, Variable
-from emserve.em.emission import Accumulate
+from emserve.distributions.regression.base import Prepared, Regression, RegressionBlock
+from emserve.em.component import Accumulate
+from emserve.em.data import Variable
+from emserve.em.generalized import newton_step
 from emserve.em.parameters import ParameterSpec
 from emserve.errors import Notice
 from emserve.numerics.arrays import LOG_2PI, Array, Parameters, Statistics, Sums
+from emserve.numerics.linalg import quadratic
 
 # The new residuals' squares follow from the old by subtraction, which is accurate only down to this share.
 MOST_SHRINKAGE = 1e-5
 VARIANCE_RATIO = 9.0  # a ratio of variances
-START_SHARE = 0.01  # of one row: any more, and no start could be a tight line
 
 
 class LinearRegression(Regression):
-    summed = ("gradient", "squares")
+    start_smoothing = 0.01  # any more, and no start could be a tight line
 
     def __init__(self, variables: Sequence[Variable], k: int, fixed: frozenset[str] = frozenset()) -> None:
         super().__init__(variables, k, fixed, unit=variables[-1].scale)
@@ -38,13 +33,19 @@ class LinearRegression(Regression):
         return {"coefficients": np.zeros((1, *self.specs["coefficients"].shape)), "variances": variances}
 
     def project(self, parameters: Parameters) -> Parameters:
-        return {**parameters, "variances": np.maximum(parameters["variances"], self.response.floor)}
+        return super().project(parameters) | {
+            "variances": np.maximum(parameters["variances"], self.response.floor)
+        }
 
-    def evaluate(self, prepared: Prepared, block: RegressionBlock) -> tuple[Array, Accumulate]:
-        variances = prepared.parameters["variances"][..., None]
-        residuals = block.y - prepared.parameters["coefficients"] @ block.x
+    def log_density(self, prepared: Prepared, block: RegressionBlock) -> tuple[Array, Accumulate]:
+        parameters, offsets = prepared
+        variances, residuals = (
+            parameters["variances"][..., None],
+            block.y - parameters["coefficients"] @ block.x,
+        )
 
         def accumulate(responsibilities: Array) -> Sums:
+            responsibilities = block.masked(responsibilities)
             weighted = responsibilities * residuals
             return {
                 "gram": block.gram(responsibilities),
@@ -53,7 +54,11 @@ class LinearRegression(Regression):
             }
 
         log_densities = residuals**2 * (-0.5 / variances) - (LOG_2PI + np.log(variances)) / 2
-        return self.scores(log_densities, prepared, block), accumulate
+        return block.masked(log_densities) + offsets, accumulate
+
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        own = {name: sums[name] for name in ("gram", "gradient", "squares")}
+        return own | {"counts": sums["gram"][..., 0, 0], "origin": parameters["coefficients"]}
 
     @staticmethod
     def _squares(statistics: Statistics, coefficients: Array) -> Array:
@@ -63,7 +68,7 @@ class LinearRegression(Regression):
         return np.maximum(statistics["squares"] + change, 0)
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
-        sizes, coefficients, variances = statistics["sizes"], previous["coefficients"], previous["variances"]
+        sizes, coefficients, variances = statistics["counts"], previous["coefficients"], previous["variances"]
         if "coefficients" not in self.fixed:
             coefficients = statistics["origin"] + newton_step(
                 statistics["gram"], statistics["gradient"], sizes
@@ -76,17 +81,13 @@ class LinearRegression(Regression):
 
     def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
         variances, squares = parameters["variances"], self._squares(statistics, parameters["coefficients"])
-        return -(statistics["sizes"] * (LOG_2PI + np.log(variances)) + squares / variances).sum(axis=1) / 2
-
-    def fit_to(self, rows: Rows, block: RegressionBlock, responsibilities: Array) -> Parameters:
-        """Magnified guesses leave less say to the row's worth of all the data that each component gets."""
-        return super().fit_to(rows, block, responsibilities / START_SHARE)
+        return -(statistics["counts"] * (LOG_2PI + np.log(variances)) + squares / variances).sum(axis=1) / 2
 
     def _rows_needed(self, statistics: Statistics, parameters: Parameters) -> Array:
-        """[S, K]. A thin line inside a wider component needs more: in any data, a few rows happen to line up."""
+        """[S, K]. A tight line inside a wide component needs more, as a few of any rows line up by chance."""
         coefficients, variances = parameters["coefficients"], parameters["variances"]
         gaps = coefficients[:, :, None] - coefficients[:, None]  # [S, K, other, terms]
-        mean_squares = np.vecdot(gaps @ statistics["gram"], gaps) / statistics["sizes"][..., None]
+        mean_squares = np.vecdot(gaps @ statistics["gram"], gaps) / statistics["counts"][..., None]
         wider = variances[:, None] > VARIANCE_RATIO * variances[..., None]
         inside = (wider & (mean_squares < 9 * variances[:, None])).any(axis=-1)
         return np.where(inside, 6, min(self.n_components, 2)) * len(self.design.terms) + 1
@@ -94,37 +95,37 @@ class LinearRegression(Regression):
     def _collapses(self, statistics: Statistics, parameters: Parameters) -> tuple[Array, Array]:
         """[S, K] twice: on the floor; too few rows for a variance of its own."""
         estimated = "variances" not in self.fixed
-        flat = parameters["variances"] <= self.response.floor
-        sparse = np.round(statistics["sizes"]) < self._rows_needed(statistics, parameters)
-        return flat & estimated, sparse & estimated
+        at_floor = parameters["variances"] <= self.response.floor
+        too_few_rows = np.round(statistics["counts"]) < self._rows_needed(statistics, parameters)
+        return at_floor & estimated, too_few_rows & estimated
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
-        flat, sparse = self._collapses(statistics, parameters)
-        if flat.any():
-            flat &= ~self._is_exact_relation(statistics, parameters)
-        return np.any(flat | sparse, axis=1)
+        at_floor, too_few_rows = self._collapses(statistics, parameters)
+        if at_floor.any():
+            at_floor &= ~self._is_exact_relation(statistics, parameters)
+        return np.any(at_floor | too_few_rows, axis=1)
 
     def _is_exact_relation(self, statistics: Statistics, parameters: Parameters) -> Array:
-        """[S, K] many rows along a real slope. To fit them exactly is a finding, such as a tariff, and no accident."""
-        sizes, gram, slopes = statistics["sizes"], statistics["gram"], parameters["coefficients"][..., 1:]
-        spreads = (
+        """[S, K] many rows along a real slope. An exact fit to those, as to a tariff, is not degenerate."""
+        sizes, gram, slopes = statistics["counts"], statistics["gram"], parameters["coefficients"][..., 1:]
+        explained = (
             quadratic(gram[..., 1:, 1:], slopes) / sizes - (np.vecdot(gram[..., 0, 1:], slopes) / sizes) ** 2
         )
         many = sizes >= np.maximum(10 * len(self.design.terms), 0.1 * sizes.sum(axis=1, keepdims=True))
-        return many & (spreads > (10 * self.response.step) ** 2)
+        return many & (explained > (10 * self.response.step) ** 2)
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
-        flat, sparse = (flags[0] for flags in self._collapses(statistics, parameters))
+        at_floor, too_few_rows = (flags[0] for flags in self._collapses(statistics, parameters))
         needed = self._rows_needed(statistics, parameters)[0]
         details = [
             f"Component {k} fits column {self.response.name!r} exactly: its variance rests on the floor that the "
-            "data's precision sets, so the likelihood flatters it. Look for repeated values or a predictor that "
+            "data's precision sets, which inflates the likelihood. Look for repeated values or a predictor that "
             "gives the response away, or use fewer components."
-            for k in np.flatnonzero(flat)
+            for k in np.flatnonzero(at_floor)
         ] + [
             f"Component {k} estimates its line and variance from {statistics['sizes'][0, k]:.1f} rows, and needs "
             f"{needed[k]}. Use fewer components or predictors."
-            for k in np.flatnonzero(sparse & ~flat)
+            for k in np.flatnonzero(too_few_rows & ~at_floor)
         ]
         return super().diagnose(statistics, parameters) + [
             Notice("degenerate_component", text) for text in details

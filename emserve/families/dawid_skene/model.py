@@ -1,4 +1,4 @@
-"""Dawid and Skene's model of votes:  p(an item's votes) = Σ_k π_k Π_votes θ[rater, k, vote].
+"""Dawid and Skene's (1979) model of votes:  p(an item's votes) = Σ_k π_k Π_votes θ[rater, k, vote].
 
 A block is a sparse table of counts, items × (rater, vote). One product with it gives every item's scores, and
 one with its transpose every rater's statistics.
@@ -12,13 +12,15 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse import csr_array
 
+from emserve.distributions.probabilities import MixingWeights, Probabilities
+from emserve.em.composite import Composite
 from emserve.em.data import Rows, Variable
+from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, refuse_unknown
 from emserve.errors import Notice
-from emserve.families.mixture import normalize
 from emserve.numerics import arrays, simplex
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, weighted_log
-from emserve.search.family import Family, Start
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, normalize
+from emserve.search.family import Family, Initializer, Start
 
 FEWEST_VOTES = 3  # on some item, or the classes' shares and the raters' errors trade off freely
 SAMPLED_VOTES = 10  # on an item, at most
@@ -29,10 +31,10 @@ LISTED = 5
 class VoteCounts:
     counts: csr_array  # [items, R K]
     weights: Array  # [items]
-    well_covered: float  # the weight of the items that have enough votes
+    with_enough_votes: float  # the weight of the items that have enough votes
 
 
-class RaterModel(Family):
+class RaterModel(Family, Composite):
     unit = "item"
     unimodal = True  # other optima exist, but only the one above the majority vote keeps the classes' meaning
     sample_windows = 1
@@ -40,18 +42,12 @@ class RaterModel(Family):
 
     def __init__(self, rater: Variable, vote: Variable, fixed: frozenset[str] = frozenset()) -> None:
         assert rater.levels and vote.levels
-        self.variables, self.fixed = (rater, vote), fixed
-        self.raters, self.classes = rater.levels, vote.levels
-        self.n_components = k = len(vote.levels)
-        n_raters = len(self.raters)
-        self.specs = {
-            "weights": ParameterSpec((k,), "simplex", k - 1),
-            "confusions": ParameterSpec(
-                (n_raters, k, k), "simplex", n_raters * k * (k - 1), component_axes=(1,)
-            ),
-        }
-        self.row_cost = 10 + 5 * k
-        self.step_cost = 5_000 + 100 * n_raters * k * k
+        self.variables, self.raters, self.classes = (rater, vote), rater.levels, vote.levels
+        shape = n_raters, k, _ = len(rater.levels), len(vote.levels), len(vote.levels)
+        super().__init__(
+            [MixingWeights(k, fixed), Probabilities("confusions", "counts", shape, fixed, axes=(1,))]
+        )
+        self.cost = Cost(row=10 + 5 * k, step=5_000 + 100 * n_raters * k * k)
 
     def has_observations(self, rows: Rows) -> Array:
         return np.logical_or.reduceat(~np.isnan(rows.values).any(axis=0), rows.first_rows)
@@ -70,31 +66,10 @@ class RaterModel(Family):
         weights = rows.weights[rows.first_rows] * (n_votes > 0)
         return VoteCounts(counts, weights, float(weights[n_votes >= FEWEST_VOTES].sum()))
 
-    def initialize(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
-        """The first is the majority vote. The others trust each rater to a random degree."""
-        k, votes, started = self.n_components, self.pack(rows), []
-        for start in starts:
-            trust = (
-                start.rng.exponential(size=len(self.raters)) if start.number else np.ones(len(self.raters))
-            )
-            tallies = (votes.counts @ np.kron(trust[:, None], np.eye(k))).T[None]
-            shares = tallies / np.maximum(tallies.sum(axis=1, keepdims=True), 1e-300)
-            sums = self._tally(shares * votes.weights, votes)
-            # A rater of few votes, or none among these rows, begins like the crowd.
-            crowd = sums["counts"].sum(axis=1, keepdims=True) + np.eye(k)
-            counts = sums["counts"] + crowd / crowd.sum(axis=-1, keepdims=True)
-            sizes = sums["sizes"] + 1 / k
-            started.append(
-                {"weights": sizes / sizes.sum(), "confusions": counts / counts.sum(axis=-1, keepdims=True)}
-            )
-        return self.project(arrays.join(started))
+    def initializer(self, rows: Rows) -> Initializer:
+        return MajorityVote(self, self.pack(rows))
 
-    def project(self, parameters: Parameters) -> Parameters:
-        if "confusions" in self.fixed:
-            return parameters
-        return {**parameters, "confusions": simplex.raise_to_floor(parameters["confusions"])}
-
-    def prepare(self, parameters: Parameters, source: Parameters | None = None) -> tuple[Array, Array]:
+    def prepare(self, parameters: Parameters) -> tuple[Array, Array]:
         """Log-weights [S, K, 1], and log-confusions [R K, S K] by rater and vote."""
         logs = simplex.finite_log(parameters["confusions"]).transpose(1, 3, 0, 2)
         return simplex.finite_log(parameters["weights"])[..., None], logs.reshape(
@@ -109,7 +84,7 @@ class RaterModel(Family):
         scores /= totals[:, None]
         return scores, log_density
 
-    def _tally(self, posterior: Array, votes: VoteCounts) -> Sums:
+    def expected_counts(self, posterior: Array, votes: VoteCounts) -> Sums:
         size, k, n_items = posterior.shape
         counts = (votes.counts.T @ posterior.reshape(-1, n_items).T).reshape(-1, k, size, k)
         return {"sizes": posterior.sum(axis=-1), "counts": np.ascontiguousarray(counts.transpose(2, 0, 3, 1))}
@@ -119,26 +94,14 @@ class RaterModel(Family):
         posterior *= block.weights
         return {
             "log_likelihood": (log_density * block.weights).sum(axis=-1),
-            "well_covered": np.full(len(posterior), block.well_covered),
-            **self._tally(posterior, block),
+            "with_enough_votes": np.full(len(posterior), block.with_enough_votes),
+            **self.expected_counts(posterior, block),
         }
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
-        return {name: sums[name] for name in ("log_likelihood", "well_covered", "sizes", "counts")}
-
-    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
-        return {
-            name: previous[name]
-            if name in self.fixed
-            else simplex.floored_shares(statistics[counts], previous[name])
-            for name, counts in (("weights", "sizes"), ("confusions", "counts"))
+        return super().finalize_statistics(parameters, sums) | {
+            "with_enough_votes": sums["with_enough_votes"]
         }
-
-    def expected_log_joint(self, statistics: Statistics, parameters: Parameters) -> Array:
-        mixing = weighted_log(statistics["sizes"], parameters["weights"]).sum(axis=1)
-        return mixing + (statistics["counts"] * simplex.finite_log(parameters["confusions"])).sum(
-            axis=(1, 2, 3)
-        )
 
     def _switched(self, counts: Array) -> Array:
         """[K] the classes that would agree with more of their items' votes under each other's names."""
@@ -160,7 +123,7 @@ class RaterModel(Family):
             notices.append(Notice("classes_switched", detail))
         if "confusions" in self.fixed:
             return notices
-        if not statistics["well_covered"][0]:
+        if not statistics["with_enough_votes"][0]:
             detail = (
                 f"No item has {FEWEST_VOTES} votes, so the data cannot tell raters' errors from the classes' shares. "
                 "Collect more votes on some items."
@@ -251,6 +214,27 @@ class RaterModel(Family):
                 "rows": [[rater, *row] for rater, row in zip(self.raters, figures, strict=True)],
             }
         ]
+
+
+class MajorityVote(Initializer):
+    """The first start is the majority vote. The others trust each rater to a random degree."""
+
+    def __init__(self, model: RaterModel, votes: VoteCounts) -> None:
+        self._model, self._votes = model, votes
+
+    def fresh(self, starts: Sequence[Start], given: Parameters) -> Parameters:
+        return self._model.project(arrays.join([self._one(start) for start in starts]))
+
+    def _one(self, start: Start) -> Parameters:
+        k, n_raters, votes = self._model.n_components, len(self._model.raters), self._votes
+        trust = start.rng.exponential(size=n_raters) if start.number else np.ones(n_raters)
+        tallies = (votes.counts @ np.kron(trust[:, None], np.eye(k))).T[None]
+        shares = tallies / np.maximum(tallies.sum(axis=1, keepdims=True), 1e-300)
+        sums = self._model.expected_counts(shares * votes.weights, votes)
+        # A rater of few votes, or none among these rows, begins like the average rater.
+        pooled = sums["counts"].sum(axis=1, keepdims=True) + np.eye(k)
+        counts, sizes = sums["counts"] + pooled / pooled.sum(axis=-1, keepdims=True), sums["sizes"] + 1 / k
+        return {"weights": sizes / sizes.sum(), "confusions": counts / counts.sum(axis=-1, keepdims=True)}
 
 
 def _parse_tables(by_rater: dict[str, Any], k: int) -> Array:

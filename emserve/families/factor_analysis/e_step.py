@@ -69,7 +69,7 @@ class Whitened:
         self.loadings = parameters["loadings"] @ self.axes / self.spreads[..., None]  # [S, d, K]
 
 
-class Posterior:
+class FactorPosterior:
     def __init__(self, model: Whitened, block: WeightedBlock) -> None:
         self._model, self._block = model, block
         loadings = model.loadings

@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from emserve.em.lbfgs import Gradient, GradientModel
+from emserve.em.acceleration.lbfgs import Gradient, Lbfgs
 from emserve.numerics.arrays import Array, Parameters, Statistics
 
 # The information on s vanishes with s, though the curvature of ℓ does not. This stands in for it.
 BOUNDARY_CURVATURE = 0.3
 
 
-class FactorGradient(GradientModel):
-    memory = 8
+class FactorGradient(Lbfgs):
+    n_pairs = 8
 
-    def __init__(self, floor: Array, isotropic: bool) -> None:
-        self._floor, self._isotropic = floor, isotropic
+    def __init__(self, floor: Array, isotropic: bool, fixed: frozenset[str]) -> None:
+        self._floor, self._isotropic, self.fixed = floor, isotropic, fixed
 
     def _pooled(self, by_column: Array) -> Array:
         """Columns with one noise variance move together."""

@@ -7,45 +7,39 @@ import numpy as np
 from emserve.em.data import Rows
 from emserve.numerics import linalg
 from emserve.numerics.arrays import Array, Parameters, join
-from emserve.search.family import Start
+from emserve.search.family import Initializer, Start
 
 POWER_ROUNDS = 2
 SPARE_AXES = 4
 
 
-def principal_starts(
-    rows: Rows, starts: Sequence[Start], k: int, floor: Array, isotropic: bool
-) -> Parameters:
-    seen = ~np.isnan(rows.values) * rows.weights  # [d, n]
-    counts = np.maximum(seen.sum(axis=1), 1e-300)
-    cells = np.nan_to_num(rows.values)
-    mean = np.vecdot(cells, seen) / counts
-    # Its product with its own transpose is the covariance, shrunk off the diagonal by the missing cells.
-    root = (cells - mean[:, None]) * np.sqrt(seen / counts[:, None])
-    variances = np.maximum(np.vecdot(root, root), 2 * floor)
-    d = len(mean)
-    if root.shape[1] > 2 * d and d < 8 * len(starts) * k:
-        root = np.asarray(np.linalg.qr(root.T, mode="r")).T
+class PrincipalComponents(Initializer):
+    def __init__(self, rows: Rows, k: int, floor: Array, isotropic: bool) -> None:
+        self._k, self._floor, self._isotropic = k, floor, isotropic
+        seen = ~np.isnan(rows.values) * rows.weights  # [d, n]
+        counts, cells = np.maximum(seen.sum(axis=1), 1e-300), np.nan_to_num(rows.values)
+        self._mean = np.vecdot(cells, seen) / counts
+        # Its product with its own transpose is the covariance, shrunk off the diagonal by the missing cells.
+        self._root = (cells - self._mean[:, None]) * np.sqrt(seen / counts[:, None])
+        self._variances = np.maximum(np.vecdot(self._root, self._root), 2 * floor)
 
-    def one(start: Start) -> Parameters:
-        if isotropic:
-            guess = np.full(d, variances.min())
-        else:
+    def fresh(self, starts: Sequence[Start], given: Parameters) -> Parameters:
+        root, (d, n) = self._root, self._root.shape
+        if n > 2 * d and d < 8 * len(starts) * self._k:
+            root = np.asarray(np.linalg.qr(root.T, mode="r")).T
+        return join([self._one(root, start) for start in starts])
+
+    def _one(self, root: Array, start: Start) -> Parameters:
+        variances, d = self._variances, len(root)
+        guess = np.full(d, variances.min()) if self._isotropic else variances
+        if start.number and not self._isotropic:
             # Local optima differ mostly in which columns they explain in full, so some guesses are small.
-            guess = variances * (
-                start.rng.uniform(0.15, 1, d) ** (1 + start.number % 3) if start.number else 1
-            )
-        spreads = np.sqrt(guess)[:, None]
-        loadings = _leading_components(root / spreads, k, start.rng) * spreads
+            guess = variances * start.rng.uniform(0.15, 1, d) ** (1 + start.number % 3)
+        deviations = np.sqrt(guess)[:, None]
+        loadings = _leading_components(root / deviations, self._k, start.rng) * deviations
         left = np.maximum(variances - np.vecdot(loadings, loadings), 0)
-        noise = np.full(d, left.mean() + 0.05 * guess[0]) if isotropic else left + 0.05 * guess
-        return {
-            "mean": mean[None],
-            "loadings": loadings[None],
-            "noise_variances": np.maximum(noise, floor)[None],
-        }
-
-    return join([one(start) for start in starts])
+        noise = np.maximum((left.mean() if self._isotropic else left) + 0.05 * guess, self._floor)
+        return {"mean": self._mean[None], "loadings": loadings[None], "noise_variances": noise[None]}
 
 
 def _leading_components(root: Array, k: int, rng: np.random.Generator) -> Array:

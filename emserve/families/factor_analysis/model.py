@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from emserve.em.data import Rows, Variable
+from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec, bad_init
 from emserve.errors import Notice
 from emserve.families.factor_analysis.e_step import (
-    Posterior,
+    FactorPosterior,
     WeightedBlock,
     Whitened,
     compressed_blocks,
@@ -21,10 +22,10 @@ from emserve.families.factor_analysis.e_step import (
     weighted_block,
 )
 from emserve.families.factor_analysis.gradient import FactorGradient
-from emserve.families.factor_analysis.initialization import principal_starts
+from emserve.families.factor_analysis.initialization import PrincipalComponents
 from emserve.numerics import linalg
 from emserve.numerics.arrays import LOG_2PI, Array, Parameters, Statistics, Sums
-from emserve.search.family import Family, Start, block_rows_for
+from emserve.search.family import Family, Initializer
 
 # Shares of a column's variance. Below the first, float64 cannot keep the bound. Without the second, the rounding
 # of a column that is mostly one value, such as a rare 0/1 answer, would exceed all its variance.
@@ -57,16 +58,14 @@ class FactorModel(Family):
             ),
             "noise_variances": ParameterSpec((d,), "positive", 1 if isotropic else d, component_axes=()),
         }
-        self.gradient_model = FactorGradient(self.floor, isotropic)
-        self.block_rows = block_rows_for(2 * d + (k + 1) ** 2)
-        self.row_cost = d * (5 + k / 2) + 30 * k
-        self.step_cost = 50_000 + d * (1_000 + 100 * k**2)
+        self.accelerator = FactorGradient(self.floor, isotropic, fixed)
+        self.cost = Cost(2 * d + (k + 1) ** 2, d * (5 + k / 2) + 30 * k, 50_000 + d * (1_000 + 100 * k**2))
 
     def pack(self, rows: Rows) -> list[WeightedBlock]:
         return compressed_blocks(rows.values.T, rows.weights)
 
-    def initialize(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
-        return principal_starts(rows, starts, self.n_components, self.floor, self.isotropic)
+    def initializer(self, rows: Rows) -> Initializer:
+        return PrincipalComponents(rows, self.n_components, self.floor, self.isotropic)
 
     def project(self, parameters: Parameters) -> Parameters:
         noise = parameters["noise_variances"]
@@ -74,11 +73,11 @@ class FactorModel(Family):
             noise = noise.mean(axis=1, keepdims=True)
         return {**parameters, "noise_variances": np.maximum(noise, self.floor)}
 
-    def prepare(self, parameters: Parameters, source: Parameters | None = None) -> Whitened:
+    def prepare(self, parameters: Parameters) -> Whitened:
         return Whitened(parameters)
 
     def e_step(self, prepared: Whitened, blocks: list[WeightedBlock]) -> Sums:
-        parts = [Posterior(prepared, block).sums() for block in blocks]
+        parts = [FactorPosterior(prepared, block).sums() for block in blocks]
         return {name: sum(part[name] for part in parts) for name in parts[0]}
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
@@ -90,10 +89,7 @@ class FactorModel(Family):
         free = np.array(["mean" not in self.fixed, *["loadings" not in self.fixed] * self.n_components])
         used = linalg.outer(free, free) & (moments[..., :1, :1] > 0)
         return {
-            **{
-                name: sums[name]
-                for name in ("log_likelihood", "log_factor_density", "squares", "posterior_variance")
-            },
+            **{name: sums[name] for name in ("log_factor_density", "squares", "posterior_variance")},
             "moments": moments,
             "solvers": linalg.inverse(np.where(used, moments, np.eye(size))) * used,
             "cross": sums["cross"] @ axes.mT,
@@ -127,7 +123,7 @@ class FactorModel(Family):
             **{name: previous[name] for name in self.fixed},
         }
 
-    def expected_log_joint(self, statistics: Statistics, parameters: Parameters) -> Array:
+    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
         noise, counts = parameters["noise_variances"], statistics["moments"][..., 0, 0]
         misfit = (
             counts * (LOG_2PI + np.log(noise)) + self._scatters(statistics, _coefficients(parameters)) / noise
@@ -135,7 +131,7 @@ class FactorModel(Family):
         return statistics["log_factor_density"] - misfit.sum(axis=1) / 2
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
-        """A Heywood case keeps ℓ bounded, so it is sound. Columns that determine each other do not."""
+        """A Heywood case keeps ℓ bounded, so it is not degenerate. Columns that determine each other do not."""
         lacking = np.maximum(1 - self._likeliest_noise(statistics, _coefficients(parameters)) / self.floor, 0)
         return (lacking.sum(axis=1) > COLLAPSED) & ("noise_variances" not in self.fixed)
 
@@ -149,7 +145,7 @@ class FactorModel(Family):
             advice = "Use fewer factors, or leave out a column that is nearly a copy of another."
             if self.degenerate(statistics, parameters)[0]:
                 advice = (
-                    "The data has no noise there at all, so the likelihood flatters the model. Leave out "
+                    "The data has no noise there at all, which inflates the likelihood. Leave out "
                     "columns that are functions of each other, or use fewer factors."
                 )
             detail = (
@@ -192,7 +188,7 @@ class FactorModel(Family):
 
     def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
         model = Whitened(parameters)
-        posterior = Posterior(model, weighted_block(rows.values.T, np.ones(len(rows))))
+        posterior = FactorPosterior(model, weighted_block(rows.values.T, np.ones(len(rows))))
         return {"scores": posterior.means[0] @ model.axes[0].T, "log_density": posterior.log_densities()[0]}
 
     def impute(self, parameters: Parameters, rows: Rows) -> Array:

@@ -1,7 +1,7 @@
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from emserve.distributions.gaussian.distribution import GaussianEmission
+from emserve.distributions.gaussian.distribution import MultivariateNormal
 from emserve.families.mixture import Mixture
 from emserve.search.family import Family
 from emserve.specs.base import Labelled
@@ -36,4 +36,6 @@ class GaussianMixture(Covariances, Labelled):
         return self.resolved(selector, layout, covariance=self.chosen_covariance(selector))
 
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
-        return Mixture(GaussianEmission(layout.variables, self.k, self.structure, fixed), layout.classes)
+        return Mixture(
+            MultivariateNormal(layout.variables, self.k, self.structure, fixed), fixed, layout.classes
+        )

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from emserve.em.component import Accumulate, Component
 from emserve.em.data import Rows
-from emserve.em.emission import Accumulate, Emission
 from emserve.families.hmm.forward_backward import Chain
 from emserve.families.hmm.semirings import ScaledSumProduct, Semiring
 from emserve.numerics.arrays import Array, Sums
-from emserve.numerics.reduction import parallel_map
+from emserve.numerics.threads import parallel_map
 
 KEPT_NUMBERS = 2**24  # of the emission's work; a longer sequence does that work again for its statistics
 REPEATS = 8  # of the average row, from which it pays to evaluate each distinct row once
@@ -31,7 +31,7 @@ class UniqueRows:
     ]  # for each chunk: the order that sorts it, its codes, their starts
 
 
-def pack_emitted(emission: Emission, rows: Rows, chain: Chain) -> UniqueRows | list[Any]:
+def pack_emitted(emission: Component, rows: Rows, chain: Chain) -> UniqueRows | list[Any]:
     """The distinct rows if they are few, or else each chunk's."""
     places = chain.sequences.rows
     if found := _distinct_rows(rows, emission):
@@ -50,7 +50,7 @@ def _grouped(codes: Array) -> tuple[Array, Array, Array]:
     return np.argsort(codes.astype(np.int16), kind="stable"), present, (np.cumsum(counts) - counts)[present]
 
 
-def _distinct_rows(rows: Rows, emission: Emission) -> tuple[Array, Array] | None:
+def _distinct_rows(rows: Rows, emission: Component) -> tuple[Array, Array] | None:
     """One row of each kind, and each row's kind."""
     if len(rows) < REPEATS or not all(v.levels or v.domain == "count" for v in emission.variables):
         return None
@@ -83,7 +83,7 @@ def _relative(semiring: type[Semiring], scores: Array, out: Array) -> Array:
 class EmissionCache(ABC):
     """For one pass over one block."""
 
-    def __init__(self, emission: Emission, prepared: Any, chain: Chain, emitted: Any) -> None:
+    def __init__(self, emission: Component, prepared: Any, chain: Chain, emitted: Any) -> None:
         self._emission, self._prepared, self._chain, self._emitted = emission, prepared, chain, emitted
 
     @abstractmethod
@@ -109,8 +109,8 @@ class _RowByRow(EmissionCache):
 
         def fill(number: int) -> None:
             chunk = chain.chunks[number]
-            scores, accumulate = self._emission.evaluate(self._prepared, self._emitted[number])
-            if chunk.start * self._emission.row_width < KEPT_NUMBERS:
+            scores, accumulate = self._emission.log_density(self._prepared, self._emitted[number])
+            if chunk.start * self._emission.cost.width < KEPT_NUMBERS:
                 self._kept[number] = accumulate
             if len(inside := chain.beginning_in(chunk)):
                 scores[..., first_index[inside] - chunk.start] += log_initial[..., inside]
@@ -121,7 +121,8 @@ class _RowByRow(EmissionCache):
 
     def accumulate_chunk(self, number: int, posterior: Array) -> Sums:
         accumulate = (
-            self._kept.pop(number, None) or self._emission.evaluate(self._prepared, self._emitted[number])[1]
+            self._kept.pop(number, None)
+            or self._emission.log_density(self._prepared, self._emitted[number])[1]
         )
         return {**accumulate(posterior), "sizes": posterior.sum(axis=-1)}
 
@@ -131,7 +132,7 @@ class _ByDistinctRow(EmissionCache):
 
     def densities(self, semiring: type[Semiring], log_initial: Array) -> tuple[Array, Array]:
         codes, first_index = self._emitted.codes, self._chain.sequences.first_index
-        scores, self._accumulate = self._emission.evaluate(self._prepared, self._emitted.distinct)
+        scores, self._accumulate = self._emission.log_density(self._prepared, self._emitted.distinct)
         firsts = scores.take(codes[first_index], axis=-1) + log_initial
         peaks = _relative(semiring, scores, scores).take(codes, axis=-1)
         densities = scores.take(codes, axis=-1)
@@ -151,7 +152,7 @@ class _ByDistinctRow(EmissionCache):
 
 
 def cache_for(
-    emission: Emission, prepared: Any, chain: Chain, emitted: UniqueRows | list[Any]
+    emission: Component, prepared: Any, chain: Chain, emitted: UniqueRows | list[Any]
 ) -> EmissionCache:
     return (_ByDistinctRow if isinstance(emitted, UniqueRows) else _RowByRow)(
         emission, prepared, chain, emitted

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
+from emserve.em.component import Component
 from emserve.em.data import Rows
-from emserve.em.emission import Emission
 from emserve.numerics.arrays import Array, Parameters
 from emserve.search.family import Forecast
 
@@ -24,7 +24,7 @@ def states_ahead(filtered: Array, transitions: Array, steps: int) -> Array:
 
 
 def mixture_forecast(
-    emission: Emission, parameters: Parameters, probabilities: Array, coverage: float
+    emission: Component, parameters: Parameters, probabilities: Array, coverage: float
 ) -> Forecast:
     # Far ahead every step has the same mixture, which need be solved only once.
     flat = probabilities.reshape(-1, probabilities.shape[-1])

@@ -11,13 +11,12 @@ from functools import reduce
 
 import numpy as np
 
-from emserve.distributions.gaussian.kernels import weigh_rows
 from emserve.families.hmm.packed_sequences import PackedSequences
 from emserve.families.hmm.recursions import Messages, pass_messages
 from emserve.families.hmm.semirings import LogSumProduct, ScaledSumProduct, Semiring
-from emserve.families.mixture import LOG_TINY
-from emserve.numerics.arrays import Array, Sums
-from emserve.numerics.reduction import add_sums, parallel_map
+from emserve.numerics.arrays import LOG_TINY, Array, Sums, weigh_rows
+from emserve.numerics.reduction import add_sums
+from emserve.numerics.threads import parallel_map
 
 # A sweep is thousands of short calls: two at once would spend their time handing the GIL back and forth.
 _SWEEPING = threading.Lock()

@@ -1,32 +1,32 @@
 """A hidden Markov model of any emission:  p(x, z) = π(z_1) Π_t A(z_(t-1), z_t) Π_t f(x_t; θ_(z_t)).
 
+Its EM is the Baum–Welch algorithm, whose E-step is forward–backward (Rabiner, 1989).
 A probability of exactly 0 in π or A is part of the structure and stays. Every other is kept above a tiny floor,
 so no estimate ever turns into such a zero, and a refit on new data can still raise it.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from emserve.distributions.probabilities import ChainProbabilities
+from emserve.em.component import Component
 from emserve.em.data import Rows
-from emserve.em.emission import Emission
-from emserve.em.parameters import ParameterSpec, parse_parameters, refuse_unknown
 from emserve.errors import Notice
+from emserve.families.composition import Composition
 from emserve.families.hmm import forecast, paths
 from emserve.families.hmm.emission_cache import UniqueRows, cache_for, pack_emitted
 from emserve.families.hmm.forward_backward import Chain, forward_backward, infer_states
-from emserve.families.hmm.initialization import HmmInitializer, guessed_chain
+from emserve.families.hmm.initialization import HmmInitializer
 from emserve.families.hmm.packed_sequences import pack_sequences
 from emserve.families.hmm.semirings import LogSumProduct, ScaledSumProduct, Semiring
 from emserve.numerics import arrays, simplex
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, weighted_log
-from emserve.search import partitions
-from emserve.search.family import Family, Forecast, Start, block_rows_for
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+from emserve.search.family import Forecast
 
 UNBUFFERED = 128  # numpy copies rows shorter than its buffer, which doubles the cost of a step
-NEVER = 0.05  # an expected count below this is as good as none
+NEGLIGIBLE_COUNT = 0.05
 IMPOSSIBLE = -1e300  # stands for log 0 in JSON
 
 
@@ -36,28 +36,27 @@ class MarkovBlock:
     emitted: UniqueRows | list[Any]
 
 
-class HiddenMarkov(Family):
+class HiddenMarkov(Composition):
     unit = "sequence"
     sample_windows = 40
 
-    def __init__(self, emission: Emission) -> None:
+    def __init__(self, emission: Component, fixed: frozenset[str] = frozenset()) -> None:
         k = emission.n_components
-        self.emission = emission
-        self.variables = emission.variables
-        self.n_components = k
-        self.fixed = emission.fixed
-        self._chain_specs = {
-            "initial": ParameterSpec((k,), "simplex", k - 1),
-            "transitions": ParameterSpec((k, k), "simplex", k * (k - 1), component_axes=(0, 1)),
-        }
-        self.specs = {**self._chain_specs, **emission.specs}
-        # The more sequences and starts go abreast, the fewer calls a row costs.
-        self.block_rows = min(16 * block_rows_for(emission.row_width + 4 * k), 2**16)
-        self._chunk_rows = max(block_rows_for(emission.row_width + 4 * k) // 2, 2048)
-        self.row_cost = emission.row_cost + 25 * k + k * k / 4 + 20
-        self.step_cost = emission.step_cost + 80_000  # a sweep takes hundreds of calls, however few the rows
-        self.row_bytes = 8 * (5 * k + 2 * len(self.variables) + 20)
-        self.unimodal = k == 1 and emission.unimodal
+        initial = ChainProbabilities("initial", "initial_counts", (k,), fixed)
+        transitions = ChainProbabilities("transitions", "transition_counts", (k, k), fixed, axes=(0, 1))
+        super().__init__([initial, transitions], emission)
+        self.row_factor, self.make_initializer = emission, HmmInitializer
+        # Forward–backward takes hundreds of calls, however few the rows.
+        self.cost = self.cost.plus(4 * k, 25 * k + k * k / 4 + 20, 80_000)
+        self._chunk_rows = max(super().block_rows // 2, 2048)
+
+    @property
+    def block_rows(self) -> int:
+        """The more sequences and runs go side by side, the fewer calls a row costs."""
+        return min(16 * super().block_rows, 2**16)
+
+    def unit_bytes(self, n_rows: int, sample: Rows) -> float:
+        return 8 * n_rows * (5 * self.n_components + 2 * len(self.variables) + 20)
 
     def pack(self, rows: Rows) -> MarkovBlock:
         assert rows.lengths is not None
@@ -67,39 +66,8 @@ class HiddenMarkov(Family):
         chain = Chain(sequences, rows.weights[sequences.rows], chunks)
         return MarkovBlock(chain, pack_emitted(self.emission, rows, chain))
 
-    def initialize(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
-        return self._fit_to(
-            rows, starts, HmmInitializer(self.emission.embed(rows), rows, self.n_components).partition
-        )
-
-    def split_and_merge(self, rows: Rows, optimum: Parameters, starts: Sequence[Start]) -> Parameters | None:
-        if self.n_components == 1:
-            return None
-        smoothed = self._states(optimum, rows, path=False)["probabilities"].T
-        scores = self.emission.evaluate(self._emitting(optimum), self.emission.pack(rows))[0][0]
-        scores += np.log(0.9 * smoothed + 0.1 * smoothed.mean(axis=1, keepdims=True) + 1e-300)
-        guesser = HmmInitializer(self.emission.embed(rows), rows, self.n_components)
-        return self._fit_to(rows, starts, guesser.moves(scores))
-
-    def _fit_to(self, rows: Rows, starts: Sequence[Start], partition: partitions.Partition) -> Parameters:
-        emitted, fitted = self.emission.pack(rows), []
-        for guesses in partitions.in_batches(partition, starts, self._chunk_rows // len(rows)):
-            initial, transitions = guessed_chain(rows, guesses)
-            emitting = self.emission.fit_to(rows, emitted, guesses)
-            del emitting["sizes"]
-            fitted.append({"initial": initial, "transitions": transitions, **emitting})
-        return arrays.join(fitted)
-
-    def project(self, parameters: Parameters) -> Parameters:
-        free = {name: parameters[name] for name in self._chain_specs if name not in self.fixed}
-        floored = {name: simplex.raise_to_floor(value, possible=value > 0) for name, value in free.items()}
-        return {**parameters, **floored, **self.emission.project(parameters)}
-
-    def _emitting(self, parameters: Parameters) -> Any:
-        return self.emission.prepare(parameters, np.zeros(parameters["initial"].shape))
-
-    def prepare(self, parameters: Parameters, source: Parameters | None = None) -> tuple[Parameters, Any]:
-        return parameters, self._emitting(parameters)
+    def prepare(self, parameters: Parameters) -> tuple[Parameters, Any]:
+        return parameters, self.prepare_rows(parameters)
 
     def e_step(self, prepared: tuple[Parameters, Any], block: MarkovBlock) -> Sums:
         sums, inexact = self._e_step(ScaledSumProduct, prepared, block)
@@ -124,38 +92,15 @@ class HiddenMarkov(Family):
         sums["initial_counts"] *= initial > 0
         return cache.finish(sums), inexact
 
-    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
-        own = {name: sums[name] for name in ("log_likelihood", "initial_counts", "transition_counts")}
-        return {**own, **self.emission.finalize_statistics(parameters, sums)}
-
-    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
-        chain = {
-            name: previous[name]
-            if name in self.fixed
-            else simplex.floored_shares(statistics[counts], previous[name], possible=previous[name] > 0)
-            for name, counts in (("initial", "initial_counts"), ("transitions", "transition_counts"))
-        }
-        return {**chain, **self.emission.m_step(statistics, previous)}
-
-    def expected_log_joint(self, statistics: Statistics, parameters: Parameters) -> Array:
-        return (
-            weighted_log(statistics["initial_counts"], parameters["initial"]).sum(axis=1)
-            + weighted_log(statistics["transition_counts"], parameters["transitions"]).sum(axis=(1, 2))
-            + self.emission.expected_log_density(statistics, parameters)
-        )
-
-    def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
-        return self.emission.degenerate(statistics, parameters)
-
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
-        notices = self.emission.diagnose(statistics, parameters)
-        unused = statistics["sizes"][0] < NEVER
+        notices = super().diagnose(statistics, parameters)
+        unused = statistics["sizes"][0] < NEGLIGIBLE_COUNT
         if unused.any():
             detail = f"No row is in {_named(unused)}, so the data says nothing of it. Use fewer components."
             notices.append(Notice("unused_state", detail))
-        # Where the structure leaves one way on, there is nothing to estimate.
+        # Where structural zeros leave a state only one successor, there is nothing to estimate.
         has_choice = (parameters["transitions"][0] > 0).sum(axis=1) > 1
-        final = (statistics["transition_counts"][0].sum(axis=1) < NEVER) & has_choice & ~unused
+        final = (statistics["transition_counts"][0].sum(axis=1) < NEGLIGIBLE_COUNT) & has_choice & ~unused
         if final.any() and "transitions" not in self.fixed:
             detail = (
                 f"Only the last rows of sequences are in {_named(final)}, so the data does not determine the "
@@ -169,27 +114,24 @@ class HiddenMarkov(Family):
         return statistics["sizes"]
 
     def distances(self, parameters: Parameters, reference: Parameters) -> Array:
-        """A state is known by what it emits."""
+        """States are told apart by their emissions alone."""
         if emitting := {name: value for name, value in reference.items() if name in self.emission.specs}:
             return super().distances(parameters, emitting)
         return 1 - np.eye(self.n_components)
 
-    def export(self, parameters: Parameters) -> dict[str, Any]:
-        chain = {name: parameters[name][0].tolist() for name in self._chain_specs}
-        return {**chain, **self.emission.export(parameters)}
-
-    def parse(self, given: dict[str, Any]) -> Parameters:
-        refuse_unknown(given, [*self._chain_specs, *self.emission.public_names])
-        return {**parse_parameters(self._chain_specs, given), **self.emission.parse(given)}
-
-    def resolve_fixed(self, name: str) -> list[str]:
-        return [name] if name in self._chain_specs else self.emission.resolve_fixed(name)
-
     def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
         return self._states(parameters, rows, path=True)
 
+    def smoothed(self, parameters: Parameters, rows: Rows) -> Array:
+        """[K, n] each state's probability given the whole sequence."""
+        return self._states(parameters, rows, path=False)["probabilities"].T
+
     def _states(self, parameters: Parameters, rows: Rows, path: bool) -> dict[str, Array]:
-        block, emitting, transitions = self.pack(rows), self._emitting(parameters), parameters["transitions"]
+        block, emitting, transitions = (
+            self.pack(rows),
+            self.prepare_rows(parameters),
+            parameters["transitions"],
+        )
         sequences = block.chain.sequences
         log_initial = np.log(parameters["initial"])[..., None]
         if (carried := rows.carried.get("carried_log_filtered")) is not None:
@@ -221,8 +163,7 @@ class HiddenMarkov(Family):
         }
 
     def impute(self, parameters: Parameters, rows: Rows) -> Array:
-        smoothed = self._states(parameters, rows, path=False)["probabilities"]
-        return self.emission.impute(parameters, self.emission.pack(rows), smoothed.T)
+        return self.emission.impute(parameters, self.emission.pack(rows), self.smoothed(parameters, rows))
 
     def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
         states = paths.random_path(parameters["initial"][0], parameters["transitions"][0], n, rng)
@@ -236,9 +177,6 @@ class HiddenMarkov(Family):
         )
         return forecast.mixture_forecast(self.emission, parameters, ahead, coverage)
 
-    def component_means(self, parameters: Parameters) -> Array:
-        return self.emission.component_means(parameters)
-
     def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
         transitions, states = parameters["transitions"][0], range(self.n_components)
         leaving = np.where(np.eye(len(states), dtype=bool), 0, transitions).sum(axis=1)
@@ -251,7 +189,8 @@ class HiddenMarkov(Family):
                     [str(k), float(parameters["initial"][0, k]), *transitions[k].tolist(), stays[k]]
                     for k in states
                 ],
-            }
+            },
+            *super().tables(parameters),
         ]
 
 

@@ -1,7 +1,7 @@
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from emserve.distributions.gaussian.distribution import GaussianEmission
+from emserve.distributions.gaussian.distribution import MultivariateNormal
 from emserve.families.hmm.model import HiddenMarkov
 from emserve.search.family import Family
 from emserve.specs.base import bad_model
@@ -47,5 +47,5 @@ class Hmm(Covariances, Distributions, Sequences):
 
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
         if self.covariance is None:
-            return HiddenMarkov(self.column_emission(layout, fixed))
-        return HiddenMarkov(GaussianEmission(layout.variables, self.k, self.structure, fixed))
+            return HiddenMarkov(self.column_emission(layout, fixed), fixed)
+        return HiddenMarkov(MultivariateNormal(layout.variables, self.k, self.structure, fixed), fixed)

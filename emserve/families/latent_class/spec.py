@@ -1,7 +1,9 @@
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from emserve.families.latent_class.model import LatentClasses
+from emserve.errors import Notice
+from emserve.families.latent_class.identifiability import check_identifiability
+from emserve.families.mixture import Mixture
 from emserve.search.family import Family
 from emserve.specs.base import Labelled
 from emserve.specs.column_selection import ColumnSelector
@@ -28,4 +30,7 @@ class LatentClass(Distributions, Labelled):
         return self.resolved(selector, replace(layout, variables=variables), distributions=distributions)
 
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
-        return LatentClasses(self.column_emission(layout, fixed), layout.classes)
+        return Mixture(self.column_emission(layout, fixed), fixed, layout.classes)
+
+    def check_identifiability(self, family: Family) -> list[Notice]:
+        return check_identifiability(family)

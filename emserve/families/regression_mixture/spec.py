@@ -1,12 +1,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import inf, prod
 from typing import Any, Literal, Self
 
 from emserve.distributions.regression.base import Regression
 from emserve.distributions.regression.glm import LogisticRegression, PoissonRegression
 from emserve.distributions.regression.linear import LinearRegression
 from emserve.em.data import Variable
-from emserve.families.regression_mixture import model as mixture
+from emserve.errors import Notice
+from emserve.families.mixture import Mixture
+from emserve.families.regression_mixture.initialization import RegressionInitializer
 from emserve.families.regression_mixture.predictors import validate_design
 from emserve.search.family import Family
 from emserve.specs.base import Components, Labelled
@@ -56,7 +59,21 @@ class RegressionMixture(Components, Labelled):
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
         assert self.distribution is not None
         emission = _REGRESSIONS[self.distribution](layout.variables, self.k, fixed)
-        return mixture.RegressionMixture(emission, layout.classes)
+        return Mixture(emission, fixed, layout.classes, RegressionInitializer)
+
+    def check_identifiability(self, family: Family) -> list[Notice]:
+        n_patterns = prod(len(v.levels) if v.levels else inf for v in family.variables[:-1])
+        if (
+            self.distribution != "bernoulli"
+            or family.classes is not None
+            or family.n_parameters <= n_patterns
+        ):
+            return []
+        detail = (
+            f"The model has {family.n_parameters} parameters, but a yes or no gives only one probability for each "
+            f"of the {n_patterns} combinations of predictors. Use fewer components, or add a numeric predictor."
+        )
+        return [Notice("not_identified", detail)]
 
 
 def _require_predictor(column: Column) -> str | None:

@@ -5,9 +5,8 @@ A singular covariance, which is where many optima lie, is an ordinary point in t
 
 import numpy as np
 
-from emserve.em.lbfgs import Gradient, GradientModel
-from emserve.families.state_space.equations import EQUATIONS, OBSERVATION, Equation
-from emserve.families.state_space.m_step import Regression
+from emserve.em.acceleration.lbfgs import Gradient, Lbfgs
+from emserve.families.state_space.m_step import EQUATIONS, OBSERVATION, Equation, Regression
 from emserve.numerics import linalg
 from emserve.numerics.arrays import Array, Parameters, Statistics
 
@@ -19,11 +18,11 @@ BOUNDARY_CURVATURE = 0.3
 FAINTEST = 1e-12  # share of a noise that the data is taken to reveal, even of an unobservable state
 
 
-class StateSpaceGradient(GradientModel):
-    memory = 24
+class StateSpaceGradient(Lbfgs):
+    n_pairs = 24
 
-    def __init__(self, floor: Array) -> None:
-        self._floor = np.diag(floor)
+    def __init__(self, floor: Array, fixed: frozenset[str]) -> None:
+        self._floor, self.fixed = np.diag(floor), fixed
 
     def _floor_of(self, equation: Equation) -> Array | float:
         return self._floor if equation is OBSERVATION else 0.0
@@ -31,7 +30,7 @@ class StateSpaceGradient(GradientModel):
     def gradient(self, statistics: Statistics, parameters: Parameters) -> Gradient:
         position, gradient, metrics = dict(parameters), {}, []
         for equation in EQUATIONS:
-            fit, covariance = Regression.named(equation.name, statistics), parameters[equation.covariance]
+            fit, covariance = Regression.named(equation, statistics), parameters[equation.covariance]
             identity, count = np.eye(covariance.shape[-1]), np.maximum(fit.count, 1e-300)
             root = linalg.cholesky(covariance * (1 + FACTORABLE * identity) - self._floor_of(equation))
             unwhiten = linalg.inverse(fit.factor).mT

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from emserve.em.data import Rows, Variable
+from emserve.em.data import Rows
+from emserve.families.state_space.m_step import SETS_UNITS
 from emserve.numerics import linalg
 from emserve.numerics.arrays import Array, Parameters, join
-from emserve.search.family import Start
+from emserve.search.family import Family, Initializer, Start
 
 LONGEST_WINDOW = 32
 WINDOW_CELLS = 256
@@ -54,24 +55,25 @@ def forecast_errors(rows: Rows) -> Array:
     return errors
 
 
-class StateSpaceInitializer:
-    def __init__(self, rows: Rows, variables: Sequence[Variable], k: int, given: Parameters) -> None:
-        self._k, self._firsts, self._left = k, rows.first_rows, _rows_left(rows)
-        self._scales = np.array([variable.scale for variable in variables])
+class StateSpaceInitializer(Initializer):
+    def __init__(self, family: Family, rows: Rows, single_sequence: bool) -> None:
+        self._family, self._single, self._k = family, single_sequence, family.n_components
+        self._firsts, self._left = rows.first_rows, _rows_left(rows)
+        self._scales = np.array([variable.scale for variable in family.variables])
         self._cells = _interpolated(rows) / self._scales
-        self._given = {name: value[0] for name, value in given.items()}
 
-    def starts(self, starts: Sequence[Start], fixed_initial_state: bool, shared_spread: bool) -> Parameters:
-        """An initial covariance that is never estimated must be `shared`, or likelihoods could not be compared."""
+    def fresh(self, starts: Sequence[Start], given: Parameters) -> Parameters:
+        """One sequence never estimates the initial covariance, so all starts must share it to be comparable."""
+        self._given = {name: value[0] for name, value in given.items()}
         started = join([self._one(start) for start in starts])
-        if fixed_initial_state:
+        if self._single and given.keys().isdisjoint(SETS_UNITS):
             started["initial_covariance"][:] = FIXED_INITIAL * np.eye(self._k)
-        elif shared_spread:
+        elif self._single:
             safest = self._one(Start(0, np.random.default_rng(0)))
             distance = safest["initial_mean"] - self._given.get("initial_mean", safest["initial_mean"])
             variances = DIFFUSE * linalg.diagonal(safest["initial_covariance"]) + distance**2
             started["initial_covariance"][:] = linalg.from_diagonal(variances)
-        return started
+        return self._family.project(started)
 
     def _one(self, start: Start) -> Parameters:
         k, d, rng = self._k, len(self._scales), start.rng

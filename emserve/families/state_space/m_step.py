@@ -4,12 +4,32 @@ Its statistics are of the noise e under the E-step's own B₀ and Σ₀ = L Lᵀ
 Raw moments of x and y would lose a small noise beside a large level.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from emserve.numerics import linalg
-from emserve.numerics.arrays import LOG_2PI, Array, Statistics, Sums, choose
+from emserve.numerics.arrays import LOG_2PI, Array, Parameters, Statistics, Sums, choose, without_prefix
+
+
+class Equation(NamedTuple):
+    prefix: str  # of its statistics
+    coefficients: str
+    covariance: str
+
+    def matrix(self, parameters: Parameters) -> Array:
+        """The coefficients [S, p, regressors]. The initial mean is a regression on the constant 1."""
+        value = parameters[self.coefficients]
+        return value.reshape(*value.shape[:2], -1)
+
+
+TRANSITION = Equation("transition:", "transition_matrix", "transition_covariance")
+OBSERVATION = Equation("observation:", "observation_matrix", "observation_covariance")
+INITIAL = Equation("initial:", "initial_mean", "initial_covariance")
+EQUATIONS = (TRANSITION, OBSERVATION, INITIAL)
+# Fixing any of these sets the size of the state's units.
+SETS_UNITS = ("observation_matrix", "transition_covariance", "initial_mean")
 
 
 @dataclass(frozen=True)
@@ -50,11 +70,8 @@ class Regression:
         )
 
     @classmethod
-    def named(cls, prefix: str, statistics: Statistics) -> "Regression":
-        return cls(*(statistics[f"{prefix}_{name}"] for name in _FIELDS))
-
-    def under(self, prefix: str) -> Statistics:
-        return {f"{prefix}_{name}": getattr(self, name) for name in _FIELDS}
+    def named(cls, equation: Equation, statistics: Statistics) -> "Regression":
+        return cls(**without_prefix(equation.prefix, statistics))
 
     def solve(self, centred: Array, mean: Array) -> Array:
         """(centred + n · mean · centreᵀ) (Σ E[x xᵀ])⁻¹, by Sherman–Morrison, which never forms that sum."""
@@ -93,9 +110,6 @@ class Regression:
         distances = ((rewhitening @ self.residuals(coefficients)) * rewhitening).sum(axis=(1, 2))
         log_normalizer = (LOG_2PI + 2 * np.log(linalg.diagonal(factor))).sum(axis=1)
         return -(self.count[:, 0, 0] * log_normalizer + distances) / 2
-
-
-_FIELDS = [field.name for field in fields(Regression)]
 
 
 def _solve_lower(factor: Array, right: Array) -> Array:

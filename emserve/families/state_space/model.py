@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 
 from emserve.em.data import Rows, Variable
+from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec
 from emserve.errors import Notice
 from emserve.families.state_space import predict
 from emserve.families.state_space.collapse import Series, series_of
-from emserve.families.state_space.equations import EQUATIONS, INITIAL, OBSERVATION
 from emserve.families.state_space.gradient import StateSpaceGradient
 from emserve.families.state_space.initialization import StateSpaceInitializer
-from emserve.families.state_space.m_step import Regression
+from emserve.families.state_space.m_step import EQUATIONS, INITIAL, OBSERVATION, SETS_UNITS, Regression
 from emserve.families.state_space.smoother import Smoother, System
 from emserve.numerics import linalg
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, choose
-from emserve.search.family import Family, Forecast, Start, block_rows_for
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, choose, with_prefix, without_prefix
+from emserve.numerics.missing import expected_patterns
+from emserve.search.family import Family, Forecast, Initializer
 
 # R's floor, as a share of the variance of a one-step forecast. It is higher where the first state can be fitted
 # exactly, since that one row would then pay for R's collapse.
@@ -38,15 +39,13 @@ _DRIFTING_UNITS = Notice(
     "creeps up as they change. Fix observation_matrix, or leave initial_covariance out of init.",
 )
 _ADVICE = {
-    "no_noise": "The data has no noise there at all, so the likelihood flatters the model. Look for a stuck "
+    "no_noise": "The data has no noise there at all, which inflates the likelihood. Look for a stuck "
     "sensor, a column that counts time, or columns that are functions of each other.",
     "noise_in_state": "A part of the state with no memory has taken its place, so smoothing gives back the data. "
     "Use a smaller state, or fix observation_covariance.",
     "noise_at_floor": "The state takes every movement there, so smoothing gives back the data. That is right for a "
     "random walk. Otherwise try a larger state, or fix observation_covariance.",
 }
-# Holding any of these sets the size of the state's units.
-_SETS_UNITS = ("observation_matrix", "transition_covariance", "initial_mean")
 
 
 class StateSpaceModel(Family):
@@ -66,7 +65,7 @@ class StateSpaceModel(Family):
         self._single, self._basis_is_free = single_sequence, not fixed
         self.fixed = fixed | {"initial_covariance"} if single_sequence else fixed
         # Rescaling the state then shrinks the held initial covariance at will, and ℓ is highest at the limit.
-        self._fixed_initial_state = single_sequence and fixed.isdisjoint(_SETS_UNITS)
+        self._fixed_initial_state = single_sequence and fixed.isdisjoint(SETS_UNITS)
         self._means = np.array([variable.mean for variable in variables])
         scales = np.array([variable.scale for variable in variables])
         shares = (FIXED_INITIAL_FLOOR_SHARE if self._fixed_initial_state else FLOOR_SHARE, MOST_ROUNDING)
@@ -81,12 +80,13 @@ class StateSpaceModel(Family):
             "initial_mean": ParameterSpec((k,), "real", k, component_axes=()),
             "initial_covariance": ParameterSpec((k, k), "covariance", k * (k + 1) // 2, component_axes=()),
         }
-        self.gradient_model = StateSpaceGradient(self.floor)
-        self.row_bytes = 8 * (24 * k * (k + 1) + 8 * d)
-        self.pattern_bytes = 8 * 8 * d * d
-        self.block_rows = block_rows_for(self.row_bytes / 8)
-        self.row_cost = (600 if k == 1 else 3_000 + 700 * k**2) + 20 * d**2
-        self.step_cost = 100_000 + 100 * (k + d) ** 3
+        self.accelerator = StateSpaceGradient(self.floor, self.fixed)
+        row_cost = (600 if k == 1 else 3_000 + 700 * k**2) + 20 * d**2
+        self.cost = Cost(24 * k * (k + 1) + 8 * d, row_cost, 100_000 + 100 * (k + d) ** 3)
+
+    def unit_bytes(self, n_rows: int, sample: Rows) -> float:
+        n_patterns = expected_patterns(~np.isnan(sample.values.T), n_rows)
+        return 8 * (self.cost.width * n_rows + 8 * len(self.variables) ** 2 * n_patterns)
 
     @property
     def n_parameters(self) -> int:
@@ -95,13 +95,8 @@ class StateSpaceModel(Family):
     def pack(self, rows: Rows) -> Series:
         return series_of(rows)
 
-    def initialize(self, rows: Rows, starts: Sequence[Start]) -> Parameters:
-        return self.initialize_given(rows, starts, {})
-
-    def initialize_given(self, rows: Rows, starts: Sequence[Start], given: Parameters) -> Parameters:
-        initializer = StateSpaceInitializer(rows, self.variables, self.n_components, given)
-        fixed_initial_state = self._fixed_initial_state and given.keys().isdisjoint(_SETS_UNITS)
-        return self.project(initializer.starts(starts, fixed_initial_state, shared_spread=self._single))
+    def initializer(self, rows: Rows) -> Initializer:
+        return StateSpaceInitializer(self, rows, self._single)
 
     def project(self, parameters: Parameters) -> Parameters:
         if OBSERVATION.covariance in self.fixed:
@@ -111,7 +106,7 @@ class StateSpaceModel(Family):
             OBSERVATION.covariance: linalg.raise_to_floor(parameters[OBSERVATION.covariance], self.floor),
         }
 
-    def prepare(self, parameters: Parameters, source: Parameters | None = None) -> System:
+    def prepare(self, parameters: Parameters) -> System:
         """The origin is the first state, had its row been the columns' means."""
         C, mean, P = (
             parameters[name] for name in ("observation_matrix", "initial_mean", "initial_covariance")
@@ -124,25 +119,23 @@ class StateSpaceModel(Family):
         log_likelihood, *parts = Smoother(prepared, block).sums()
         sums = {"log_likelihood": log_likelihood}
         for equation, part in zip(EQUATIONS, parts, strict=True):
-            sums |= {f"{equation.name}_{name}": value for name, value in part.items()}
+            sums |= with_prefix(equation.prefix, part)
         return sums
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
-        statistics, origin = {"log_likelihood": sums["log_likelihood"]}, self.prepare(parameters).origin
+        origin = self.prepare(parameters).origin
+        statistics: Statistics = {}
         for equation in EQUATIONS:
-            prefix = f"{equation.name}_"
-            part = {
-                name.removeprefix(prefix): value for name, value in sums.items() if name.startswith(prefix)
-            }
             centre = np.ones((len(origin), 1)) if equation is INITIAL else origin
-            fit = Regression.of(part, equation.matrix(parameters), parameters[equation.covariance], centre)
-            statistics |= fit.under(equation.name)
+            own = without_prefix(equation.prefix, sums)
+            fit = Regression.of(own, equation.matrix(parameters), parameters[equation.covariance], centre)
+            statistics |= with_prefix(equation.prefix, vars(fit))
         return statistics
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
         parameters = dict(previous)
         for equation in EQUATIONS:
-            fit = Regression.named(equation.name, statistics)
+            fit = Regression.named(equation, statistics)
             occurs = fit.count[:, 0, 0] > 0
             if equation.coefficients not in self.fixed:
                 before = previous[equation.coefficients]
@@ -154,9 +147,9 @@ class StateSpaceModel(Family):
                 parameters[equation.covariance] = choose(occurs, covariance, previous[equation.covariance])
         return self.project(parameters)
 
-    def expected_log_joint(self, statistics: Statistics, parameters: Parameters) -> Array:
+    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
         transition, observation, initial = (
-            Regression.named(equation.name, statistics).expected_log_density(
+            Regression.named(equation, statistics).expected_log_density(
                 equation.matrix(parameters), parameters[equation.covariance]
             )
             for equation in EQUATIONS
@@ -164,9 +157,9 @@ class StateSpaceModel(Family):
         return transition + observation + initial
 
     def _collapses(self, statistics: Statistics, parameters: Parameters) -> dict[str, Array]:
-        """[S] for each way in which R can rest on its floor, from the gravest. The last is sound."""
+        """[S] for each way in which R can rest on its floor, from the gravest. The last is not degenerate."""
         free = OBSERVATION.covariance not in self.fixed
-        fit = Regression.named(OBSERVATION.name, statistics)
+        fit = Regression.named(OBSERVATION, statistics)
         shares = linalg.floor_shares(fit.likeliest_covariance(parameters["observation_matrix"]), self.floor)[
             0
         ]
@@ -195,7 +188,7 @@ class StateSpaceModel(Family):
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         notices = self._floor_notices(statistics, parameters)
-        initial = Regression.named(INITIAL.name, statistics)
+        initial = Regression.named(INITIAL, statistics)
         drifting = np.trace(initial.variance_reduction[0]) > DRIFTING
         if self._fixed_initial_state and drifting and not self.degenerate(statistics, parameters)[0]:
             notices.append(_DRIFTING_UNITS)

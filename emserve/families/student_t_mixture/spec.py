@@ -1,9 +1,10 @@
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from emserve.distributions.student_t import StudentEmission
+from emserve.distributions.student_t import MultivariateT
 from emserve.em.data import Variable
-from emserve.families.student_t_mixture.model import StudentMixture, is_outlier
+from emserve.families.mixture import Mixture
+from emserve.families.student_t_mixture.initialization import RobustInitializer, is_outlier
 from emserve.numerics.arrays import Array
 from emserve.search.family import Family
 from emserve.specs.base import Labelled
@@ -37,9 +38,8 @@ class StudentTMixture(Covariances, Labelled):
         )
 
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
-        return StudentMixture(
-            StudentEmission(layout.variables, self.k, self.structure, fixed), layout.classes
-        )
+        emission = MultivariateT(layout.variables, self.k, self.structure, fixed)
+        return Mixture(emission, fixed, layout.classes, RobustInitializer)
 
 
 def _with_trimmed_moments(variable: Variable, cells: Array) -> Variable:

@@ -1,0 +1,78 @@
+"""Categorical distributions of latent variables: mixing weights, a chain's initial state and its transitions.
+
+The M-step is the expected counts' shares, above a tiny floor, so that no estimate ever becomes an exact 0.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from emserve.em.component import Accumulate, Component
+from emserve.em.parameters import ParameterSpec, bad_init
+from emserve.numerics import simplex
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+
+
+class Probabilities(Component):
+    """One table [K, …] that sums to 1 along its last axis. The model's E-step gives the expected `counts`."""
+
+    varies_by_row = False
+    keeps_zeros = False  # whether a given 0 is part of the model's structure
+
+    def __init__(
+        self,
+        name: str,
+        counts: str,
+        shape: tuple[int, ...],
+        fixed: frozenset[str],
+        axes: tuple[int, ...] = (0,),
+    ) -> None:
+        self.name, self.counts, self.fixed, self.n_components = name, counts, fixed, shape[-1]
+        n_free = int(np.prod(shape[:-1])) * (shape[-1] - 1)
+        self.specs = {name: ParameterSpec(shape, "simplex", n_free, component_axes=axes, identifies=False)}
+
+    def _possible(self, table: Array) -> Array | bool:
+        return table > 0 if self.keeps_zeros else True
+
+    def prepare(self, parameters: Parameters, offsets: Array) -> Array:
+        return np.log(parameters[self.name]) + offsets
+
+    def log_density(self, prepared: Array, block: Any) -> tuple[Array, Accumulate]:
+        return prepared[..., None], lambda responsibilities: {}
+
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        return {self.counts: sums[self.counts]}
+
+    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        table = previous[self.name]
+        return {self.name: simplex.floored_shares(statistics[self.counts], table, self._possible(table))}
+
+    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
+        terms = statistics[self.counts] * simplex.finite_log(parameters[self.name])
+        return terms.reshape(len(terms), -1).sum(axis=1)
+
+    def project(self, parameters: Parameters) -> Parameters:
+        table = parameters[self.name]
+        return {
+            self.name: table
+            if self.name in self.fixed
+            else simplex.raise_to_floor(table, self._possible(table))
+        }
+
+    def pooled_estimate(self) -> Parameters:
+        return {self.name: np.full((1, *self.specs[self.name].shape), 1 / self.n_components)}
+
+
+class MixingWeights(Probabilities):
+    def __init__(self, k: int, fixed: frozenset[str]) -> None:
+        super().__init__("weights", "sizes", (k,), fixed)
+
+    def parse(self, given: dict[str, Any]) -> Parameters:
+        parameters = super().parse(given)
+        if any((weights <= 0).any() for weights in parameters.values()):
+            raise bad_init("weights", "must be positive: a component of weight 0 could never gain a row")
+        return parameters
+
+
+class ChainProbabilities(Probabilities):
+    keeps_zeros = True

@@ -1,0 +1,78 @@
+"""One factor of a joint density, for each of K latent classes: mixing weights, transitions, an emission or a column."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from emserve.em.data import Rows
+from emserve.em.model import Parametric, unsupported
+from emserve.numerics.arrays import Array, Fields, Parameters, Sums, repeat, with_prefix, without_prefix
+
+# The rest of the E-step: turns weighted responsibilities [S, K, n], which it must not change, into sums.
+Accumulate = Callable[[Array], Sums]
+
+
+class Component(Parametric):
+    """Beside its own, its sums and statistics hold "sizes" [S, K]: each class's total responsibility."""
+
+    prefix = ""  # keeps its arrays apart from others of the same name in a composite
+    varies_by_row = True
+    unimodal = True  # with one class
+    start_smoothing = 1.0  # rows' worth of all the data that each class starts with, so that none is singular
+
+    @abstractmethod
+    def prepare(self, parameters: Parameters, offsets: Array) -> Any:
+        """What `log_density` needs. It adds the `offsets` [S, K], which within a matrix product costs nothing."""
+
+    @abstractmethod
+    def log_density(self, prepared: Any, block: Any) -> tuple[Array, Accumulate]:
+        """[S, K, n], which the caller may overwrite. The function returned with it can reuse its work."""
+
+    def own(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """Its share of a composite's arrays, under its own names."""
+        return without_prefix(self.prefix, arrays, shared="sizes") if self.prefix else arrays
+
+    def named(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        return with_prefix(self.prefix, arrays) if self.prefix else arrays
+
+    # Starting values
+
+    def embed(self, rows: Rows) -> Array:
+        """[features, n] without missing cells or units, in which rows of one class lie close together."""
+        return np.empty((0, len(rows)))
+
+    @abstractmethod
+    def pooled_estimate(self) -> Parameters:
+        """One run's parameters, in which every class is a rough fit to all the data."""
+
+    def fit_to(self, block: Any, responsibilities: Array) -> Parameters:
+        """Starting values for guessed, weighted responsibilities [S, K, n]: one M-step from the pooled estimate."""
+        pooled, sizes = repeat(self.pooled_estimate(), len(responsibilities)), responsibilities.sum(axis=-1)
+        _, accumulate = self.log_density(self.prepare(pooled, np.zeros(sizes.shape)), block)
+        return self.m_step(
+            self.finalize_statistics(pooled, {"sizes": sizes, **accumulate(responsibilities)}), pooled
+        )
+
+    # Predictions, for one run
+
+    def predict(self, parameters: Parameters, block: Any, probabilities: Array, fields: Fields) -> Fields:
+        """The model's prediction fields with its own, given the classes' probabilities [K, n or 1] before a row."""
+        return fields
+
+    def impute(self, parameters: Parameters, block: Any, probabilities: Array) -> Array:
+        """[d, n] each cell's mean or most likely level, given its row's posterior [K, n]."""
+        return self.component_means(parameters).T @ probabilities
+
+    def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
+        """[d, n] a row from each of the given classes."""
+        raise unsupported("draw samples")
+
+    def cdf(self, parameters: Parameters, column: int, values: Array) -> Array:
+        """[K, n] the probability that a cell of this numeric column is at most each value."""
+        raise unsupported("give intervals")
+
+    def level_probabilities(self, parameters: Parameters) -> dict[str, Array]:
+        """Each categorical column's [K, levels]."""
+        return {}

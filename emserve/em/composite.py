@@ -1,0 +1,113 @@
+"""Components put together. Their log-densities add, so Q is a sum, and each takes its own M-step."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from emserve.em.component import Accumulate, Component
+from emserve.em.data import Rows
+from emserve.em.model import Cost, Parametric
+from emserve.errors import Notice
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+
+
+class Composite(Parametric):
+    def __init__(self, factors: Sequence[Component]) -> None:
+        self.factors, self.n_components = factors, factors[0].n_components
+        self.specs = self._joined(lambda f: f.specs)
+        self.fixed = frozenset(f.prefix + name for f in factors for name in f.fixed if name in f.specs)
+        self.generalized = frozenset(f.prefix + name for f in factors for name in f.generalized) - self.fixed
+        self.defers_q = any(f.defers_q and f.specs.keys() - f.fixed for f in factors)
+        self.cost = Cost(*map(sum, zip(*(f.cost for f in factors), strict=True)))
+
+    def _joined(self, arrays_of: Callable[[Component], dict[str, Any]]) -> dict[str, Any]:
+        return {name: value for f in self.factors for name, value in f.named(arrays_of(f)).items()}
+
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        statistics = self._joined(lambda f: f.finalize_statistics(f.own(parameters), f.own(sums)))
+        return statistics | {"sizes": sums["sizes"]}
+
+    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        estimates = self._joined(lambda f: f.m_step(f.own(statistics), f.own(previous)))
+        return estimates | {name: previous[name] for name in self.fixed}
+
+    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
+        return reduce(
+            np.add, [f.expected_log_density(f.own(statistics), f.own(parameters)) for f in self.factors]
+        )
+
+    def log_prior(self, parameters: Parameters) -> Array:
+        return reduce(np.add, [f.log_prior(f.own(parameters)) for f in self.factors])
+
+    def project(self, parameters: Parameters) -> Parameters:
+        return self._joined(lambda f: f.project(f.own(parameters)))
+
+    def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
+        return reduce(
+            np.logical_or, [f.degenerate(f.own(statistics), f.own(parameters)) for f in self.factors]
+        )
+
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        found = (notice for f in self.factors for notice in f.diagnose(f.own(statistics), f.own(parameters)))
+        return list(dict.fromkeys(found))
+
+    @property
+    def public_names(self) -> list[str]:
+        return list(dict.fromkeys(name for f in self.factors for name in f.public_names))
+
+    def export(self, parameters: Parameters) -> dict[str, Any]:
+        return {name: value for f in self.factors for name, value in f.export(f.own(parameters)).items()}
+
+    def parse(self, given: dict[str, Any]) -> Parameters:
+        return self._joined(lambda f: f.parse(given))
+
+    def resolve_fixed(self, name: str) -> list[str]:
+        return [f.prefix + own for f in self.factors for own in f.resolve_fixed(name)]
+
+    def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
+        return [table for f in self.factors for table in f.tables(f.own(parameters))]
+
+
+class Product(Composite, Component):
+    """The product of its factors' densities, which is a component again."""
+
+    def __init__(self, factors: Sequence[Component]) -> None:
+        super().__init__(factors)
+        self._varying = [f for f in factors if f.varies_by_row]
+        self.unimodal = all(f.unimodal for f in factors)
+        self.start_smoothing = min(f.start_smoothing for f in factors)
+
+    def pack(self, rows: Rows) -> dict[Component, Any]:
+        return {f: f.pack(rows) for f in self.factors}
+
+    def prepare(self, parameters: Parameters, offsets: Array) -> list[Any]:
+        """Factors that are the same in every row join the offsets, which the first of the others then adds."""
+        for f in self.factors:
+            if not f.varies_by_row:
+                offsets = f.log_density(f.prepare(f.own(parameters), offsets), None)[0][..., 0]
+        return [
+            f.prepare(f.own(parameters), np.zeros(offsets.shape) if i else offsets)
+            for i, f in enumerate(self._varying)
+        ]
+
+    def log_density(self, prepared: list[Any], block: dict[Component, Any]) -> tuple[Array, Accumulate]:
+        total, accumulators = None, []
+        for f, own in zip(self._varying, prepared, strict=True):
+            term, accumulate = f.log_density(own, block[f])
+            total = term if total is None else np.add(total, term, out=total)
+            accumulators.append((f, accumulate))
+        assert total is not None
+        return total, lambda responsibilities: {
+            name: value for f, each in accumulators for name, value in f.named(each(responsibilities)).items()
+        }
+
+    def embed(self, rows: Rows) -> Array:
+        return np.concatenate([f.embed(rows) for f in self.factors])
+
+    def pooled_estimate(self) -> Parameters:
+        return self._joined(lambda f: f.pooled_estimate())
+
+    def fit_to(self, block: dict[Component, Any], responsibilities: Array) -> Parameters:
+        return self._joined(lambda f: f.fit_to(block[f], responsibilities))

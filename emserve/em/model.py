@@ -1,0 +1,132 @@
+"""What EM asks of a model: immutable settings and pure functions.
+
+Parameters and statistics have a leading axis of S runs, and no run's numbers may depend on the others'.
+A run that goes wrong yields NaN and never raises.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emserve.em.acceleration.safeguard import Accelerator
+from emserve.em.acceleration.squarem import Squarem
+from emserve.em.data import Rows, Variable
+from emserve.em.parameters import ParameterSpecs, export_parameters, parse_parameters
+from emserve.errors import InvalidRequest, Notice
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, batch_size
+
+
+class Cost(NamedTuple):
+    """Rough figures for one run. They size the blocks and the search."""
+
+    width: float = 0  # numbers that the E-step holds for each row
+    row: float = 0  # nanoseconds of the E-step for each row
+    step: float = 0  # nanoseconds of the rest of an iteration
+
+    def plus(self, width: float = 0, row: float = 0, step: float = 0) -> "Cost":
+        return Cost(self.width + width, self.row + row, self.step + step)
+
+
+class Parametric(ABC):
+    """Parameters, with the M-step that estimates them: those of a whole model, or of one of its components."""
+
+    variables: Sequence[Variable] = ()
+    n_components: int
+    specs: ParameterSpecs
+    fixed: frozenset[str] = frozenset()  # parameters that the M-step leaves as they are
+    generalized: frozenset[str] = (
+        frozenset()
+    )  # parameters that it moves by a Newton step, which may overshoot
+    defers_q = False  # Q is no function of the statistics, so the next pass computes it
+    accelerator: Accelerator = Squarem()
+    cost = Cost()
+
+    @property
+    def n_parameters(self) -> int:
+        return sum(spec.n_free for name, spec in self.specs.items() if name not in self.fixed)
+
+    # Fitting
+
+    def has_observations(self, rows: Rows) -> Array:
+        """[n], or for items [units]: whether each counts towards the size of the data."""
+        observed = np.asarray(~np.isnan(rows.values).all(axis=0))
+        return observed if rows.labels is None else observed | (rows.labels >= 0)
+
+    def n_values(self, n_cells: Array) -> float:
+        """How many modelled numbers the data holds, from [d] each column's observed cells, by weight."""
+        return float(n_cells.sum())
+
+    def pack(self, rows: Rows) -> Any:
+        """A block: the rows in the form that the E-step wants. Blocks are cached, so copy sparingly."""
+        return rows
+
+    @abstractmethod
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        """The sufficient statistics, from the sums over all blocks of the E-step at these parameters."""
+
+    @abstractmethod
+    def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
+        """Within the constraints, with Q plus the log-prior no lower than at `previous`."""
+
+    @abstractmethod
+    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
+        """[S] Q, or a component's term of it, with all its constants."""
+
+    def log_prior(self, parameters: Parameters) -> Array:
+        return np.zeros(batch_size(parameters))
+
+    def project(self, parameters: Parameters) -> Parameters:
+        """The nearest parameters within the constraints. Those within them stay as they are."""
+        return {name: parameters[name] for name in self.specs}
+
+    def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
+        """[S] whether the likelihood is inflated, as by a component collapsed onto a few rows."""
+        return np.zeros(batch_size(parameters), dtype=bool)
+
+    # What users see. These take one run: S = 1.
+
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        """Warnings about a final result, among them the cause of any degeneracy."""
+        return []
+
+    @property
+    def public_names(self) -> list[str]:
+        """The keys of `export`."""
+        return list(self.specs)
+
+    def export(self, parameters: Parameters) -> dict[str, Any]:
+        return export_parameters(self.specs, parameters)
+
+    def parse(self, given: dict[str, Any]) -> Parameters:
+        """The inverse of `export`, for any subset of its own keys. Raises InvalidRequest."""
+        return parse_parameters(self.specs, given)
+
+    def resolve_fixed(self, name: str) -> list[str]:
+        """The parameters behind a name in `options.fixed`."""
+        return [name] if name in self.specs else []
+
+    def component_means(self, parameters: Parameters) -> Array:
+        """[K, d] each component's mean or most likely level, NaN where it has none."""
+        return np.full((self.n_components, len(self.variables)), np.nan)
+
+    def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
+        """For the summary, each with "title", "columns" and "rows"."""
+        return []
+
+
+class LatentModel(Parametric):
+    """A joint distribution p(x, z; θ) of the data and of latent variables."""
+
+    def prepare(self, parameters: Parameters) -> Any:
+        """What `e_step` needs of the parameters, worked out once for all blocks."""
+        return parameters
+
+    @abstractmethod
+    def e_step(self, prepared: Any, block: Any) -> Sums:
+        """Arrays [S, …] that add up over blocks, "log_likelihood" among them. Thread-safe."""
+
+
+def unsupported(action: str) -> InvalidRequest:
+    return InvalidRequest("unsupported", f"This model's family cannot {action}.")

@@ -1,0 +1,92 @@
+"""What mixtures and hidden Markov models share: a discrete latent class, and any emission given that class."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from emserve.em.component import Component
+from emserve.em.composite import Composite
+from emserve.em.data import Rows
+from emserve.numerics import arrays, cancellation
+from emserve.numerics.arrays import Array, Parameters
+from emserve.search.family import Family, Initializer, Start
+from emserve.search.partitions import Partition, WeightedPoints, agree_with_labels
+from emserve.search.split_merge import SplitAndMerge
+
+GUESSED_AT_ONCE = 2**19  # numbers
+
+
+class Composition(Family, Composite):
+    row_factor: Component  # the factors that are evaluated at each row
+    make_initializer: Callable[["Composition", Rows], Initializer]
+
+    def __init__(self, latent: Sequence[Component], emission: Component) -> None:
+        """`latent` are the factors of p(z), and `emission` is p(x | z)."""
+        super().__init__([*latent, emission])
+        self.emission, self.variables, self.accelerator = emission, emission.variables, emission.accelerator
+        self.n_components = emission.n_components
+        self.unimodal = self.n_components == 1 and emission.unimodal
+
+    def initializer(self, rows: Rows) -> Initializer:
+        return self.make_initializer(self, rows)
+
+    def has_observations(self, rows: Rows) -> Array:
+        return self.emission.has_observations(rows)
+
+    def n_values(self, n_cells: Array) -> float:
+        return self.emission.n_values(n_cells)
+
+    def component_means(self, parameters: Parameters) -> Array:
+        return self.emission.component_means(parameters)
+
+    def prepare_rows(self, parameters: Parameters) -> object:
+        return self.row_factor.prepare(
+            parameters, np.zeros((arrays.batch_size(parameters), self.n_components))
+        )
+
+
+class PartitionInitializer(Initializer):
+    """Guesses which rows belong together, and takes an M-step from each guess."""
+
+    def __init__(self, family: Composition, rows: Rows) -> None:
+        self.family, self.rows, self.block = family, rows, family.row_factor.pack(rows)
+
+    @cached_property
+    def points(self) -> WeightedPoints:
+        return WeightedPoints(
+            self.family.emission.embed(self.rows), self.rows.weights, self.family.n_components
+        )
+
+    def partition(self, start: Start) -> Array:
+        return self.points.partition(start)
+
+    def scores(self, optimum: Parameters) -> Array:
+        """[K, n] log p(x, k)."""
+        return self.family.row_factor.log_density(self.family.prepare_rows(optimum), self.block)[0][0]
+
+    def split_and_merge(self, scores: Array) -> Partition:
+        return SplitAndMerge(self.points, scores).partition
+
+    def fit_to(self, guesses: Array) -> Parameters:
+        """From responsibilities [S, K, n]."""
+        factor, weights = self.family.row_factor, self.rows.weights
+        if self.rows.labels is not None:
+            guesses = np.stack([agree_with_labels(guess, self.rows.labels) for guess in guesses])
+        smoothing = factor.start_smoothing * min(1.0, weights.max()) / weights.sum()
+        return factor.fit_to(self.block, (guesses + smoothing) * weights)
+
+    def fresh(self, starts: Sequence[Start], given: Parameters) -> Parameters:
+        return self._from_partitions(self.partition, starts)
+
+    def moves(self, optimum: Parameters, starts: Sequence[Start]) -> Parameters | None:
+        if self.family.n_components == 1:
+            return None
+        return self._from_partitions(self.split_and_merge(self.scores(optimum)), starts)
+
+    def _from_partitions(self, partition: Partition, starts: Sequence[Start]) -> Parameters:
+        size, fitted = max(int(GUESSED_AT_ONCE / (self.family.cost.width * len(self.rows))), 1), []
+        for first in range(0, len(starts), size):
+            cancellation.check()
+            fitted.append(self.fit_to(np.stack([partition(start) for start in starts[first : first + size]])))
+        return arrays.join(fitted)
