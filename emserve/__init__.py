@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from emserve.client.client import Client
     from emserve.client.dataset import Dataset
     from emserve.client.fit import Fit
+    from emserve.client.local import LocalFit, fit
     from emserve.client.model import Model
     from emserve.client.offline import load
     from emserve.client.table import Table
@@ -34,6 +35,7 @@ __all__ = [
     "FitFailed",
     "Forbidden",
     "InvalidRequest",
+    "LocalFit",
     "Model",
     "NotFound",
     "Notice",
@@ -42,6 +44,7 @@ __all__ = [
     "TooLarge",
     "Unauthorized",
     "Unavailable",
+    "fit",
     "load",
 ]
 
@@ -50,8 +53,10 @@ _MODULES = {
     "Client": "client",
     "Dataset": "dataset",
     "Fit": "fit",
+    "LocalFit": "local",
     "Model": "model",
     "Table": "table",
+    "fit": "local",
     "load": "offline",
 }
 

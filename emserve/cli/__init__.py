@@ -20,4 +20,4 @@ for client_command in (
     client_commands.fits,
     client_commands.cancel,
 ):
-    app.command(rich_help_panel="Use a running service")(client_command)
+    app.command(rich_help_panel="Fit and predict")(client_command)

@@ -1,4 +1,4 @@
-"""Commands that talk to a running service: their arguments. client_actions.py does the work."""
+"""The arguments of the commands that fit and predict. client_actions.py and client_local.py do the work."""
 
 import csv
 import json
@@ -16,13 +16,16 @@ Read = Annotated[
     list[str] | None,
     typer.Option(
         metavar="KEY=VALUE",
-        help="How to read FILE: sheet, delimiter, decimal, header_row, day_first, missing, default_missing, text.",
+        help="How to read FILE: sheet, encoding, delimiter, decimal, header_row, day_first, missing, "
+        "default_missing, text.",
     ),
 ]
 
 
 def fit(
-    file: Annotated[Path, typer.Argument(help="CSV, xlsx, Parquet, JSON or .npy; - is standard input.")],
+    file: Annotated[
+        Path, typer.Argument(help="A table's file, or a folder of Parquet files; - is standard input.")
+    ],
     family: Annotated[
         str | None, typer.Option(help="The kind of model.", show_default="gaussian_mixture")
     ] = None,
@@ -43,9 +46,19 @@ def fit(
     name: Annotated[str | None, typer.Option(help="The fit's name.", show_default="the file's")] = None,
     wait: Annotated[bool, typer.Option(help="With --no-wait, print the fit's id and return.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the fit as JSON, and nothing else.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the model's export to this file.")
+    ] = None,
+    local: Annotated[bool, typer.Option("--local", help="Fit in this process, with no service.")] = False,
     url: Url = None,
 ) -> None:
     """Fit a model to a table, and show what it found."""
+    if local and (url or name or not wait):
+        raise typer.BadParameter("--url, --name and --no-wait are for a service.", param_hint="--local")
+    if output and not wait:
+        raise typer.BadParameter("with --no-wait there is no model to write yet.", param_hint="--output")
+    if str(output) == "-":
+        raise typer.BadParameter("name a file: the report takes standard output.", param_hint="--output")
     named = {
         "family": family,
         "n_components": None if k is None else _components(k),
@@ -53,15 +66,23 @@ def fit(
         and [name for names in csv.reader(columns, skipinitialspace=True) for name in names],
     }
     fields = _fields(model, "--model") | {key: value for key, value in named.items() if value is not None}
-    request = {"model": fields or None, "options": _fields(option, "--option"), "name": name}
+    request: dict[str, Any] = {"model": fields or None, "options": _fields(option, "--option")}
     file_options = _file_options(read)
-    from emserve.cli import client_actions
+    if local:
+        from emserve.cli import client_local
 
-    client_actions.fit(url, file, file_options, request, wait=wait, as_json=as_json)
+        client_local.fit(file, file_options, request, output, as_json=as_json)
+    else:
+        from emserve.cli import client_actions
+
+        request["name"] = name
+        client_actions.fit(url, file, file_options, request, output, wait=wait, as_json=as_json)
 
 
 def predict(
-    fit: FitName,
+    fit: Annotated[
+        str | None, typer.Argument(metavar="FIT", help="A fit's id, or an alias. Leave it out with --export.")
+    ] = None,
     file: Annotated[
         Path | None, typer.Argument(help="The rows; - is standard input.", show_default="the training rows")
     ] = None,
@@ -77,19 +98,34 @@ def predict(
         typer.Option("--continue/--afresh", help="Sequences: whether the rows follow the training rows."),
     ] = None,
     read: Read = None,
+    export: Annotated[
+        Path | None, typer.Option(help="Score with this exported model, with no service.")
+    ] = None,
     url: Url = None,
 ) -> None:
     """Score the rows of a table with a fitted model."""
+    if fit is None or (export and (file or url)):
+        raise typer.BadParameter(
+            "write `predict FIT [FILE]`, or `predict --export MODEL FILE` with no --url."
+        )
+    output = None if str(output) == "-" else output
     suffix = output.suffix.lower() if output else ""
     if suffix in (".json", ".jsonl", ".xlsx", ".xls", ".tsv", ".npy", ".gz"):
         raise typer.BadParameter(f"predictions are .csv or .parquet, not {suffix}.", param_hint="--output")
-    if read and file is None:
+    if read and not (file or export):
         raise typer.BadParameter("it needs a FILE to read.", param_hint="--read")
     kept = [name for names in csv.reader(keep or [], skipinitialspace=True) for name in names]
     file_options = _file_options(read)
-    from emserve.cli import client_actions
+    if export:
+        from emserve.cli import client_local
 
-    client_actions.predict(url, fit, file, file_options, output, kept, resume)
+        client_local.predict(
+            export, Path(fit), file_options, output, kept, resume
+        )  # the one argument is FILE
+    else:
+        from emserve.cli import client_actions
+
+        client_actions.predict(url, fit, file, file_options, output, kept, resume)
 
 
 def fits(

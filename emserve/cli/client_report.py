@@ -3,16 +3,21 @@
 from collections.abc import Container, Iterator
 from datetime import UTC, datetime
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
-from emserve.cli.client_text import GAP, clipped, heading, paragraph, spelled, table, width
-from emserve.client.dataset import Dataset
-from emserve.client.fit import Fit
+import typer
+
+from emserve.cli.client_io import print_json, warn
+from emserve.cli.client_text import GAP, clipped, format_values, heading, paragraph, printable, table, width
+from emserve.client.results import BaseFit
+from emserve.client.table import notices
 
 MOST_ROWS, MOST_CANDIDATES = 30, 4
+TIE = 1e-3  # of criteria this close, the first candidate's wins
 INDENT = "  "
 TRAITS = {"covariance": "covariance", "noise": "noise", "distribution": "response"}
-PARTS = {
+COMPONENT_NOUNS = {
     "hmm": "state",
     "state_space": "state dimension",
     "factor_analysis": "factor",
@@ -21,7 +26,24 @@ PARTS = {
 }
 
 
-def fit_report(fit: Fit, dataset: Dataset) -> str:
+def show_fit(fit: BaseFit, export: Path | None, *, as_json: bool, links: dict[str, str]) -> None:
+    """Write a succeeded fit's export, if one is wanted, and print the fit."""
+    if export:
+        links = links | {"Export": printable(str(fit.export(export)))}
+    if as_json:
+        show_json(fit)
+    else:
+        typer.echo(_fit_report(fit, links))
+
+
+def show_json(fit: BaseFit) -> None:
+    """The reader's warnings are not in the document, so they go to standard error."""
+    print_json(fit.document)
+    shown = notices(fit.document["warnings"])
+    warn(warning for warning in fit.warnings if warning not in shown)
+
+
+def _fit_report(fit: BaseFit, links: dict[str, str]) -> str:
     summary = fit.summary()
     sections = [
         _headline(fit),
@@ -29,18 +51,20 @@ def fit_report(fit: Fit, dataset: Dataset) -> str:
         *_components(summary),
         *map(_family_table, summary["tables"]),
     ]
-    if warnings := list(dict.fromkeys([*dataset.warnings, *fit.warnings])):
+    if warnings := fit.warnings:
         sections.append(
             "\n".join([heading("Warnings"), *(paragraph(each.detail, "  - ") for each in warnings)])
         )
-    return "\n\n".join([*sections, f"Fit        {fit.id}\nDashboard  {fit.url}"])
+    if links:
+        sections.append("\n".join(f"{name:<11}{link}" for name, link in links.items()))
+    return "\n\n".join(sections)
 
 
-def _headline(fit: Fit) -> str:
+def _headline(fit: BaseFit) -> str:
     result = fit.result
     model, family = result["model"], result["model"]["family"]
     size = model.get("n_components") or len(result["parameters"]["weights"])
-    traits = [_counted(size, PARTS.get(family, "component"))]
+    traits = [_counted(size, COMPONENT_NOUNS.get(family, "component"))]
     traits += [f"{model[field]} {noun}" for field, noun in TRAITS.items() if model.get(field)]
     unit = "item" if "item_column" in model else "row"
     ending = "Converged in" if result["converged"] else f"Stopped ({result['stop_reason']}) after"
@@ -55,7 +79,7 @@ def _headline(fit: Fit) -> str:
     return "\n".join([heading(title), paragraph(figures), paragraph(search)])
 
 
-def _candidates(fit: Fit) -> Iterator[str]:
+def _candidates(fit: BaseFit) -> Iterator[str]:
     tried, criterion = fit.candidates().to_records(), fit.document["options"]["criterion"]
     if len(tried) < 2:
         return
@@ -71,14 +95,19 @@ def _candidates(fit: Fit) -> Iterator[str]:
         ]
     ]
     for each in best:
-        # Only a degenerate model scores better than the one that was chosen.
-        verdict = (
-            "chosen" if each["selected"] else "degenerate" if each[criterion] < best[0][criterion] else ""
-        )
+        is_passed_over = each[criterion] < best[0][criterion] - TIE
+        remark = "chosen" if each["selected"] else _why_it_lost(each) if is_passed_over else ""
         figures = (f"{each[figure]:,.2f}" for figure in ("log_likelihood", criterion))
-        rows.append([verdict, *(str(each[field]) for field in fields), *figures])
+        rows.append([remark, *(str(each[field]) for field in fields), *figures])
     title = f"Best of {len(tried):,} models by {criterion.upper()} (lower is better)"
     yield _section(title, rows)
+
+
+def _why_it_lost(candidate: dict[str, Any]) -> str:
+    """A criterion below the winner's loses only by degeneracy, which weighs more, or by the few-rows penalty."""
+    codes = [warning["code"] for warning in candidate["warnings"]]
+    is_degenerate = "few_rows" not in codes or any(code.startswith("degenerate") for code in codes)
+    return "degenerate" if is_degenerate else "few_rows"
 
 
 def _components(summary: dict[str, Any]) -> Iterator[str]:
@@ -88,8 +117,8 @@ def _components(summary: dict[str, Any]) -> Iterator[str]:
     def across(field: str, style: str) -> list[str]:
         return ["-" if each[field] is None else format(each[field], style) for each in components]
 
-    part, numbers = PARTS.get(summary["family"], "component"), across("component", "d")
-    rows = [[part, *numbers, "overall"]]
+    noun, numbers = COMPONENT_NOUNS.get(summary["family"], "component"), across("component", "d")
+    rows = [[noun, *numbers, "overall"]]
     if any(each["class"] for each in components):
         rows = [["class", *across("class", "s"), "overall"], ["label", *numbers, ""]]
     rows += [
@@ -98,7 +127,7 @@ def _components(summary: dict[str, Any]) -> Iterator[str]:
         ["certainty", *across("certainty", ".1%"), ""],
     ]
     typical = [
-        [name, *spelled([*values, summary["overall"].get(name)])]
+        [name, *format_values([*values, summary["overall"].get(name)])]
         for name in components[0]["typical"]
         if (values := [each["typical"][name] for each in components]) != [None] * len(components)
     ]
@@ -111,13 +140,13 @@ def _components(summary: dict[str, Any]) -> Iterator[str]:
 def _family_table(found: dict[str, Any]) -> str:
     columns = list(zip(*found["rows"], strict=True))
     words = {0, *(place for place, column in enumerate(columns) if isinstance(column[0], str))}
-    rows = zip(*(spelled(column, one_scale=False) for column in columns), strict=True)
+    rows = zip(*(format_values(column, one_scale=False) for column in columns), strict=True)
     return _section(found["title"], [found["columns"], *map(list, rows)], words)
 
 
 def _section(title: str, rows: list[list[str]], left: Container[int] = (0,)) -> str:
     shown = rows if len(rows) <= MOST_ROWS + 5 else rows[: MOST_ROWS + 1]
-    more = [f"{INDENT}… and {len(rows) - len(shown):,} more on the dashboard"] if shown is not rows else []
+    more = [f"{INDENT}… and {len(rows) - len(shown):,} more"] if shown is not rows else []
     return "\n".join([heading(title), table(shown, left, INDENT), *more])
 
 

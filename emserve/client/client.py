@@ -91,7 +91,7 @@ class Client:
             if own:
                 discard(own)
             raise
-        fit = Fit(self._connection, document, own)
+        fit = Fit(self._connection, document, own, dataset.warnings)
         try:
             return fit.wait(progress=progress) if wait else fit
         except BaseException as error:

@@ -1,6 +1,5 @@
 """HTTP to one service: timeouts, retries, paging, and problems raised as errors."""
 
-import json
 import random
 import re
 import time
@@ -9,9 +8,9 @@ from itertools import count
 from typing import IO, Any
 
 import httpx
-import numpy as np
 
 from emserve import errors
+from emserve.client.payload import json_body
 from emserve.errors import EmserveError, InvalidRequest, Unauthorized, Unavailable
 
 ERRORS = {
@@ -87,7 +86,7 @@ class Connection:
             headers = {"Content-Type": "application/json", **(headers or {})}
         request: dict[str, Any] = {
             "params": {name: value for name, value in (query or {}).items() if value is not None},
-            "content": upload if body is None else json.dumps(body, default=_plain).encode(),
+            "content": upload if body is None else json_body(body),
             "headers": headers,
             "timeout": httpx.Timeout(self.timeout, read=timeout),
         }
@@ -175,15 +174,4 @@ def _parse_url(url: str) -> httpx.URL:
         pass
     raise InvalidRequest(
         "invalid_url", f"{url!r} is not a service's URL. Write it like http://127.0.0.1:8000."
-    )
-
-
-def _plain(value: Any) -> Any:
-    """What `json` does not know: parameters as arrays, `range(1, 6)`, a frame's columns."""
-    if isinstance(value, range):
-        return list(value)
-    if isinstance(value, np.generic) or hasattr(value, "__array__"):
-        return np.asarray(value).tolist()
-    raise TypeError(
-        f"A {type(value).__name__} cannot be sent in a request. Use numbers, text, lists and dicts."
     )

@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from emserve.client.connection import Connection, path_of
-from emserve.errors import EmserveError, Notice
+from emserve.client.payload import Stored
+from emserve.client.table import notices
+from emserve.errors import EmserveError
 
 
-class Dataset:
+class Dataset(Stored):
     """An uploaded table. Pass it wherever `data` is taken."""
 
     def __init__(self, connection: Connection, document: dict[str, Any]) -> None:
         self._connection = connection
-        self.id: str = document["id"]
+        self.id = document["id"]
         self.name: str | None = document["name"]
         self.n_rows: int = document["n_rows"]
         self.columns: list[dict[str, Any]] = document["columns"]
@@ -26,10 +28,6 @@ class Dataset:
     def delete(self) -> None:
         """Refused while an unfinished fit needs it. Finished fits go on predicting without it."""
         self._connection.send("DELETE", path_of("datasets", self.id))
-
-
-def notices(warnings: list[dict[str, str]]) -> list[Notice]:
-    return [Notice(warning["code"], warning["detail"]) for warning in warnings]
 
 
 def upload(connection: Connection, path: Path, options: Mapping[str, Any]) -> Dataset:

@@ -16,7 +16,17 @@ from emserve.tables.columns import refuse_repeated_names
 from emserve.tables.inline import row_names, rows_to_table
 from emserve.tables.source import no_rows, position_names
 
-KINDS = "a path, an array, a pandas or polars frame, a list of records, a dict of columns or a Dataset"
+KINDS = (
+    "a path, bytes, a file object, an array, a pandas or polars frame, an Arrow table or reader, "
+    "a list of records, a dict of columns or a Dataset"
+)
+
+
+def is_arrow_stream(data: Any) -> bool:
+    """Tables and frames offer Arrow's stream protocol too, but `to_arrow` knows more of them."""
+    libraries = filter(None, map(sys.modules.get, ("pandas", "polars")))
+    in_memory = (pa.Table, *(kind for library in libraries for kind in (library.DataFrame, library.Series)))
+    return hasattr(data, "__arrow_c_stream__") and not isinstance(data, in_memory)
 
 
 def to_arrow(data: Any) -> tuple[pa.Table, bool]:

@@ -1,22 +1,23 @@
 """What a fitted model can do, whether a service holds it or a file."""
 
+import io
 import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Unpack
+from typing import IO, Any, Unpack
 
 import pyarrow as pa
 
 from emserve.client.payload import Data, FileOptions, Payload, payload_of
-from emserve.client.table import Table, table_of_rows, with_arrays
+from emserve.client.table import Table, read_parquet, table_of_rows, with_arrays
 from emserve.errors import InvalidRequest, Notice
 
 
 class Model(ABC):
-    """A fitted model: a `Fit`, or what `Client.model` or `emserve.load` gives.
+    """A fitted model: a `Fit`, a `LocalFit`, or what `Client.model` or `emserve.load` gives.
 
     For sequence families, `resume=True` says that the rows follow the end of the training sequence of
     their name, and False that they start afresh. It is the API's `continue`.
@@ -93,6 +94,12 @@ class Model(ABC):
                 error.add_note("In Python that is resume=True or resume=False.")
             raise
 
+    def _predict(
+        self, payload: Payload | None, keep: list[str], resume: bool | None
+    ) -> tuple[pa.Table, str | None, list[Notice]]:
+        fit_id, warnings = self._write_predictions(sink := io.BytesIO(), payload, keep, resume)
+        return read_parquet(sink.getbuffer()), fit_id, warnings
+
     @abstractmethod
     def _input_columns(self) -> list[str]: ...
 
@@ -103,10 +110,10 @@ class Model(ABC):
     def _export(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _predict(
-        self, payload: Payload, keep: list[str], resume: bool | None
-    ) -> tuple[pa.Table, str | None, list[Notice]]:
-        """The flat table, the fit that answered, and the warnings."""
+    def _write_predictions(
+        self, sink: IO[bytes], payload: Payload | None, keep: list[str], resume: bool | None
+    ) -> tuple[str | None, list[Notice]]:
+        """As Parquet; with no payload, of the training rows. Gives the fit that answered, and the warnings."""
 
     @abstractmethod
     def _impute(self, payload: Payload, resume: bool | None) -> dict[str, Any]: ...

@@ -1,44 +1,59 @@
 """How a caller's data travels: inline or as a file. Offline models read the same payloads, and so agree."""
 
+import json
 import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal, Protocol, TypedDict
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from emserve.client.dataset import Dataset
-from emserve.client.frames import to_arrow
+from emserve.client.frames import is_arrow_stream, to_arrow
+from emserve.client.streams import copy_stream, join_parquet_files, write_batches
 from emserve.errors import InvalidRequest
 from emserve.tables.arrow_source import table_source
 from emserve.tables.writing import json_rows
 
 INLINE_CELLS, INLINE_BYTES = 20_000, 2**20
 NAME_LENGTH = 255
+REPEATABLE = ("missing", "text")  # of the file options
 
 
 class ArrayOrFrame(Protocol):
     def __len__(self) -> int: ...
 
 
-REPEATABLE = ("missing", "text")  # of the file options
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes | str: ...
 
-Data = str | os.PathLike[str] | Dataset | ArrayOrFrame
+
+class ArrowStream(Protocol):
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+class Stored:
+    """Data that a service holds. It is apart from `Dataset`, so that local work imports no HTTP library."""
+
+    id: str
+
+
+Data = str | os.PathLike[str] | bytes | Readable | ArrowStream | Stored | ArrayOrFrame
 
 
 class FileOptions(TypedDict, total=False):
     """What settles a file's open questions."""
 
     sheet: str | int | None
+    encoding: str | None
     delimiter: str | None
     decimal: Literal[".", ","] | None
-    header_row: int | None
+    header_row: int | str | None
     day_first: bool | None
     missing: Sequence[str | float] | str | float | None
     default_missing: bool | None
@@ -57,7 +72,7 @@ class Inline:
     rows: list[list[Any]]
 
 
-Payload = Dataset | File | Inline
+Payload = Stored | File | Inline
 
 
 @contextmanager
@@ -71,14 +86,24 @@ def payload_of(
 ) -> Iterator[Payload]:
     """`default_names` gives the columns that an array's stand for."""
     options = _checked(options)
-    if isinstance(data, Dataset):
+    if isinstance(data, Stored):
         if options:
             detail = f"{', '.join(options)} must be given at upload. Upload the file again with it."
             raise InvalidRequest("invalid_request", detail)
         yield data
     elif isinstance(data, str | os.PathLike):
-        with _rereadable(path := Path(data).expanduser()) as copy:
-            yield File(copy, {"name": path.name.encode(errors="replace").decode()[:NAME_LENGTH], **options})
+        with _file_at(Path(data).expanduser(), options) as file:
+            yield file
+    elif isinstance(data, bytes | bytearray | memoryview):
+        with _copied(pa.BufferReader(data), options) as file:
+            yield file
+    elif is_arrow_stream(data):
+        with _temporary_path() as path, pa.RecordBatchReader.from_stream(data) as reader:
+            write_batches(reader.schema, reader, path)
+            yield File(path, options)
+    elif callable(getattr(data, "read", None)):  # a frame may have a column of that name
+        with _copied(data, _named(getattr(data, "name", None), options)) as file:
+            yield file
     else:
         cells, is_named = to_arrow(data)
         if default_names and not is_named:
@@ -86,8 +111,8 @@ def payload_of(
         if may_inline and not options and (small := _small_and_plain(cells, keep)) is not None:
             yield Inline(small.column_names, json_rows(small)["rows"])
             return
-        with TemporaryDirectory(prefix="emserve-") as folder:
-            pq.write_table(cells, path := Path(folder, "data.parquet"))
+        with _temporary_path() as path:
+            pq.write_table(cells, path)
             yield File(path, options)
 
 
@@ -107,16 +132,40 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _rereadable(path: Path) -> Iterator[Path]:
-    """A pipe can be read only once, and an upload may have to be repeated."""
-    with path.open("rb") as file:
-        if file.seekable():
-            yield path
-            return
-        with TemporaryDirectory(prefix="emserve-") as folder:
-            with (copy := Path(folder, "data")).open("wb") as sink:
-                shutil.copyfileobj(file, sink)
-            yield copy
+def _file_at(path: Path, options: dict[str, Any]) -> Iterator[File]:
+    options = _named(path, options)
+    if path.is_dir():
+        with _temporary_path() as joined:
+            join_parquet_files(path, joined)
+            yield File(joined, options)
+        return
+    with (
+        path.open("rb") as stream,
+        nullcontext(File(path, options)) if stream.seekable() else _copied(stream, options) as file,
+    ):
+        yield file
+
+
+@contextmanager
+def _copied(stream: Any, options: dict[str, Any]) -> Iterator[File]:
+    """A stream can be read only once. The reader takes two passes, and an upload may have to be repeated."""
+    with _temporary_path() as path:
+        if copy_stream(stream, path) and "encoding" in options:
+            detail = "The file is open as text, so it is already decoded. Leave out encoding, or open it with 'rb'."
+            raise InvalidRequest("invalid_request", detail, field="encoding")
+        yield File(path, options)
+
+
+@contextmanager
+def _temporary_path() -> Iterator[Path]:
+    with TemporaryDirectory(prefix="emserve-") as folder:
+        yield Path(folder, "data")
+
+
+def _named(path: Any, options: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(path, str | Path):  # a file object's name may be a descriptor, or absent
+        return options
+    return {"name": Path(path).name.encode(errors="replace").decode()[:NAME_LENGTH], **options}
 
 
 def _small_and_plain(cells: pa.Table, keep: Sequence[str]) -> pa.Table | None:
@@ -144,3 +193,18 @@ def _renamed(cells: pa.Table, names: list[str]) -> pa.Table:
             f"{', …' if len(names) > 8 else ''}). Give one value for each column, or send a frame.",
         )
     return cells.rename_columns(names)
+
+
+def json_body(body: Any) -> bytes:
+    return json.dumps(body, default=_plain).encode()
+
+
+def _plain(value: Any) -> Any:
+    """What `json` does not know: parameters as arrays, `range(1, 6)`, a frame's columns."""
+    if isinstance(value, range):
+        return list(value)
+    if isinstance(value, np.generic) or hasattr(value, "__array__"):
+        return np.asarray(value).tolist()
+    raise TypeError(
+        f"A {type(value).__name__} cannot be sent in a request. Use numbers, text, lists and dicts."
+    )

@@ -1,7 +1,9 @@
 """A fit's progress, on standard error."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from rich.console import Console
@@ -26,7 +28,7 @@ def progress_report(wanted: bool | None) -> Iterator[Report | None]:
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task("", total=1)
             yield lambda progress: bar.update(
-                task, completed=progress["fraction"], description=_words(progress)
+                task, completed=progress["fraction"], description=_describe(progress)
             )
     else:
         shown = set()
@@ -34,14 +36,16 @@ def progress_report(wanted: bool | None) -> Iterator[Report | None]:
         def log(progress: dict[str, Any]) -> None:
             if (mark := (int(10 * progress["fraction"]), progress["stage"] == "queued")) not in shown:
                 shown.add(mark)
-                console.out(f"{progress['fraction']:4.0%} {_words(progress)}", highlight=False)
+                console.out(f"{progress['fraction']:4.0%} {_describe(progress)}", highlight=False)
 
         yield log
 
 
-def _words(progress: dict[str, Any]) -> str:
-    if progress["stage"] == "queued":
-        return "waiting for a worker"
-    if progress["log_likelihood"] is None:
-        return progress["stage"]
-    return "{stage}: log-likelihood {log_likelihood:,.2f}".format_map(progress)
+def _describe(progress: dict[str, Any]) -> str:
+    words = "waiting for a worker" if progress["stage"] == "queued" else progress["stage"]
+    # Before the log-likelihood, since a narrow terminal cuts off the end.
+    if (seconds := progress.get("seconds_remaining")) is not None:
+        words += f", about {timedelta(seconds=math.ceil(seconds))} left"
+    if progress["log_likelihood"] is not None:
+        words += f": log-likelihood {progress['log_likelihood']:,.2f}"
+    return words

@@ -1,18 +1,17 @@
 """A model that the service holds."""
 
-import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from emserve.client.connection import Connection, path_of
-from emserve.client.dataset import Dataset, notices, temporary, upload
+from emserve.client.dataset import temporary, upload
 from emserve.client.model import Model
-from emserve.client.payload import File, Inline, Payload
+from emserve.client.payload import File, Inline, Payload, Stored
+from emserve.client.table import notices
 from emserve.errors import Notice
 from emserve.tables.writing import WARNINGS_KEY
 
@@ -45,16 +44,9 @@ class RemoteModel(Model):
     def _export(self) -> dict[str, Any]:
         return self._get("export")
 
-    def _predict(
-        self, payload: Payload | None, keep: list[str], resume: bool | None
-    ) -> tuple[pa.Table, str, list[Notice]]:
-        fit_id, warnings = self._download(sink := io.BytesIO(), payload, keep, resume)
-        return read_parquet(sink.getbuffer()), fit_id, warnings
-
-    def _download(
+    def _write_predictions(
         self, sink: IO[bytes], payload: Payload | None, keep: list[str], resume: bool | None
     ) -> tuple[str, list[Notice]]:
-        """Write predictions to `sink` as Parquet: with no payload, those of the training rows."""
         send, query = self._connection.send, self._query | {"format": "parquet", "keep": keep}
         if payload is None:
             reply = send("GET", f"{self._path}/predictions", query=query | {"continue": resume}, sink=sink)
@@ -89,14 +81,10 @@ class RemoteModel(Model):
         match payload:
             case Inline():
                 yield {"columns": payload.columns, "rows": payload.rows}
-            case Dataset():
+            case Stored():
                 yield {"dataset_id": payload.id}
             case File():
                 with temporary(upload(self._connection, payload.path, payload.options)) as dataset:
                     yield {"dataset_id": dataset.id}
             case None:
                 yield None
-
-
-def read_parquet(content: bytes | memoryview) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from emserve.errors import Notice
 from emserve.tables.inline import rows_to_table
@@ -81,6 +82,14 @@ class Table:
         import polars  # optional
 
         return polars.DataFrame(self._cells)
+
+
+def notices(warnings: list[dict[str, str]]) -> list[Notice]:
+    return [Notice(warning["code"], warning["detail"]) for warning in warnings]
+
+
+def read_parquet(content: bytes | memoryview) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
 
 
 def table_of_rows(reply: dict[str, Any]) -> Table:

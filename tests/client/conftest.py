@@ -40,6 +40,7 @@ class Relay(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         route = f"{self.command} {self.path.partition('?')[0]}"
         proxy.requests.append((route, body))
+        proxy.last_path = self.path
         fault = next(
             (faults.pop(0) for start, faults in proxy.faults.items() if route.startswith(start) and faults),
             None,

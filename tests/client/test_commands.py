@@ -10,12 +10,14 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+from rich.text import Text
 from typer.testing import CliRunner
 
-from emserve.cli import app
-from emserve.cli.client_text import spelled
+from emserve.cli import app, client_text
+from emserve.cli.client_text import format_values
 from emserve.client import connection
 from emserve.families.registry import FAMILIES
 from tests.servers import free_port, wait_until
@@ -198,8 +200,53 @@ def test_users_text_is_neither_markup_nor_escape_codes_in_a_terminal(client, fai
     ],
 )
 def test_numbers_have_the_digits_that_tell_them_apart(values, expected):
-    assert spelled(values) == expected
+    assert format_values(values) == expected
 
 
 def test_a_small_coefficient_beside_a_large_one_is_not_shown_as_zero():
-    assert spelled([5120.4, 0.000431, 0], one_scale=False) == ["5,120", "0.000431", "0"]
+    assert format_values([5120.4, 0.000431, 0], one_scale=False) == ["5,120", "0.000431", "0"]
+
+
+def test_a_local_fit_and_an_export_give_what_the_service_gives(client, faithful, tmp_path):
+    here, there = tmp_path / "here.json", tmp_path / "there.json"
+    local = run("fit", faithful, "-k", "2", "--local", "-o", here).stdout
+    remote = run("fit", faithful, "-k", "2", "--output", there).stdout
+    assert local == remote.partition("Fit  ")[0] + f"Export     {here}\n"
+    assert json.loads(here.read_text()) == json.loads(there.read_text())
+    scored = run("predict", next(client.fits()).id, faithful, "--keep", "waiting").stdout
+    assert run("predict", "--export", here, faithful, "--keep", "waiting").stdout == scored
+    assert "is the input" in run("fit", here, "--local", "-o", here, code=2).stderr
+
+
+def test_flags_that_cannot_work_are_refused_before_the_fit(faithful, tmp_path):
+    assert "No such file" in run("fit", faithful, *ENDLESS, "--local", "-o", tmp_path / "a/b", code=2).stderr
+    assert "for a service" in run("fit", faithful, "--local", "--no-wait", code=2).stderr
+    assert "no model" in run("fit", faithful, "-o", tmp_path / "m", "--no-wait", code=2).stderr
+    assert "predict FIT" in run("predict", "--export", tmp_path / "m", code=2).stderr
+
+
+@pytest.mark.parametrize("where", [[], ["--local"]])
+def test_the_readers_warnings_are_shown_beside_json_too(faithful, where):
+    arguments = ["fit", faithful, "-k", "1", "--read", "missing=79", *where]
+    assert "79" in run(*arguments).stdout.partition("Warnings")[2]
+    result = run(*arguments, "--json")
+    assert json.loads(result.stdout)["status"] == "succeeded" and "79" in result.stderr
+
+
+def test_a_candidate_that_lost_by_few_rows_is_not_called_degenerate(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(14, 6)) + 0.9 * rng.normal(size=(14, 1))
+    np.save(path := tmp_path / "rows.npy", rows)
+    shown = run("fit", path, "--local", "-k", "1", "--model", 'covariance=["full", "diag"]').stdout
+    assert "few_rows  1        full" in shown and "degenerate" not in shown
+
+
+def test_a_table_is_whole_in_a_pipe_and_goes_on_below_in_a_narrow_terminal(monkeypatch):
+    rows = [["name", "first value", "second value"], ["[b]日本", "1,234,567.5", "2"]]
+    lines = lambda: Text.from_ansi(client_text.table(rows)).plain.splitlines()  # noqa: E731
+    assert lines() == ["name     first value  second value", "[b]日本  1,234,567.5             2"]
+    monkeypatch.setattr(client_text, "width", lambda: 20)
+    assert lines() == [
+        *("               first", "name           value", "[b]日本  1,234,567.5", ""),
+        *("         second", "name      value", "[b]日本       2"),
+    ]

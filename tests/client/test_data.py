@@ -2,11 +2,13 @@
 
 import datetime
 import decimal
+import io
 import json
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 import emserve
@@ -23,6 +25,10 @@ FORMS = {
     "records": lambda frame: frame.to_dict("records"),
     "rows": lambda frame: list(frame.to_numpy()),
     "columns": lambda frame: frame.to_dict("list"),
+    "bytes": lambda frame: frame.to_csv(index=False).encode(),
+    "binary file": lambda frame: io.BytesIO(frame.to_parquet()),
+    "text file": lambda frame: io.StringIO(frame.to_csv(index=False)),
+    "reader": lambda frame: pa.table(frame).to_reader(max_chunksize=50),
 }
 
 
@@ -33,9 +39,11 @@ def frame(faithful):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_files_fit_and_predictions(client, geyser, frame, form):
-    data = FORMS[form](frame)
-    assert client.fit(data, {"n_components": 2}).result["parameters"] == geyser.result["parameters"]
-    assert geyser.predict(data) == geyser.predictions()
+    assert (
+        client.fit(FORMS[form](frame), {"n_components": 2}).result["parameters"]
+        == geyser.result["parameters"]
+    )
+    assert geyser.predict(FORMS[form](frame)) == geyser.predictions()
 
 
 def test_few_rows_go_inline_and_many_as_a_temporary_parquet_file(proxy, geyser, frame, no_new_datasets):
@@ -137,3 +145,39 @@ def test_the_array_of_a_fit_predicts_whichever_of_its_columns_the_model_took(cli
 def test_the_bins_of_a_cut_are_levels(client):
     dataset = client.upload(pd.cut(pd.Series([1, 7, None], name="bin"), [0, 5, 10]))
     assert (dataset.columns[0]["levels"], dataset.columns[0]["n_missing"]) == (["(0, 5]", "(5, 10]"], 1)
+
+
+def test_a_folder_of_parquet_files_is_one_table_in_natural_order(geyser, frame, tmp_path):
+    with pytest.raises(emserve.InvalidRequest, match="no Parquet files"):
+        geyser.predict(tmp_path)
+    for day, rows in ((2, frame[:100]), (10, frame[100:].astype(float))):
+        (tmp_path / f"day={day}").mkdir()
+        rows.to_parquet(tmp_path / f"day={day}/part.parquet", index=False)
+    (tmp_path / "_SUCCESS").touch()
+    assert geyser.predict(tmp_path) == geyser.predictions()
+    assert geyser.predict(tmp_path, keep="day")["day"].tolist() == [2] * 100 + [10] * 172
+    frame[["waiting"]].to_parquet(tmp_path / "day=2/other.parquet")
+    with pytest.raises(emserve.InvalidRequest, match="has the column 'eruptions'"):
+        geyser.predict(tmp_path)
+    (tmp_path / "README.txt").write_text("Daily eruptions")
+    with pytest.raises(emserve.InvalidRequest, match=r"README\.txt"):
+        geyser.predict(tmp_path)
+
+
+@pytest.mark.parametrize("partition_by", [None, "band"])
+def test_a_folder_may_be_flat_or_repeat_its_keys_in_the_files(client, frame, tmp_path, partition_by):
+    banded = pl.DataFrame(frame.to_dict("list")).with_columns(band=pl.col("waiting") // 30)
+    banded.write_parquet(tmp_path if partition_by else tmp_path / "all.parquet", partition_by=partition_by)
+    dataset = client.upload(tmp_path)
+    assert (dataset.n_rows, [column["name"] for column in dataset.columns]) == (272, banded.columns)
+
+
+def test_any_file_and_its_options_reach_the_service(proxy, tmp_path):
+    (path := tmp_path / "survey.sav").write_bytes(b"$FL2\x00\xff")
+    proxy.faults["POST /v1/datasets"] = [422]
+    with path.open("rb") as file, pytest.raises(emserve.InvalidRequest):
+        emserve.Client(proxy.url).upload(file, encoding="cp932", header_row="1-3")
+    assert proxy.requests == [("POST /v1/datasets", path.read_bytes())]
+    assert proxy.last_path == "/v1/datasets?name=survey.sav&encoding=cp932&header_row=1-3"
+    with pytest.raises(emserve.InvalidRequest, match="already decoded"):
+        emserve.fit(io.StringIO("a\n1\n"), encoding="cp932")

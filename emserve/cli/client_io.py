@@ -1,0 +1,116 @@
+"""What the commands share, with a service or without: their input, their output and their exit codes."""
+
+import json
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any, NoReturn
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import typer
+
+from emserve.cli.client_text import printable
+from emserve.client.model import Model, kept_names, replacing
+from emserve.client.payload import FileOptions, payload_of
+from emserve.errors import EmserveError, InvalidRequest, Notice, QueueFull, Unavailable
+from emserve.tables.writing import csv_chunks
+
+FAILED, REFUSED, TRY_LATER, INTERRUPTED = 1, 2, 3, 130
+# The service words these for callers of the API.
+HINTS = {
+    "continue_required": "Here that is --continue or --afresh.",
+    "fit_not_found": "Here that is `emserve fits`.",
+    "dataset_deleted": "Here, give the file after the fit's id.",
+}
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """Ends the command with one plain line, and an exit code for the kind of failure."""
+    try:
+        yield
+    except EmserveError as error:
+        message = " ".join(filter(None, ["Error:", printable(error.detail), _hint(error)]))
+        if isinstance(error, Unavailable | QueueFull):
+            stop(message, TRY_LATER)
+        stop(message, REFUSED if error.status < 500 else FAILED)
+    except BrokenPipeError:  # `| head`: typer ends quietly
+        raise
+    except OSError as error:
+        stop(printable(f"Error: {error.filename or 'The output'}: {error.strerror or error}."), REFUSED)
+    except KeyboardInterrupt:
+        stop("Interrupted.", INTERRUPTED)
+
+
+def _hint(error: EmserveError) -> str | None:
+    if error.field in FileOptions.__annotations__:
+        return f"Here that is --read {error.field}=…"
+    return HINTS.get(error.code)
+
+
+def source(file: Path, file_options: dict[str, Any]) -> Path:
+    if unknown := [key for key in file_options if key not in FileOptions.__annotations__]:
+        detail = f"--read takes {', '.join(FileOptions.__annotations__)}, not {unknown[0]!r}."
+        raise InvalidRequest("invalid_request", detail)
+    return Path("/dev/stdin") if str(file) == "-" else file
+
+
+def warn(warnings: Iterable[Notice]) -> None:
+    for warning in warnings:
+        typer.echo(f"Warning: {printable(warning.detail)}", err=True)
+
+
+def stop(message: str, code: int) -> NoReturn:
+    typer.echo(message, err=True)
+    sys.exit(code)
+
+
+def print_json(value: Any) -> None:
+    typer.echo(json.dumps(value, indent=2))
+
+
+def check_output(output: Path | None, *inputs: Path | None) -> None:
+    """Before the work is done, so that a mistyped name loses none of it."""
+    if output is None:
+        return
+    if output.is_file() and any(file and file.exists() and output.samefile(file) for file in inputs):
+        raise InvalidRequest("same_file", f"{output} is the input. Name another file with --output.")
+    if output.is_dir():
+        raise InvalidRequest("invalid_request", f"{output} is a folder. Name a file with --output.")
+    if not output.exists():
+        output.touch()
+        output.resolve().unlink()
+
+
+def write_predictions(
+    model: Model,
+    file: Path | None,
+    file_options: Any,
+    output: Path | None,
+    keep: list[str],
+    resume: bool | None,
+) -> None:
+    # The table is spooled, so a request that fails halfway writes nothing.
+    with TemporaryFile() as spool, ExitStack() as files:
+        sink = files.enter_context(files.enter_context(replacing(output)).open("wb")) if output else None
+        payload = files.enter_context(payload_of(source(file, file_options), file_options)) if file else None
+        _, warnings = model._write_predictions(spool, payload, kept_names(keep), resume)
+        warn(warnings)
+        if sink and output and output.suffix.lower() in (".parquet", ".pq"):
+            spool.seek(0)
+            shutil.copyfileobj(spool, sink)
+        else:
+            _write_csv(spool, sink or sys.stdout.buffer)
+
+
+def _write_csv(parquet: IO[bytes], sink: IO[bytes]) -> None:
+    """The service's own CSV cannot carry the warnings about a large table's later rows."""
+    for chunk in csv_chunks(map(pa.table, pq.ParquetFile(parquet, pre_buffer=False).iter_batches())):
+        if sink.isatty():  # a kept cell could hold a terminal's escape codes
+            chunk = "\n".join(map(printable, chunk.decode().split("\n"))).encode()
+        sink.write(chunk)
+    sink.flush()

@@ -1,0 +1,123 @@
+"""`emserve.fit`: the service's planning, engine and results, in the caller's process."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from operator import itemgetter
+from typing import Any, Unpack
+
+from pydantic_core import to_json
+
+from emserve.client.offline import OfflineModel
+from emserve.client.payload import Data, FileOptions, json_body, payload_of
+from emserve.client.progress import progress_report
+from emserve.client.reading import read_payload
+from emserve.client.results import BaseFit, Listing
+from emserve.client.validation import validate
+from emserve.errors import Conflict, InvalidRequest, NotFound, Notice
+from emserve.fitting.local import FinishedFit, run_plan
+from emserve.fitting.plan import Plan
+from emserve.fitting.planning import plan_fit
+from emserve.limits import Limits
+from emserve.schemas.requests import FitRequest
+from emserve.tables.table import MemoryTable
+
+
+def fit(
+    data: Data,
+    model: Mapping[str, Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    *,
+    progress: bool | None = None,
+    **file_options: Unpack[FileOptions],
+) -> "LocalFit":
+    """Fit a model here, with no service, and get the numbers that a service would give.
+
+    By default a progress bar shows if standard error is a terminal or a notebook. Ctrl-C ends the fit.
+    """
+    request, limits = _request(model, options), Limits()
+    with payload_of(data, file_options) as payload:
+        table, reader_warnings = read_payload(payload, limits)
+    # A worker reads its plan from JSON, so this one takes the same way.
+    plan = Plan.model_validate(plan_fit(request, table, limits).model_dump(mode="json"))
+    with progress_report(progress) as report:
+        return LocalFit(plan, run_plan(plan, table, report), table, reader_warnings)
+
+
+def _request(model: Mapping[str, Any] | None, options: Mapping[str, Any] | None) -> FitRequest:
+    given = {name: value for name, value in {"model": model, "options": options}.items() if value is not None}
+    # The schema requires data, which planning is given apart.
+    request = validate(json.loads(json_body({"data": {"rows": []}, **given})), FitRequest)
+    if request.options.init and request.options.init.fit_id is not None:
+        raise InvalidRequest(
+            "unsupported",
+            "options.init.fit_id names a fit on a service, and a local fit has no service. "
+            "Give that fit's parameters as options.init.parameters.",
+            field="options.init.fit_id",
+        )
+    return request
+
+
+class LocalFit(BaseFit, OfflineModel):
+    """A succeeded fit that this process ran. It holds its training rows, and so does its pickle."""
+
+    id = None
+
+    def __init__(
+        self, plan: Plan, finished: FinishedFit, table: MemoryTable, reader_warnings: list[Notice]
+    ) -> None:
+        self._arguments = plan, finished, table, reader_warnings
+        self._outcome, self._records = finished.outcome, finished.records
+        self._reader_warnings = reader_warnings
+        super().__init__(self._document_of(self._outcome.candidate), table)
+        self.document = _as_json(
+            {
+                "status": "succeeded",
+                "model": plan.model,
+                "options": plan.options,
+                "progress": finished.progress,
+                "result": self._outcome.result,
+                "warnings": [asdict(notice) for notice in [*plan.warnings, *self._outcome.warnings]],
+                "error": None,
+            }
+        )
+
+    def __repr__(self) -> str:
+        return f"<LocalFit: {self._fitted.family}, {self.status}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalFit, self._arguments
+
+    def _items(self, listing: Listing, run: int | None = None) -> Iterable[dict[str, Any]]:
+        records, outcome = self._records, self._outcome
+        if listing == "candidates":
+            rows = [
+                row | {"document": None, "selected": row["candidate"] == outcome.candidate}
+                for row in sorted(records.candidates, key=itemgetter("candidate"))
+            ]
+        elif listing == "runs":
+            rows = sorted(records.runs, key=itemgetter("run"))
+        else:
+            run = outcome.run if run is None else run
+            if not any(row["run"] == run for row in records.runs):
+                raise NotFound("run_not_found", f"There is no run {run}. runs() lists the runs.")
+            rows = [row for row in records.iterations if row["run"] == run]
+        return _as_json(rows)
+
+    def _candidate(self, number: int | None) -> OfflineModel:
+        return self if number is None else OfflineModel(self._document_of(number), self._training_table)
+
+    def _document_of(self, number: int) -> dict[str, Any]:
+        found = next((row for row in self._records.candidates if row["candidate"] == number), None)
+        if found is None:
+            detail = f"There is no candidate {number}. candidates() lists the candidates."
+            raise NotFound("candidate_not_found", detail)
+        if found["document"] is None:
+            detail = f"Candidate {number} ended without a model, as its `warnings` explain. Choose another."
+            raise Conflict("candidate_has_no_model", detail, field="candidate")
+        return _as_json(found["document"])
+
+
+def _as_json(value: Any) -> Any:
+    """As the API would send it: lists for arrays and tuples, and None for NaN and infinity."""
+    return json.loads(to_json(value, inf_nan_mode="null", fallback=lambda array: array.tolist()))

@@ -1,0 +1,114 @@
+"""What every fit shows, whether a service ran it or this process: its result, and how it got there."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import is_dataclass
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import pyarrow as pa
+from pydantic import BaseModel
+
+from emserve.client.model import Model, kept_names
+from emserve.client.table import Table, notices, with_arrays
+from emserve.errors import Notice
+from emserve.schemas.responses import Candidate, Iteration, Run
+
+Listing = Literal["iterations", "runs", "candidates"]
+
+CHOICES = {"n_components": pa.int64(), "covariance": pa.string()}  # the fields in which candidates differ
+SCALARS = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
+
+
+class BaseFit(Model):
+    id: str | None
+    document: dict[str, Any]
+    _reader_warnings: Sequence[Notice] = ()
+
+    @property
+    def status(self) -> str:
+        return self.document["status"]
+
+    @property
+    def warnings(self) -> list[Notice]:
+        """Those from reading the data, then the fit's own."""
+        return list(dict.fromkeys([*self._reader_warnings, *notices(self.document["warnings"])]))
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """The winning model and its figures, as plain JSON values. Raises unless the fit has succeeded."""
+        self._require_success()
+        return self.document["result"]
+
+    @property
+    def standard_errors(self) -> dict[str, Any] | None:
+        """Shaped like `parameters`, if the fit had `bootstrap` among its options."""
+        return with_arrays(self._whole_result().get("standard_errors"))
+
+    @property
+    def intervals(self) -> dict[str, Any] | None:
+        """The same, with a last axis of [lower, upper] for 95% intervals."""
+        return with_arrays(self._whole_result().get("intervals"))
+
+    def predictions(self, *, keep: str | Sequence[str] = (), candidate: int | None = None) -> Table:
+        """As `predict`, for the training rows."""
+        keep = kept_names(keep)
+        return Table(*self._candidate(candidate)._predict(None, keep, None), len(keep))
+
+    def trace(self, run: int | None = None) -> Table:
+        """Each iteration of the winning run (before there is one, of the leading run), or of `run`."""
+        return self._tabulate(self._items("iterations", run), _column_types(Iteration))
+
+    def runs(self) -> Table:
+        """The starts that have a trace."""
+        return self._tabulate(self._items("runs"), _column_types(Run))
+
+    def candidates(self) -> Table:
+        """Every model that was tried."""
+        types = _column_types(Candidate)
+        del types["model"]
+        choices = {name: kind for name, kind in CHOICES.items() if name in self.document["model"]}
+        first, last = {"candidate": types.pop("candidate")}, {"run": types.pop("run")}
+        rows = (row["model"] | row for row in self._items("candidates"))
+        return self._tabulate(rows, first | choices | types | last)
+
+    def _tabulate(self, items: Iterable[dict[str, Any]], types: dict[str, pa.DataType | None]) -> Table:
+        rows = list(items)
+        columns = {name: pa.array([row.get(name) for row in rows], kind) for name, kind in types.items()}
+        return Table(pa.table(columns), self.id)
+
+    def _require_success(self) -> None:
+        """Raises for a fit that has no result."""
+
+    def _whole_result(self) -> dict[str, Any]:
+        return self.result
+
+    @abstractmethod
+    def _items(self, listing: Listing, run: int | None = None) -> Iterable[dict[str, Any]]:
+        """The rows of one of the API's lists, in its order."""
+
+    @abstractmethod
+    def _candidate(self, number: int | None) -> Model:
+        """That candidate's model, or the winner's. It can score the training rows."""
+
+
+def _column_types(schema: Any) -> dict[str, pa.DataType | None]:
+    """The API's schemas are the one list of fields, so a new field is a new column."""
+    hints = get_type_hints(schema)
+    return {name: _arrow_type(hints[name]) for name in getattr(schema, "model_fields", hints)}
+
+
+def _arrow_type(annotation: Any) -> pa.DataType | None:
+    """None leaves the type to the values."""
+    origin, arguments = get_origin(annotation), [a for a in get_args(annotation) if a is not NoneType]
+    if origin in (Union, UnionType) and len(arguments) == 1:
+        return _arrow_type(arguments[0])
+    if origin is Literal:
+        return _arrow_type(type(arguments[0]))
+    if origin is list:
+        item = _arrow_type(arguments[0])
+        return None if item is None else pa.list_(item)
+    if is_dataclass(annotation) or isinstance(annotation, type(BaseModel)):
+        fields = _column_types(annotation)
+        return None if None in fields.values() else pa.struct(fields)
+    return SCALARS.get(annotation)
