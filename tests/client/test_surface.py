@@ -50,6 +50,8 @@ def test_the_manual_lists_exactly_the_public_names(client, geyser, faithful, tmp
         == documented("Model")
     )
     assert public(geyser) == documented("Model") | documented("Fit")
+    of_a_service = {"url", "wait", "refresh", "cancel", "delete"}
+    assert public(emserve.fit(faithful, {"n_components": 1})) == public(geyser) - of_a_service
     assert public(geyser.trace()) == documented("Table")
     estimator = GaussianMixture(client=client).fit([[1.0], [2.5], [4.2], [0.3]])
     own = {name for name in [*vars(estimator), *vars(GaussianMixture)] if not name.startswith(("_", "set_"))}
@@ -73,6 +75,22 @@ assert fit.predict(numpy.ones((3, 2)))["probabilities"].shape == (3, 1)
 assert not any(name.startswith(("emserve.em", "emserve.store")) for name in sys.modules)
 """
     assert not loaded_by(program) & SERVER
+
+
+def test_local_work_loads_no_web_queue_or_database_library_and_restores_blas(faithful, tmp_path):
+    program = f"""
+import emserve, threadpoolctl
+from emserve.cli import app
+fit = emserve.fit
+with threadpoolctl.threadpool_limits(2):
+    before = threadpoolctl.threadpool_info()
+    fit({str(faithful)!r}, dict(n_components=2)).predictions()
+    assert threadpoolctl.threadpool_info() == before
+rows, model = {str(faithful)!r}, {str(tmp_path / "model.json")!r}
+app(["fit", rows, "-k", "1", "--local", "--json", "-o", model], standalone_mode=False)
+app(["predict", "--export", model, rows], standalone_mode=False)
+"""
+    assert not loaded_by(program) & (SERVER - {"scipy"} | {"httpx", "kombu", "redis", "psycopg", "obstore"})
 
 
 def test_help_loads_nothing_heavy():
