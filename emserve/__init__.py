@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from emserve.distributions.plugin import Distribution
 from emserve.errors import (
     Conflict,
     EmserveError,
@@ -30,6 +31,7 @@ __all__ = [
     "Client",
     "Conflict",
     "Dataset",
+    "Distribution",
     "EmserveError",
     "Fit",
     "FitFailed",

@@ -13,7 +13,6 @@ from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from emserve.blocks.rows import open_source
 from emserve.blocks.source import Source
@@ -32,7 +31,7 @@ from emserve.numerics import reduction
 from emserve.numerics.arrays import Sums
 from emserve.numerics.cancellation import Check, cancellable_by
 from emserve.numerics.reduction import Subtree
-from emserve.numerics.threads import Threads
+from emserve.numerics.threads import Threads, single_threaded_blas
 from emserve.search.budget import plain_budget, search_budget
 from emserve.search.candidate import Pass, Searcher
 from emserve.search.multistart import Multistart
@@ -85,8 +84,6 @@ class Outcome:
 
 @cache
 def _tune_process() -> None:
-    # A pool over blocks scales; BLAS's own threads do not, and would make the bits depend on their number.
-    threadpool_limits(1)
     # Freeing one large array raises glibc's thresholds, so that a block's temporaries stay in the point_mass
     # instead of being mapped, and faulted in page by page, on every pass.
     np.empty(30 * 2**20, np.uint8)
@@ -102,10 +99,12 @@ class Fitter:
         self._searcher = lru_cache(maxsize=1)(self._open_searcher)
 
     def __enter__(self) -> Self:
+        single_threaded_blas.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._threads.close()
+        single_threaded_blas.__exit__()
         self._passes.cache_clear()
         self._searcher.cache_clear()
         self.__dict__.pop("_source", None)

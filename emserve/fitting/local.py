@@ -2,12 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
-from threadpoolctl import threadpool_limits
 
 from emserve.errors import EmserveError, FitFailed
 from emserve.fitting.fitter import Fitter, Outcome
@@ -23,33 +22,11 @@ class FinishedFit:
     progress: dict[str, Any]
 
 
-class _SingleThreadedBlas:
-    """The limit holds for the whole process, so the last of several concurrent fits is the one to lift it."""
-
-    def __init__(self) -> None:
-        self._lock, self._n_fits, self._limit = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._n_fits:
-                self._limit.enter_context(threadpool_limits(1))
-            self._n_fits += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._n_fits -= 1
-            if not self._n_fits:
-                self._limit.close()
-
-
-_single_threaded_blas = _SingleThreadedBlas()
-
-
 def run_plan(plan: Plan, table: Table, report: Callable[[dict[str, Any]], None] | None = None) -> FinishedFit:
     """`report` gets the progress before each round. Raises FitFailed where a worker would fail the fit."""
     try:
         # Arrow's count of processors heeds OMP_NUM_THREADS, which pools such as joblib's set for their workers.
-        with _single_threaded_blas, Fitter(plan, table, None, pa.cpu_count()) as fitter, _stopping() as check:
+        with Fitter(plan, table, None, pa.cpu_count()) as fitter, _stopping() as check:
             state, records = fitter.begin(), Records()
             iterations: list[Record] = []
             while tasks := fitter.next_tasks(state):

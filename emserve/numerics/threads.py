@@ -1,11 +1,15 @@
 """A pool of threads for the blocks of a pass, or for the work within a lone block."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
+from functools import cache
 from typing import TypeVar
+
+from threadpoolctl import ThreadpoolController
 
 from emserve.numerics import cancellation
 
@@ -61,3 +65,31 @@ def parallel_map(function: Callable[[Task], Result], tasks: list[Task]) -> Itera
 
     threads = _spare_threads.get()
     return threads.map(checked, tasks) if threads else map(checked, tasks)
+
+
+_controller = cache(ThreadpoolController)
+
+
+class _SingleThreadedBlas:
+    """A pool over blocks scales. BLAS's own threads do not, and would make the bits depend on their number.
+
+    The limit holds for the whole process, so the last of several concurrent fits is the one to lift it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._n_fits, self._limit = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._n_fits:
+                self._limit.enter_context(_controller().limit(limits=1))
+            self._n_fits += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._n_fits -= 1
+            if not self._n_fits:
+                self._limit.close()
+
+
+single_threaded_blas = _SingleThreadedBlas()

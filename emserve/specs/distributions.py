@@ -1,6 +1,10 @@
 """The `distributions` field: a distribution for each column, named or chosen from the column's values."""
 
-from typing import Any, Literal, get_args
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
 
 from emserve.distributions.independent import Independent
 from emserve.distributions.registry import find_kind
@@ -17,7 +21,12 @@ from emserve.specs.column_selection import (
 from emserve.specs.layout import Layout
 from emserve.tables.columns import Column
 
-Distribution = Literal["categorical", "gaussian", "poisson", "exponential", "gamma", "lognormal"]
+# Installed plug-ins add names to ours.
+DistributionName = (
+    Literal["categorical", "gaussian", "poisson", "exponential", "gamma", "lognormal"]
+    | Annotated[str, Field(max_length=100)]
+)
+N_QUANTILES = 41
 
 # Counts this near to 0 heap up there, where a Gaussian would collapse. Other integers (ages, grams) are
 # Gaussian, since a Poisson ties the variance to the mean, and classes would be spent on making up for that.
@@ -25,7 +34,7 @@ MAX_COUNT_MEAN = 20
 
 
 class Distributions(Components):
-    distributions: Distribution | dict[str, Distribution] | None = None
+    distributions: DistributionName | dict[str, DistributionName] | None = None
     """One for all columns, or column → distribution. Default: categorical for booleans, text and integers of
     up to 12 values; poisson for other integers that start at 0 and average up to 20; otherwise gaussian."""
     transforms: dict[str, Transform] = {}
@@ -43,7 +52,9 @@ class Distributions(Components):
 
     def choose_distributions(self, selector: ColumnSelector) -> tuple[tuple[Variable, ...], dict[str, str]]:
         """The variables, and the value of `distributions` to pass to `resolved`. Claim the roles first."""
-        given = _given_columns(selector.init)
+        given, named = _given_columns(selector.init), self.distributions or {}
+        for kind in [named] if isinstance(named, str) else named.values():
+            find_kind(kind)  # a misspelt name is refused before any column is
 
         def asked(column: Column) -> str | None:
             if isinstance(self.distributions, str):
@@ -93,7 +104,12 @@ def _variable(selector: ColumnSelector, column: Column, kind: str, known_levels:
     if kind == "categorical":
         return selector.categorical(column, known_levels)
     found = find_kind(kind)
-    return selector.numeric(column, found.transform, found.domain, centred=found.transform is not None)
+    variable = selector.numeric(column, found.transform, found.domain, centred=found.transform is not None)
+    if not found.package:
+        return variable
+    cells = np.append(selector.sample_of(variable, column), [column.minimum or 0, column.maximum or 0])
+    quantiles = np.quantile(cells, np.linspace(0, 1, N_QUANTILES), method="nearest")
+    return replace(variable, quantiles=tuple(quantiles.tolist()), package=found.package)
 
 
 def _given_columns(init: dict[str, Any]) -> dict[str, Any]:
@@ -103,10 +119,8 @@ def _given_columns(init: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(given, dict) or not all(isinstance(entry, dict) for entry in given.values()):
         raise bad_init("distributions", 'must map each column to an object such as {"type": "poisson", …}')
     for name, entry in given.items():
-        if entry.get("type", "gaussian") not in get_args(Distribution):
-            raise bad_init(
-                f"distributions.{name}.type", f"must be one of {', '.join(get_args(Distribution))}"
-            )
+        if not isinstance(entry.get("type", ""), str):
+            raise bad_init(f"distributions.{name}.type", "must be a distribution's name")
         levels = entry.get("levels")
         if levels is not None and not (isinstance(levels, list) and all(isinstance(x, str) for x in levels)):
             raise bad_init(f"distributions.{name}.levels", "must be a list of distinct strings")
