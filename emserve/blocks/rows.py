@@ -2,7 +2,6 @@
 
 import threading
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -97,11 +96,9 @@ class RowSource(Source):
         rows = self._sample
         if n_rows >= self.n_rows:
             return rows
-        pieces = [rows.select(spread_over(len(rows), n_rows)), *self._labelled_examples, *self._rare_examples]
-        stacked = np.empty((self.n_stacked, sum(map(len, pieces))))
-        for piece, stop in zip(pieces, accumulate(map(len, pieces)), strict=True):
-            self.stack(piece, stacked[:, stop - len(piece) : stop])
-        return self.unstack(stacked)
+        return Rows.joined(
+            [rows.select(spread_over(len(rows), n_rows)), *self._labelled_examples, *self._rare_examples]
+        )
 
     @cached_property
     def _labelled_examples(self) -> list[Rows]:

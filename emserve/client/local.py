@@ -20,6 +20,7 @@ from emserve.fitting.plan import Plan
 from emserve.fitting.planning import plan_fit
 from emserve.limits import Limits
 from emserve.schemas.requests import FitRequest
+from emserve.schemas.responses import candidate_view
 from emserve.tables.table import MemoryTable
 
 
@@ -92,7 +93,7 @@ class LocalFit(BaseFit, OfflineModel):
         records, outcome = self._records, self._outcome
         if listing == "candidates":
             rows = [
-                row | {"document": None, "selected": row["candidate"] == outcome.candidate}
+                candidate_view(row | {"document": None}, outcome.candidate)
                 for row in sorted(records.candidates, key=itemgetter("candidate"))
             ]
         elif listing == "runs":

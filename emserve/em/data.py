@@ -1,7 +1,8 @@
 """Encoded data: columns and rows as numbers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -68,6 +69,23 @@ class Rows:
             None if self.log_jacobian is None else self.log_jacobian[rows],
             lengths,
         )
+
+    def excerpt(self, rows: Array) -> "Rows":
+        """These rows, in ascending order. In sequences, each unbroken run of them becomes a sequence."""
+        if self.lengths is None:
+            return self.select(rows)
+        begins = np.flatnonzero((np.diff(rows, prepend=-2) > 1) | np.isin(rows, self.first_rows))
+        return self.select(rows, np.diff(begins, append=len(rows)))
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Rows"]) -> "Rows":
+        columns = {
+            name: [getattr(rows, name) for rows in pieces] for name in vars(pieces[0]) if name != "carried"
+        }
+        found: dict[str, Any] = {
+            name: np.concatenate(each, axis=-1) for name, each in columns.items() if each[0] is not None
+        }
+        return cls(**found)
 
     def resampled(self, rng: np.random.Generator) -> "Rows":
         """A bootstrap replicate. Poisson counts need no knowledge of the other blocks."""

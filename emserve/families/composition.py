@@ -10,14 +10,15 @@ from emserve.em.composite import Composite
 from emserve.em.data import Rows
 from emserve.numerics import arrays, cancellation
 from emserve.numerics.arrays import Array, Parameters
-from emserve.search.family import Family, Initializer, Start
+from emserve.search.family import Family, Initializer, Move, Start
 from emserve.search.partitions import Partition, WeightedPoints, agree_with_labels
-from emserve.search.split_merge import SplitAndMerge
+from emserve.search.split_merge import SplitAndMerge, posterior
 
 GUESSED_AT_ONCE = 2**19  # numbers
 
 
 class Composition(Family, Composite):
+    has_classes = True
     row_factor: Component  # the factors that are evaluated at each row
     make_initializer: Callable[["Composition", Rows], Initializer]
 
@@ -51,6 +52,7 @@ class PartitionInitializer(Initializer):
 
     def __init__(self, family: Composition, rows: Rows) -> None:
         self.family, self.rows, self.block = family, rows, family.row_factor.pack(rows)
+        self._last_scores = b"", np.empty(0)
 
     @cached_property
     def points(self) -> WeightedPoints:
@@ -77,16 +79,34 @@ class PartitionInitializer(Initializer):
         return factor.fit_to(self.block, (guesses + smoothing) * weights)
 
     def fresh(self, starts: Sequence[Start], given: Parameters) -> Parameters:
-        return self._from_partitions(self.partition, starts)
+        return self._from_partitions([(self.partition, start) for start in starts])
 
-    def moves(self, optimum: Parameters, starts: Sequence[Start]) -> Parameters | None:
+    def moves(self, moves: Sequence[Move]) -> Parameters | None:
+        """Any optimum's responsibilities make a start, whatever its structure or size."""
         if self.family.n_components == 1:
             return None
-        return self._from_partitions(self.split_and_merge(self.scores(optimum)), starts)
+        partitions = [self._partition_for(move) for move in moves]
+        return self._from_partitions(
+            [(each, start) for each, move in zip(partitions, moves, strict=True) for start in move.starts]
+        )
 
-    def _from_partitions(self, partition: Partition, starts: Sequence[Start]) -> Parameters:
+    def _partition_for(self, move: Move) -> Partition:
+        donor = move.donor
+        assert isinstance(donor, PartitionInitializer)
+        # One optimum is often asked for by many candidates in turn.
+        key = b"".join(value.tobytes() for value in move.optimum.values())
+        if donor._last_scores[0] != key:
+            donor._last_scores = key, donor.scores(move.optimum)
+        scores = donor._last_scores[1]
+        if donor.family is not self.family and donor.family.n_components == self.family.n_components:
+            return lambda _: posterior(scores)
+        return self.split_and_merge(scores)
+
+    def _from_partitions(self, wanted: list[tuple[Partition, Start]]) -> Parameters:
         size, fitted = max(int(GUESSED_AT_ONCE / (self.family.cost.width * len(self.rows))), 1), []
-        for first in range(0, len(starts), size):
+        for first in range(0, len(wanted), size):
             cancellation.check()
-            fitted.append(self.fit_to(np.stack([partition(start) for start in starts[first : first + size]])))
+            fitted.append(
+                self.fit_to(np.stack([partition(start) for partition, start in wanted[first : first + size]]))
+            )
         return arrays.join(fitted)

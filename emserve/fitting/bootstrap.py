@@ -1,4 +1,4 @@
-"""Standard errors and percentile intervals, from bootstrap replicates already aligned with the estimate."""
+"""Standard errors and percentile intervals, from bootstrap replicates."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -6,13 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from emserve.em.parameters import unflatten
+from emserve.em.parameters import flatten, unflatten
+from emserve.em.state import Stop
 from emserve.errors import Notice
+from emserve.fitting.context import FitContext
 from emserve.fitting.result import CandidateResult
 from emserve.numerics.arrays import Array
 from emserve.search.family import Family
+from emserve.search.refinement import Refinement, is_degenerate
 
 LISTED_ESTIMATES = 1000  # in the summary's table; the result has them all
+
+
+def estimate_of(context: FitContext, replicate: Refinement, best: CandidateResult | None) -> Array | None:
+    """[1, P], aligned with the winner. A replicate counts if it converged, and is no more degenerate than that."""
+    runs, family = replicate.finished, context.family(replicate.candidate)
+    assert runs is not None and best is not None
+    converged = runs.stop[0] == (Stop.CONVERGED if context.options.em.tol else Stop.MAX_ITER)
+    if not converged or (is_degenerate(family, runs)[0] and not best.score.degenerate):
+        return None
+    estimate, reference = (unflatten(family.specs, theta) for theta in (runs.current.theta, best.theta))
+    return flatten(family.specs, family.align(estimate, reference))
 
 
 def _interval(values: Array) -> Array:
@@ -40,11 +54,11 @@ def _estimates(path: str, estimate: Any, error: Any, interval: Any) -> Iterator[
 
 
 def with_uncertainty(
-    family: Family, finding: CandidateResult, points: list[Array], n_asked: int
+    family: Family, best: CandidateResult, points: list[Array], n_asked: int
 ) -> CandidateResult:
     """`points` are the [1, P] parameters of the replicates that succeeded."""
-    n_failed, notices = n_asked - len(points), list(finding.notices)
-    result = {**finding.result, "replicates": {"succeeded": len(points), "failed": n_failed}}
+    n_failed, notices = n_asked - len(points), list(best.notices)
+    figures = {**best.figures, "replicates": {"succeeded": len(points), "failed": n_failed}}
     if n_failed:
         detail = (
             f"{n_failed} of {n_asked} bootstrap replicates collapsed or did not converge in time, and are left "
@@ -52,17 +66,17 @@ def with_uncertainty(
         )
         notices.append(Notice("replicates_failed", detail))
     if len(points) < 2:
-        return replace(finding, result=result, notices=notices)
+        return replace(best, figures=figures, notices=notices)
 
     replicates = [unflatten(family.specs, point) for point in points]
     exports = [family.export(replicate) for replicate in replicates]
-    result["standard_errors"] = _over_numbers(
+    figures["standard_errors"] = _over_numbers(
         lambda values: (values - values[0]).std(axis=0, ddof=1), exports
     )
-    result["intervals"] = _over_numbers(_interval, exports)
+    figures["intervals"] = _over_numbers(_interval, exports)
 
-    summary = dict(finding.document["summary"])
-    estimates = _estimates("", finding.document["parameters"], result["standard_errors"], result["intervals"])
+    summary = dict(best.document["summary"])
+    estimates = _estimates("", best.document["parameters"], figures["standard_errors"], figures["intervals"])
     table = {
         "title": "Estimates with 95% intervals",
         "columns": ["parameter", "estimate", "standard error", "lower", "upper"],
@@ -75,7 +89,7 @@ def with_uncertainty(
             {**component, "intervals": _typical_intervals(family, bounds[k])}
             for k, component in enumerate(summary["components"])
         ]
-    return replace(finding, result=result, notices=notices, document={**finding.document, "summary": summary})
+    return replace(best, figures=figures, notices=notices, document={**best.document, "summary": summary})
 
 
 def _typical_intervals(family: Family, bounds: Array) -> dict[str, list[float]]:

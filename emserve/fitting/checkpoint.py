@@ -6,17 +6,23 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from emserve.em.data import Rows
+from emserve.em.short_runs import ShortRuns
 from emserve.em.state import Acceleration, Convergence, Posterior, RunBatch, Update
 from emserve.errors import Notice
+from emserve.fitting.context import Attempt
 from emserve.fitting.fitter import Shard, ShardResult, SliceResult, TimeSlice
 from emserve.fitting.records import Records
 from emserve.fitting.result import CandidateResult
 from emserve.fitting.state import FitState, Subfit
 from emserve.numerics.reduction import Subtree
-from emserve.search.candidate import Pass, Search
-from emserve.search.multistart import Screening
 from emserve.search.point_masses import PointMass
+from emserve.search.rare_groups import WorstRows
+from emserve.search.refinement import Pass, Refinement
+from emserve.search.screening import Donor, Recipe, Screening, Starts
 from emserve.search.selection import Candidate, Score
+from emserve.search.standing import Optima, Standing
+from emserve.search.summary_statistics import Cutoffs
 
 # Raise it in any release that changes a stored class, a family's statistics or the course of the search.
 VERSION = 2
@@ -25,25 +31,35 @@ _HEADER = f"emserve checkpoint {VERSION}\n".encode()
 # A class is stored under its tag, so it can be moved or renamed freely.
 _CLASSES: dict[str, Any] = {
     "acceleration": Acceleration,
-    "convergence": Convergence,
-    "posterior": Posterior,
-    "update": Update,
+    "attempt": Attempt,
     "candidate": Candidate,
     "candidate_result": CandidateResult,
+    "convergence": Convergence,
+    "cutoffs": Cutoffs,
+    "donor": Donor,
     "fit_state": FitState,
+    "optima": Optima,
     "pass": Pass,
     "point_mass": PointMass,
+    "posterior": Posterior,
+    "recipe": Recipe,
     "records": Records,
+    "refinement": Refinement,
+    "rows": Rows,
     "run_batch": RunBatch,
     "score": Score,
     "screening": Screening,
-    "search": Search,
     "shard": Shard,
     "shard_result": ShardResult,
+    "short_runs": ShortRuns,
     "slice_result": SliceResult,
+    "standing": Standing,
+    "starts": Starts,
     "subfit": Subfit,
     "subtree": Subtree,
     "time_slice": TimeSlice,
+    "update": Update,
+    "worst_rows": WorstRows,
     "warning": Notice,
 }
 _TAGS = {kind: tag for tag, kind in _CLASSES.items()}

@@ -1,11 +1,11 @@
 """Passes over the data: packs blocks, keeps what fits a budget, and sums them on a pool of threads."""
 
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import cached_property
-from itertools import islice, pairwise
-from typing import Any
+from itertools import islice
+from typing import Any, Self
 
 import numpy as np
 from scipy.sparse import issparse
@@ -18,9 +18,8 @@ from emserve.numerics import arrays, cancellation, reduction
 from emserve.numerics.arrays import Sums
 from emserve.numerics.reduction import Subtree
 from emserve.numerics.threads import Threads
-from emserve.search.budget import sample_rows
-from emserve.search.candidate import Pass
 from emserve.search.family import Family
+from emserve.search.refinement import Pass
 from emserve.search.summary_statistics import describe
 
 KEPT_BYTES = 128 * 2**20
@@ -49,41 +48,40 @@ def make_block(family: Family, rows: Rows) -> Block:
 
 
 class Passes:
-    """For one family on one weighting of the data: as given, or a bootstrap replicate's."""
+    """For one family on one set of rows: the data, its sample, or a bootstrap replicate."""
 
     def __init__(
-        self, family: Family, source: Source, threads: Threads, resampling: tuple[int, int] | None = None
+        self, family: Family, edges: list[int], rows: Callable[[int], Rows], threads: Threads
     ) -> None:
-        self._family, self._source, self._threads = family, source, threads
-        self._resampling = resampling  # the seed and the replicate's number
-        self.edges = source.edges(family.block_rows).tolist()
-        self.n_blocks = len(self.edges) - 1
-        self._largest_block = int(np.diff(self.edges).max())
-        self.sample_is_whole = sample_rows(family, source.n_rows) >= source.n_rows
+        """`rows` gives a block by its number."""
+        self._family, self._rows, self._threads = family, rows, threads
+        self.n_blocks, self._largest_block = len(edges) - 1, int(np.diff(edges).max())
+        self._runs_at_once = max(
+            family.block_rows // self._largest_block, 1
+        )  # that fit the processor's cache
         self._kept: dict[int, Block] = {}
         self._kept_bytes = 0
         self._lock = threading.Lock()
 
-    @cached_property
-    def sample(self) -> Rows:
-        family = self._family
-        return used_rows(
-            family, self._source.sample(sample_rows(family, self._source.n_rows), family.sample_windows)
-        )
+    @classmethod
+    def over_source(
+        cls, family: Family, source: Source, threads: Threads, resampling: tuple[int, int] | None
+    ) -> Self:
+        """`resampling` is the seed and the number of a replicate."""
+        edges = source.edges(family.block_rows).tolist()
 
-    @cached_property
-    def _sample_blocks(self) -> list[Block]:
-        family, sample = self._family, self.sample
-        if sample.lengths is not None:
-            return [make_block(family, sample)]
-        size = family.block_rows
-        return [make_block(family, sample.select(slice(i, i + size))) for i in range(0, len(sample), size)]
+        def rows(number: int) -> Rows:
+            block = source.rows(edges[number], edges[number + 1])
+            return block.resampled(np.random.default_rng([*resampling, number])) if resampling else block
 
-    def _rows(self, number: int) -> Rows:
-        rows = self._source.rows(self.edges[number], self.edges[number + 1])
-        if self._resampling is None:
-            return rows
-        return rows.resampled(np.random.default_rng([*self._resampling, number]))
+        return cls(family, edges, rows, threads)
+
+    @classmethod
+    def over_rows(cls, family: Family, rows: Rows, threads: Threads) -> Self:
+        if rows.lengths is not None:
+            return cls(family, [0, len(rows)], lambda _: rows, threads)
+        edges = [*range(0, len(rows), family.block_rows), len(rows)]
+        return cls(family, edges, lambda number: rows.select(slice(*edges[number : number + 2])), threads)
 
     def _block(self, number: int) -> Block:
         if block := self._kept.get(number):
@@ -97,28 +95,35 @@ class Passes:
         return block
 
     def total(self, asked: Pass) -> Sums:
+        is_brief = self.n_blocks == 1 and self._largest_block * self._family.cost.row < WORTH_A_THREAD
+        if is_brief and asked.cutoffs is None and len(asked.theta) <= self._runs_at_once:
+            cancellation.check()
+            block = self._block(0)  # on small data, the general way would cost a tenth of the pass
+            return (
+                e_step_function(self._family, asked.theta, asked.posterior_theta)(block.packed) | block.totals
+            )
         return reduction.total(self.subtrees(asked))
 
     def subtrees(self, asked: Pass, numbers: range | None = None) -> list[Subtree]:
         """The sums of the numbered blocks (default: all), joined as far as the summation tree allows."""
-        on_sample = asked.kind == "sample" and not self.sample_is_whole
-        numbers = numbers or range(len(self._sample_blocks) if on_sample else self.n_blocks)
-        if asked.kind == "describe":
-            parameters = unflatten(self._family.specs, asked.points)
+        family, numbers, count = self._family, numbers or range(self.n_blocks), len(asked.theta)
+        n_batches = -(-count // self._runs_at_once)
+        if cutoffs := asked.cutoffs:
+            parameters = unflatten(family.specs, asked.theta)
 
             def work(task: tuple[int, int]) -> Sums:
-                return describe(self._family, parameters, self._rows(task[0]), asked.edges)
-
-            n_batches, block_rows = 1, self._largest_block
+                return describe(family, parameters, self._rows(task[0]), cutoffs)
         else:
-            get_block = self._sample_blocks.__getitem__ if on_sample else self._block
-            block_rows = self._sample_blocks[0].n_rows if on_sample else self._largest_block
-            prepared = self._prepare(asked, block_rows)
-            n_batches = len(prepared)
+            batches = [slice(count * i // n_batches, count * (i + 1) // n_batches) for i in range(n_batches)]
+            earlier = asked.posterior_theta
+            e_steps = [
+                e_step_function(family, asked.theta[runs], None if earlier is None else earlier[runs])
+                for runs in batches
+            ]
 
             def work(task: tuple[int, int]) -> Sums:
-                block = get_block(task[0])
-                return {**prepared[task[1]](block.packed), "totals": block.totals}
+                block = self._block(task[0])
+                return {**e_steps[task[1]](block.packed), "totals": block.totals}
 
         def quietly(task: tuple[int, int]) -> Sums:
             cancellation.check()
@@ -126,7 +131,7 @@ class Passes:
                 return work(task)
 
         tasks = [(number, batch) for number in numbers for batch in range(n_batches)]
-        cost = self._family.cost.row * block_rows * len(asked.points) / n_batches
+        cost = family.cost.row * self._largest_block * count / n_batches
         results = self._threads.map(quietly, tasks) if cost > WORTH_A_THREAD else map(quietly, tasks)
 
         def leaf(number: int) -> Subtree:
@@ -135,18 +140,6 @@ class Passes:
             return Subtree(number, 1, {**arrays.join(batches), **totals})
 
         return reduction.merge(map(leaf, numbers))
-
-    def _prepare(self, asked: Pass, block_rows: int) -> list[Any]:
-        """Starts go through a block in batches that fit the processor's cache."""
-        family, count = self._family, len(asked.points)
-        n_batches = -(-count // max(family.block_rows // block_rows, 1))
-        edges = [count * index // n_batches for index in range(n_batches + 1)]
-        return [
-            e_step_function(
-                family, asked.points[start:stop], None if asked.sources is None else asked.sources[start:stop]
-            )
-            for start, stop in pairwise(edges)
-        ]
 
 
 def _private_bytes(value: Any) -> int:

@@ -1,13 +1,16 @@
 """A request that has been checked against its data, with all that a worker needs to run it."""
 
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 from pydantic import BaseModel
 
+from emserve.em.convergence import EMOptions
 from emserve.errors import Notice
 from emserve.families.registry import parse_model
 from emserve.schemas.requests import Options
+from emserve.search.context import SearchOptions
 from emserve.search.family import Family
 from emserve.search.selection import Candidate, Grid
 from emserve.specs.base import ModelSpec
@@ -23,10 +26,21 @@ class Plan(BaseModel):
     layout: Layout
     grid: Grid
     init: dict[str, Any]  # the parameters given, or copied from another fit
+    seconds: float | None = None  # an estimate of the computing time
 
     @cached_property
     def spec(self) -> ModelSpec:
         return parse_model(self.model)
 
-    def build(self, choice: Candidate) -> Family:
-        return self.spec.for_candidate(choice).build(self.layout, frozenset(self.options.fixed))
+    @cached_property
+    def search_options(self) -> SearchOptions:
+        options = self.options
+        em = EMOptions(options.max_iter, options.tol, options.accelerate)
+        return SearchOptions(self.grid, em, options.criterion, options.seed, options.n_starts, self.init)
+
+    @cached_property
+    def stored_layout(self) -> dict[str, Any]:
+        return asdict(self.layout)
+
+    def build(self, candidate: Candidate) -> Family:
+        return self.spec.for_candidate(candidate).build(self.layout, frozenset(self.options.fixed))

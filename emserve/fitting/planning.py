@@ -1,7 +1,7 @@
 """From a request to a plan. Whatever can be known to be wrong is refused here, before the fit is accepted."""
 
 from dataclasses import replace
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ from emserve.blocks.rows import open_source
 from emserve.blocks.source import Source
 from emserve.em.data import Rows
 from emserve.em.parameters import is_complete, overlay, placeholder, to_unconstrained
-from emserve.errors import InvalidRequest
+from emserve.errors import InvalidRequest, Notice
 from emserve.families.registry import DEFAULT_FAMILY, parse_model
 from emserve.fitting.plan import Plan
+from emserve.fitting.progress import work_done
+from emserve.fitting.state import FitState
 from emserve.limits import Limits
 from emserve.prediction.model import FittedModel
 from emserve.schemas.requests import FitRequest, Options
@@ -27,6 +29,7 @@ from emserve.tables.table import Table
 MAX_AUTO_COMPONENTS = 64
 COSTLY_PASS = 1e6  # nanoseconds
 TYPICAL_PASSES = 100
+SLOW_SECONDS = 600
 
 
 def plan_fit(
@@ -50,7 +53,7 @@ def plan_fit(
         _enforce_cost(spec, layout, grid, options, source, sample, limits)
         if init or options.fixed:
             _check_init(spec, layout, grid, options, init)
-    return Plan(
+    plan = Plan(
         family=spec.family,
         model=spec.model_dump(mode="json"),
         options=options,
@@ -60,6 +63,26 @@ def plan_fit(
         grid=grid,
         init=init,
     )
+    seconds = min(work_done(plan, FitState(), table.n_rows, plan.build)[1], options.max_seconds or inf)
+    warnings = [*plan.warnings, *[_slow_fit(plan, seconds)] * (seconds > SLOW_SECONDS)]
+    return plan.model_copy(update={"seconds": round(seconds, 1), "warnings": warnings})
+
+
+def _slow_fit(plan: Plan, seconds: float) -> Notice:
+    grid = plan.grid
+    cheaper = {
+        "one number in model.n_components": len(grid.sizes) > 1,
+        "the covariance 'diag'": grid.structures[-1] not in (None, "diag", "spherical"),
+        "fewer columns": len(plan.layout.variables) > 20,
+        "a smaller options.bootstrap": plan.options.bootstrap,
+        "options.n_starts 1": plan.options.n_starts != 1 and not plan.init,
+        "a sample of the rows": True,
+    }
+    detail = (
+        f"This fit may take about {seconds / 60:,.0f} minutes of one processor. It would be quicker with "
+        f"{', '.join(name for name, applies in cheaper.items() if applies)}, or options.max_seconds."
+    )
+    return Notice("slow_fit", detail)
 
 
 def _model_and_init(request: FitRequest, warm_start: FittedModel | None) -> tuple[ModelSpec, dict[str, Any]]:
@@ -124,7 +147,10 @@ def _grid(spec: ModelSpec, layout: Layout, sample: Rows, selector: ColumnSelecto
         layout, frozenset()
     )
     costly = typical.cost.row * selector.table.n_rows + 10 * typical.cost.step > COSTLY_PASS
-    return Grid(sizes, tuple(structures), tuple(of_one), asked is None, auto_structures, costly)
+    larger_possible = sizes[-1] < min(most, spec.most_automatic(layout, sample))
+    return Grid(
+        sizes, tuple(structures), tuple(of_one), asked is None, auto_structures, costly, larger_possible
+    )
 
 
 def _check_bootstrap(spec: ModelSpec, layout: Layout, options: Options) -> None:
@@ -148,7 +174,7 @@ def _enforce_cost(
     n_rows = source.n_rows
     sizes = grid.sizes[:8] if grid.auto_sizes else grid.sizes
     largest = spec.for_candidate(Candidate(sizes[-1], grid.structures[-1])).build(layout, frozenset())
-    n_starts = search_budget(largest, n_rows, options.n_starts, light=False).n_starts
+    n_starts = search_budget(largest, n_rows, options.n_starts).n_starts
     numbers = sum(prod(spec.shape) for spec in largest.specs.values())
     n_bytes = 8 * numbers * (20 * n_starts + 4 * (options.bootstrap or 0))
     hint = "Use fewer columns, components or starts, or a diagonal covariance"

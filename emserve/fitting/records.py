@@ -6,7 +6,7 @@ from typing import Any
 
 from emserve.em.state import Stop, TraceRows
 from emserve.fitting.snapshots import snapshot_stride
-from emserve.search.candidate import Search
+from emserve.search.refinement import Refinement
 
 Record = dict[str, Any]
 
@@ -63,7 +63,7 @@ class Records:
                     }
                 )
 
-    def add_runs(self, before: Search, after: Search, candidate: int, header: bytes) -> None:
+    def add_runs(self, before: Refinement, after: Refinement, header: bytes) -> None:
         """Where the runs now stand, and the last snapshot of each that has ended since `before`."""
         reported = set() if before.finished is None else set(before.finished.number.tolist())
         for batch in (after.running, after.finished):
@@ -78,7 +78,7 @@ class Records:
                 self.runs.append(
                     {
                         "run": run,
-                        "candidate": candidate,
+                        "candidate": after.number,
                         "initial_log_likelihood": float(batch.initial_log_likelihood[index]),
                         "log_likelihood": log_likelihood,
                         "n_iterations": iteration,

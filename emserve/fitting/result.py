@@ -1,28 +1,27 @@
-"""What a finished search found: its figures, its warnings, and the model as a document."""
+"""What a finished refinement found: its figures, its warnings, and the model as a document."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from math import log
+from dataclasses import dataclass
+from math import isfinite
 from typing import Any
 
 import numpy as np
 
-from emserve.blocks.source import Source
+from emserve.em import iteration
+from emserve.em.data import Rows
 from emserve.em.parameters import is_complete, unflatten
-from emserve.em.state import Stop
+from emserve.em.state import RunBatch, Stop
 from emserve.errors import Notice
-from emserve.fitting.plan import Plan
+from emserve.fitting.context import FitContext
 from emserve.fitting.summary import summarize
-from emserve.numerics.arrays import Array, Parameters
+from emserve.numerics.arrays import Array, Parameters, Sums
 from emserve.prediction.model import FORMAT, VERSION
-from emserve.search import selection
-from emserve.search.candidate import Search, Searcher
 from emserve.search.family import Family
-from emserve.search.multistart import SAME_OPTIMUM
-from emserve.search.point_masses import PointMass
-from emserve.search.ranking import is_nondegenerate
-from emserve.search.selection import Candidate
-from emserve.search.summary_statistics import shares_below, statistics_of
+from emserve.search.rare_groups import rare_group
+from emserve.search.refinement import Refinement, is_degenerate
+from emserve.search.selection import Candidate, Score, penalty, small_sample_penalty
+from emserve.search.standing import AGREEING
+from emserve.search.summary_statistics import e_step_sums, shares_below
 
 _STOPS = {
     "max_iter": Notice(
@@ -46,113 +45,140 @@ _STOPS = {
 
 @dataclass(frozen=True)
 class CandidateResult:
-    run: int
-    result: dict[str, Any]  # without the parameters, which are in the document
+    candidate: Candidate
+    number: int
+    run: int | None  # None if it was only screened
+    figures: dict[str, Any]  # the API's `result`, without the parameters, which are in the document
     notices: list[Notice]
     document: dict[str, Any]
-    sound: bool
-    small_sample_penalty: float  # added to the criterion when candidates are ranked
+    score: Score
+    gain: float  # that one more EM step would bring
     n: float
-    theta: Array  # [1, P] the parameters, in the document's order
-    point_mass: PointMass | None
+    theta: Array  # [1, P] in the document's order
+    rare_rows: Rows | None
+
+    @property
+    def rank(self) -> tuple[bool, float, int]:
+        return *self.score.rank, self.number
 
 
-def build_result(
-    plan: Plan, choice: Candidate, searcher: Searcher, search: Search, source: Source
-) -> CandidateResult | None:
+def build_result(context: FitContext, work: Refinement) -> CandidateResult | None:
     """None if no start had a finite likelihood."""
-    if search.description is None or search.finished is None:
+    if (sums := work.description) is None or work.described is None:
         return None
-    assert search.at_best is not None and search.best is not None and search.order is not None
-    multistart, sums, finished = searcher.multistart, search.description, search.finished
-    family, best = multistart.family, finished.take([0])
-    log_likelihood, n = float(best.current.log_likelihood[0]), float(sums["n"])
-    parameters = unflatten(family.specs, search.best)
+    plan, family, theta = context.plan, context.family(work.candidate), work.described.theta
+    parameters, expected = unflatten(family.specs, theta), e_step_sums(sums)
+    statistics = family.finalize_statistics(parameters, expected)
+    log_likelihood = float(expected["log_likelihood"][0] + expected["log_jacobian"])
+    if not isfinite(log_likelihood):
+        return None
+    notices = family.diagnose(statistics, parameters) + plan.spec.check_identifiability(family)
+    run, gain, search = None, 0.0, {}
+    if runs := work.finished:
+        best = runs.take([0])
+        run, log_likelihood = int(best.number[0]), float(best.current.log_likelihood[0])
+        degenerate, search = bool(is_degenerate(family, best)[0]), _search_figures(work, runs)
+        notices += _stop_warnings(search)
+    else:
+        assert work.optima is not None
+        degenerate, gain = bool(work.optima.degenerate[0]), float(work.optima.gain[0])
+        if not context.sample_is_whole:
+            degenerate = bool(family.degenerate(statistics, parameters)[0])
+            posterior = iteration.e_step(family, theta, expected)
+            gain = float(
+                (iteration.m_step(family, posterior, theta, expected).lower_bound - posterior.objective)[0]
+            )
 
-    stop_reason = Stop.NAMES[best.stop[0]]
-    agreeing = finished.number[abs(finished.current.log_likelihood - log_likelihood) <= 2.5 * SAME_OPTIMUM]
-    n_starts = multistart.budget.n_starts
-    bic = -2 * log_likelihood + family.n_parameters * log(n)
-    model = plan.spec.for_candidate(choice).model_dump(mode="json")
-    result = {
-        "model": model,
+    n, n_values, n_parameters = float(sums["n"]), family.n_values(sums["n_cells"]), family.n_parameters
+    aic, bic = (penalty(name, n_parameters, n) - 2 * log_likelihood for name in ("aic", "bic"))
+    figures: dict[str, Any] = {
+        "model": plan.spec.for_candidate(work.candidate).model_dump(mode="json"),
         "log_likelihood": log_likelihood,
-        "n_parameters": family.n_parameters,
+        "log_prior": float(family.log_prior(parameters)[0]),
+        "n_parameters": n_parameters,
         "n_rows": int(sums["n_rows"]),
-        "aic": -2 * log_likelihood + 2 * family.n_parameters,
+        "aic": aic,
         "bic": bic,
         "icl": bic - 2 * float(sums["log_certainty"]) if "log_certainty" in sums else None,
-        "converged": stop_reason == "converged",
-        "stop_reason": stop_reason,
-        "n_iterations": int(best.iteration[0]),
-        "n_passes": int(best.passes[0]),
-        "n_starts": n_starts,
-        "n_starts_at_best": min(int(search.at_best[agreeing - search.first_run].sum()), n_starts),
-        "monotone": stop_reason != "bound_violated",
+        **search,
     }
-    document = {
-        "format": FORMAT,
-        "version": VERSION,
-        "model": model,
-        "layout": asdict(plan.layout),
-        "parameters": family.export(parameters),
-        "order": search.order.tolist(),
-        "summary": summarize(plan.family, family, parameters, sums),
-        "density_quantiles": None,
-        "sequences": None,
-    }
-    if search.edges is not None:
-        document["density_quantiles"] = {
-            "log_density": search.edges.tolist(),
-            "share_below": shares_below(sums["histogram"]).tolist(),
-        }
-    if carried := {name: np.concatenate(sums[name]).tolist() for name in sums if name.startswith("carried_")}:
-        document["sequences"] = {**source.ends(), "states": carried}
-
-    statistics = statistics_of(family, parameters, sums)
-    notices = family.diagnose(statistics, parameters) + plan.spec.check_identifiability(family)
-    if stop_reason in _STOPS:
-        notices.append(_STOPS[stop_reason])
-    n_values = family.n_values(sums["n_cells"])
-    notices += _diagnostics(family, parameters, multistart.given, result, n_values)
-    sound, small_sample_penalty = bool(is_nondegenerate(family, best)[0]), 0.0
-    if plan.grid.is_sweep and (
-        small_sample_penalty := selection.small_sample_penalty(family.n_parameters, n_values)
-    ):
+    notices += _diagnostics(family, parameters, context.given(work.candidate), figures, n_values)
+    if extra := small_sample_penalty(n_parameters, n_values) * (plan.grid.n_candidates > 1):
         detail = (
-            f"With {family.n_parameters} parameters for so little data, the criterion rewards chance patterns, "
-            f"so this candidate was ranked as if it were {small_sample_penalty:.0f} higher. Use more rows."
+            f"With {n_parameters} parameters for so little data, the criterion rewards chance patterns, "
+            f"so this candidate was ranked as if it were {extra:.0f} higher. Use more rows."
         )
         notices.append(Notice("few_rows", detail))
+    criterion = figures[plan.options.criterion]
+    score = Score(
+        (bic if criterion is None else criterion) + extra, extra, n_parameters, degenerate, run is not None
+    )
+    document = _document(context, work, parameters, sums) | {"model": figures["model"]}
+    rare_rows = rare_group(sums.get("worst_rows", []))
     return CandidateResult(
-        int(best.number[0]),
-        result,
-        notices,
-        document,
-        sound,
-        small_sample_penalty,
-        n,
-        search.best,
-        search.point_mass,
+        work.candidate, work.number, run, figures, notices, document, score, gain, n, theta, rare_rows
     )
 
 
-def _diagnostics(
-    family: Family, parameters: Parameters, given: Parameters, result: dict[str, Any], n_values: float
-) -> Iterator[Notice]:
-    if result["n_starts"] > 1 and result["n_starts_at_best"] == 1:
+def _search_figures(work: Refinement, runs: RunBatch) -> dict[str, Any]:
+    """`runs` are in order from the best."""
+    stop_reason, objective = Stop.NAMES[runs.stop[0]], runs.current.objective
+    agreeing = runs.number[abs(objective - objective[0]) <= AGREEING] - work.first_run
+    n_starts, n_at_best = work.n_starts or len(runs), len(agreeing)
+    if work.n_reaching:
+        # The run after the last optimum's is a second try at the first.
+        n_at_best = sum(work.n_reaching[place] for place in set((agreeing % len(work.n_reaching)).tolist()))
+    return {
+        "converged": stop_reason == "converged",
+        "stop_reason": stop_reason,
+        "n_iterations": int(runs.iteration[0]),
+        "n_passes": int(runs.passes[0]),
+        "n_starts": n_starts,
+        "n_starts_at_best": min(n_at_best, n_starts),
+        "monotone": stop_reason != "bound_violated",
+    }
+
+
+def _stop_warnings(search: dict[str, Any]) -> Iterator[Notice]:
+    if search["stop_reason"] in _STOPS:
+        yield _STOPS[search["stop_reason"]]
+    if search["n_starts"] > 1 and search["n_starts_at_best"] == 1:
         yield Notice(
             "best_found_once",
-            f"Only one start of {result['n_starts']} reached this optimum, so a better one may exist. "
+            f"Only one start of {search['n_starts']} reached this optimum, so a better one may exist. "
             "Raise options.n_starts, or use fewer components.",
         )
+
+
+def _document(context: FitContext, work: Refinement, parameters: Parameters, sums: Sums) -> dict[str, Any]:
+    assert work.order is not None and work.described is not None and work.described.cutoffs is not None
+    plan, family, edges = context.plan, context.family(work.candidate), work.described.cutoffs.edges
+    quantiles = None
+    if edges is not None:
+        quantiles = {"log_density": edges.tolist(), "share_below": shares_below(sums["histogram"]).tolist()}
+    carried = {name: np.concatenate(sums[name]).tolist() for name in sums if name.startswith("carried_")}
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "layout": plan.stored_layout,
+        "parameters": family.export(parameters),
+        "order": work.order.tolist(),
+        "summary": summarize(plan.family, family, parameters, sums),
+        "density_quantiles": quantiles,
+        "sequences": {**context.source().ends(), "states": carried} if carried else None,
+    }
+
+
+def _diagnostics(
+    family: Family, parameters: Parameters, given: Parameters, figures: dict[str, Any], n_values: float
+) -> Iterator[Notice]:
     if family.n_parameters > n_values:
         yield Notice(
             "not_identified",
             f"The model has {family.n_parameters} parameters for {n_values:.0f} values, so the data cannot "
             "determine them. Use fewer components or a simpler structure.",
         )
-    if result["icl"] is not None and family.classes is None and is_complete(family.specs, given):
+    if figures["icl"] is not None and family.classes is None and is_complete(family.specs, given):
         distances = family.distances(parameters, given)
         moved = [
             f"{k} is now nearest to the old {old}"

@@ -15,8 +15,8 @@ FEWEST_SNAPSHOTS = 4
 _HEADER = struct.Struct("<II")
 
 
-def snapshot_header(plan: Plan, choice: Candidate) -> bytes:
-    return _HEADER.pack(choice.k, plan.grid.structures.index(choice.structure))
+def snapshot_header(plan: Plan, candidate: Candidate) -> bytes:
+    return _HEADER.pack(candidate.k, plan.grid.structures.index(candidate.structure))
 
 
 def snapshot_stride(iteration: int, n_numbers: int) -> int:

@@ -96,9 +96,8 @@ def floor_shares(covariances: Array, floor: Array) -> tuple[Array, Array]:
 
 def below_floor(covariances: Array, floor: Array) -> Array:
     """Which matrices fail Σ ≻ diag(floor)."""
-    # Σ_j floor_j (Σ⁻¹)_jj bounds the largest eigenvalue of floor Σ⁻¹, and clears most matrices at no cost.
-    whitener = whitening(covariances)[0]
-    below = ~(np.einsum("...ij,...ij,j->...", whitener, whitener, floor) < 1)
+    # Most matrices are far above the floor, which one factorisation shows.
+    below = ~(cholesky(covariances - np.diag(2 * floor))[..., -1, -1] > 0)
     if below.any():
         below[below] = ~(floor_shares(covariances[below], floor)[0][..., -1] < 0.5)
     return below

@@ -52,6 +52,8 @@ class Progress(_Reply):
     fraction: float
     """From 0 to 1. It never falls."""
     stage: str
+    seconds_remaining: float | None
+    """An estimate of the computing still to come, without any wait for a worker."""
     run: int | None
     iteration: int | None
     elbo: float | None
@@ -122,7 +124,7 @@ class Run(_Reply):
 
 
 class Candidate(_Reply):
-    """One model that was tried. If it collapsed, `run` and the figures are null."""
+    """One model that was tried. If no start had a finite likelihood, `run` and the figures are null."""
 
     candidate: int
     run: int | None
@@ -133,7 +135,14 @@ class Candidate(_Reply):
     bic: float | None
     icl: float | None
     selected: bool
+    screened_only: bool
+    """It could not win, so it had no full search and has no `run`. Its figures may fall short of its optimum's."""
     warnings: list[Notice]
+
+
+def candidate_view(record: dict[str, Any], winner: int | None) -> dict[str, Any]:
+    screened_only = record["run"] is None and record["log_likelihood"] is not None
+    return record | {"selected": record["candidate"] == winner, "screened_only": screened_only}
 
 
 class Parameters(_Reply):

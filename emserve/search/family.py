@@ -29,9 +29,18 @@ class Initializer(ABC):
     def fresh(self, starts: Sequence[Start], given: Parameters) -> Parameters:
         """Diverse ones; number 0 is the safest, as it may be the only one. `given` will be laid over them."""
 
-    def moves(self, optimum: Parameters, starts: Sequence[Start]) -> Parameters | None:
-        """Those that keep most of one optimum and change the rest, or None if the model has no such moves."""
+    def moves(self, moves: Sequence["Move"]) -> Parameters | None:
+        """Those that keep most of an optimum and change the rest, or None if the model has no such moves."""
         return None
+
+
+@dataclass(frozen=True)
+class Move:
+    """Starts to be made from one optimum, of this model or of another candidate on the same sample."""
+
+    donor: Initializer  # of the optimum's model
+    optimum: Parameters
+    starts: Sequence[Start]
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class Family(LatentModel):
     unit: ClassVar[Literal["row", "sequence", "item"]] = "row"
 
     classes: tuple[str | None, ...] | None = None  # the components' names, which then fix their order
+    has_classes = False  # its components are classes of rows, rather than dimensions
     unimodal = False  # one start is enough
     sample_windows = 8  # into how many pieces a long sequence may be cut for screening
     prune_on_small_data = False  # passes are costly even there, so runs that cannot win are stopped

@@ -1,4 +1,4 @@
-"""Heaps of identical values, such as a stuck sensor or a default of 0, that a sound fit has to blur."""
+"""Point masses: identical values, such as a stuck sensor or a default of 0, on which a component can collapse."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from emserve.em.data import Rows
 from emserve.em.parameters import unflatten
-from emserve.em.state import RunBatch
 from emserve.errors import Notice
+from emserve.numerics.arrays import Array
 from emserve.search.family import Family
 
 FAR_BETTER = 20.0  # in log-likelihood
@@ -17,19 +17,20 @@ FEWEST_ROWS = 8
 @dataclass(frozen=True)
 class PointMass:
     notice: Notice
-    advantage: float  # in log-likelihood per row, of the degenerate run that sits on the point_mass
+    objective: float  # of the degenerate run that sits on it
 
 
-def find_point_mass(family: Family, rows: Rows, pair: RunBatch) -> PointMass | None:
-    """Whether the second run, a degenerate one, beats the first on rows that share one value."""
-    advantage = pair.current.objective[1] - pair.current.objective[0]
+def find_point_mass(
+    family: Family, rows: Rows, thetas: tuple[Array, Array], objectives: tuple[float, float]
+) -> PointMass | None:
+    """Whether the second of two runs, a degenerate one, beats the first on rows that share one value."""
+    advantage = objectives[1] - objectives[0]
     if family.unit == "item" or not advantage > FAR_BETTER:
         return None
-    sound, collapsed = (
-        family.infer(unflatten(family.specs, point[None]), rows)["log_density"]
-        for point in pair.current.theta
+    regular, collapsed = (
+        family.infer(unflatten(family.specs, each[None]), rows)["log_density"] for each in thetas
     )
-    gains = np.nan_to_num(collapsed - sound) * rows.weights
+    gains = np.nan_to_num(collapsed - regular) * rows.weights
     best_gain, notice = advantage / 2, None
     for variable, cells in zip(family.variables, rows.values, strict=True):
         seen = ~np.isnan(cells)
@@ -44,7 +45,7 @@ def find_point_mass(family: Family, rows: Rows, pair: RunBatch) -> PointMass | N
             notice = Notice(
                 "heap_of_values",
                 f"{sizes[top] / sizes.sum():.0%} of the rows have exactly {variable.restore(values[top]) + 0:.10g} "
-                f"in column {variable.name!r}, and this fit blurs that point_mass. If the value is a default or a "
+                f"in column {variable.name!r}, and this fit smooths over them. If the value is a default or a "
                 "fault, upload it as a missing code; otherwise fit those rows apart.",
             )
-    return PointMass(notice, float(advantage / rows.weights.sum())) if notice else None
+    return PointMass(notice, float(objectives[1])) if notice else None

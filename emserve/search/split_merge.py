@@ -3,55 +3,77 @@
 from functools import cached_property
 
 import numpy as np
-from scipy.special import softmax
 
-from emserve.numerics.arrays import Array
+from emserve.numerics.arrays import Array, normalize
 from emserve.search.family import Start
 from emserve.search.partitions import WeightedPoints, pick
 
 PROBE_ROWS = 200
-# How the freed component is used, in turn.
+# How a new component is placed, in turn.
 STRATEGIES = ("split", "split", "dense spot", "split", "split", "worst row")
 
 
+def posterior(scores: Array) -> Array:
+    shares = np.fmax(scores, -1e300)[None]
+    totals, _ = normalize(shares)
+    return shares[0] / totals
+
+
 class SplitAndMerge:
-    """Each move frees one component, whose rows go to the others, and uses it where the fit may be poor."""
+    """Merges away components that the likelihood can spare, and puts new ones where the fit may be poor.
+
+    From another size, that is as many of either as it takes. From the same size it is one of each.
+    """
 
     def __init__(self, data: WeightedPoints, scores: Array) -> None:
         """`scores` [K, n] are log p(x, k) at the optimum."""
-        self.data, self.scores = data, scores
-        ordered = np.sort(scores, axis=0)
-        self._log_density = ordered[-1]
-        owned = (scores == ordered[-1]) * data.weights
-        # What the likelihood would lose without each component, and how loosely each holds its rows.
-        self._usefulness = owned @ np.minimum(ordered[-1] - ordered[-2], 50)
-        self._looseness = -(owned @ ordered[-1]) / (owned.sum(axis=1) + 1e-300) + np.log(
-            owned.sum(axis=1) + 1e-300
-        )
+        self.data, self.scores = data, np.fmax(scores, -1e300)
+        self._log_density = self.scores.max(axis=0)
+        owned = (self.scores == self._log_density) * data.weights
+        sizes = owned.sum(axis=1) + 1e-300
+        self._entropies = (
+            np.log(sizes) - (owned @ self._log_density) / sizes
+        )  # of each component's own density
 
     def partition(self, start: Start) -> Array:
-        rng = start.rng
-        freed = self._favouring_first(np.argsort(self._usefulness), rng)
-        others = np.delete(np.arange(self.data.k), freed)
-        guess = np.zeros_like(self.scores)
-        guess[others] = softmax(np.maximum(self.scores[others], -1e300), axis=0)
-        if (strategy := STRATEGIES[start.number % len(STRATEGIES)]) != "split":
-            neighbourhood = self._neighbourhood(rng, dense=strategy == "dense spot")
-            guess *= 1 - neighbourhood
-            guess[freed] = neighbourhood
-        else:
-            split = self._favouring_first(others[np.argsort(-self._looseness[others])], rng)
-            side = self._side(guess[split] * self.data.weights, rng)
-            guess[freed] = guess[split] * side
-            guess[split] *= ~side
+        rng, k, kept = start.rng, self.data.k, np.arange(len(self.scores))
+        while len(kept) > k - (len(self.scores) == k):
+            order = self._by_usefulness if len(kept) == len(self.scores) else self._least_useful_first(kept)
+            kept = np.delete(kept, self._favouring_first(order, rng))
+        guess = np.zeros((k, self.scores.shape[1]))
+        guess[: len(kept)] = posterior(self.scores[kept])
+        widest_first = np.argsort(-self._entropies[kept])
+        for new in range(len(kept), k):
+            if (strategy := STRATEGIES[(start.number + new - len(kept)) % len(STRATEGIES)]) != "split":
+                neighbourhood = self._neighbourhood(rng, dense=strategy == "dense spot")
+                guess *= 1 - neighbourhood
+                guess[new] = neighbourhood
+            else:
+                split = self._favouring_first(widest_first, rng)
+                widest_first = np.append(widest_first[widest_first != split], split)
+                side = self._side(guess[split] * self.data.weights, rng)
+                guess[new] = guess[split] * side
+                guess[split] *= ~side
         return guess
+
+    @cached_property
+    def _by_usefulness(self) -> Array:
+        return self._least_useful_first(np.arange(len(self.scores)))
+
+    def _least_useful_first(self, kept: Array) -> Array:
+        """By what the likelihood would lose without each."""
+        scores, rows = self.scores[kept], np.arange(self.scores.shape[1])
+        owners, best = scores.argmax(axis=0), scores.max(axis=0)
+        scores[owners, rows] = -np.inf
+        losses = np.minimum(best - scores.max(axis=0), 50) * self.data.weights
+        return np.argsort(np.bincount(owners, losses, len(kept)))
 
     @staticmethod
     def _favouring_first(ranked: Array, rng: np.random.Generator) -> int:
         return int(ranked[pick(1 / np.arange(1, len(ranked) + 1), rng)[0]])
 
     def _side(self, members: Array, rng: np.random.Generator) -> Array:
-        """Cut a group in two: between two of its rows, or into a core and a halo."""
+        """Cut a group in two: between two of its rows, or into an inner and an outer part."""
         metric = self.data.plain if rng.random() < 0.5 else self.data.whitened
         if rng.random() < 0.2:
             distances = metric.distances((metric.points @ members / (members.sum() + 1e-300))[:, None])[0]

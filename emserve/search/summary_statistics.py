@@ -1,16 +1,19 @@
 """The last pass: sums from which the summary, the ICL and the density's quantiles follow without the data."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
 from emserve.em.data import Rows
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+from emserve.numerics.arrays import Array, Parameters, Sums, with_prefix, without_prefix
 from emserve.search.family import Family
+from emserve.search.rare_groups import lowest_expected, worst_rows
 
 EVEN_KNOTS = 300
 TAIL_KNOTS = 60
 TIE = 1e-7  # log-densities this close are equal
+_BELOW = np.geomspace(0.05, 1e4, TAIL_KNOTS)  # rows outside the sample may lie far below it
 _EXPECTED = "expected:"
 
 
@@ -26,23 +29,42 @@ def infer(family: Family, parameters: Parameters, rows: Rows) -> dict[str, Array
     return fields
 
 
-def density_edges(family: Family, parameters: Parameters, sample: Rows) -> Array | None:
-    """Where to count the training rows' log-densities: at the sample's quantiles, densest among outliers."""
-    if family.unit != "row":
-        return None
-    densities = infer(family, parameters, sample).get("log_marginal")
-    if densities is None or not len(densities := np.sort(densities[np.isfinite(densities)])):
-        return None
-    n = len(densities)
-    ranks = np.r_[np.linspace(0, n - 1, EVEN_KNOTS), np.geomspace(1, n, TAIL_KNOTS) - 1]
-    knots, repeats = np.unique(densities[np.unique(ranks.round().astype(int))], return_counts=True)
-    tied = knots[repeats > 1]
-    # Rows outside the sample may lie far below it.
-    below = densities[0] - np.geomspace(0.05, 1e4, TAIL_KNOTS)
-    return np.unique(np.r_[below, knots, tied + TIE / 2, tied + 2 * TIE, densities[-1] + 2 * TIE])
+@dataclass(frozen=True)
+class Cutoffs:
+    edges: Array | None = None  # of the histogram of the training rows' log-densities
+    poorly_fitted: float | None = None  # the log-density below which a row is kept, to look for rare groups
 
 
-def describe(family: Family, parameters: Parameters, rows: Rows, edges: Array | None) -> Sums:
+def find_cutoffs(family: Family, parameters: Parameters, sample: Rows, n_rows: int | None) -> Cutoffs:
+    """With `n_rows`, the size of the whole data, poorly fitted rows are wanted too."""
+    if family.unit == "item" or (family.unit != "row" and n_rows is None):
+        return Cutoffs()
+    fields = infer(family, parameters, sample)
+    edges = _density_edges(fields["log_marginal"]) if "log_marginal" in fields else None
+    if n_rows is None or not family.has_classes:
+        return Cutoffs(edges)
+    return Cutoffs(edges, lowest_expected(fields["log_density"][sample.weights > 0], n_rows))
+
+
+def _density_edges(densities: Array) -> Array | None:
+    """At the sample's quantiles, densest among the outliers."""
+    if not len(densities := np.sort(densities[np.isfinite(densities)])):
+        return None
+    knots = densities[_ranks(len(densities))]
+    tied = knots[1:][knots[1:] == knots[:-1]]
+    return np.unique(
+        np.concatenate([knots[0] - _BELOW, knots, tied + TIE / 2, tied + 2 * TIE, knots[-1:] + 2 * TIE])
+    )
+
+
+@lru_cache(maxsize=4)
+def _ranks(n: int) -> Array:
+    return np.unique(
+        np.r_[np.linspace(0, n - 1, EVEN_KNOTS), np.geomspace(1, n, TAIL_KNOTS) - 1].round().astype(int)
+    )
+
+
+def describe(family: Family, parameters: Parameters, rows: Rows, cutoffs: Cutoffs) -> Sums:
     fields = infer(family, parameters, rows)
     informative = family.has_observations(rows)
     weights = (rows.weights[rows.first_rows] if family.unit == "item" else rows.weights) * informative
@@ -50,7 +72,8 @@ def describe(family: Family, parameters: Parameters, rows: Rows, edges: Array | 
     # The E-step again, now that the components have their final numbers, by which warnings must name them.
     used = replace(rows, weights=weights) if family.unit == "row" else rows
     expected = family.e_step(family.prepare(parameters), family.pack(used))
-    sums |= {_EXPECTED + name: value for name, value in expected.items()}
+    sums |= with_prefix(_EXPECTED, expected)
+    sums["log_jacobian"] = 0.0 if rows.log_jacobian is None else float(rows.log_jacobian @ used.weights)
     sums["n_rows"] = int(informative.sum())
     sums["n"] = weights.sum()
     sums["n_cells"] = ~np.isnan(rows.values) @ used.weights
@@ -73,18 +96,17 @@ def describe(family: Family, parameters: Parameters, rows: Rows, edges: Array | 
         sums["members"] = np.bincount(likeliest, weights, family.n_components)
         sums["certainty"] = np.bincount(likeliest, weights * certainty, family.n_components)
         sums["log_certainty"] = (weights * np.log(certainty)).sum()
-    if edges is not None:
+    if cutoffs.poorly_fitted is not None:
+        sums["worst_rows"] = worst_rows(used, fields["log_density"], cutoffs.poorly_fitted)
+    if (edges := cutoffs.edges) is not None:
         ranked = np.isfinite(fields["log_marginal"])
         bins = np.searchsorted(edges, fields["log_marginal"][ranked] + TIE, side="right")
         sums["histogram"] = np.bincount(bins, weights[ranked], len(edges) + 1)
     return sums
 
 
-def statistics_of(family: Family, parameters: Parameters, sums: Sums) -> Statistics:
-    expected = {
-        name.removeprefix(_EXPECTED): value for name, value in sums.items() if name.startswith(_EXPECTED)
-    }
-    return family.finalize_statistics(parameters, expected)
+def e_step_sums(description: Sums) -> Sums:
+    return without_prefix(_EXPECTED, description) | {"log_jacobian": description["log_jacobian"]}
 
 
 def shares_below(histogram: Array) -> Array:

@@ -65,7 +65,7 @@ class ModelSpec(Body):
         """The structures to try; those of them that differ with one component; whether they may be pruned."""
         return [None], [None], False
 
-    def for_candidate(self, choice: Candidate) -> Self:
+    def for_candidate(self, candidate: Candidate) -> Self:
         """This model with nothing left to choose."""
         return self
 
@@ -142,8 +142,8 @@ class Components(ModelSpec):
         multipliers = np.random.default_rng(0).integers(1, 2**62, len(ranks))
         return len(np.unique(multipliers @ ranks)), "distinct rows"
 
-    def for_candidate(self, choice: Candidate) -> Self:
-        return self.model_copy(update={"n_components": choice.k})
+    def for_candidate(self, candidate: Candidate) -> Self:
+        return self.model_copy(update={"n_components": candidate.k})
 
     def shown_columns(self, layout: Layout) -> list[str]:
         return self.columns or []

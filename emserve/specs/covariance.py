@@ -45,8 +45,8 @@ class Covariances(Components):
         assert isinstance(self.covariance, str)
         return Structure.named(self.covariance)
 
-    def for_candidate(self, choice: Candidate) -> Self:
-        return self.model_copy(update={"n_components": choice.k, "covariance": choice.structure})
+    def for_candidate(self, candidate: Candidate) -> Self:
+        return self.model_copy(update={"n_components": candidate.k, "covariance": candidate.structure})
 
     def structures(
         self, layout: Layout, sample: Rows, selector: ColumnSelector

@@ -34,10 +34,10 @@ def find_parameters(
     caller: Caller, id_or_alias: str, iteration: int | None = None, candidate: int | None = None
 ) -> dict[str, Any]:
     fit = caller.project.fit(id_or_alias)
-    run = leading_run(fit) if candidate is None else _sound_candidate(caller, fit.id, candidate).run
+    run = leading_run(fit) if candidate is None else _candidate_with_model(caller, fit.id, candidate).run
     model = find_fitted(caller, fit.id, candidate).model if fit.status == "succeeded" else None
-    if model and run is not None:
-        last = caller.project.run(fit.id, run).n_iterations
+    if model:
+        last = 0 if run is None else caller.project.run(fit.id, run).n_iterations
         if iteration is None or iteration >= last:
             return _parameters(fit, model.columns, last, model.parameters)
     snapshot = None if run is None else caller.project.snapshot(fit.id, run, iteration)
@@ -73,15 +73,15 @@ def _candidate_number(fit: Row[Any], asked: int | None) -> int:
 
 
 def _load(caller: Caller, fit: Row[Any], candidate: int) -> Fitted:
-    document = _sound_candidate(caller, fit.id, candidate).document
+    document = _candidate_with_model(caller, fit.id, candidate).document
     fitted = Fitted(fit.id, candidate, fit.dataset_id, FittedModel(document), len(encode(document)))
     caller.backend.models.add(fitted)
     return fitted
 
 
-def _sound_candidate(caller: Caller, fit_id: str, number: int) -> Row[Any]:
+def _candidate_with_model(caller: Caller, fit_id: str, number: int) -> Row[Any]:
     candidate = caller.project.candidate(fit_id, number)
-    if candidate.run is None:
+    if candidate.document is None:
         detail = f"Candidate {number} ended without a model, as its `warnings` explain. Choose another."
         raise Conflict("candidate_has_no_model", detail, field="candidate")
     return candidate

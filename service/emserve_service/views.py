@@ -24,11 +24,23 @@ def dataset_view(dataset: Row[Any]) -> dict[str, Any]:
 def fit_view(fit: Row[Any]) -> dict[str, Any]:
     """Without the parts of `result` that grow with the model."""
     result = fit.result and {name: value for name, value in fit.result.items() if name not in _HEAVY}
-    return _pick(fit, _FIT_FIELDS) | {"result": result}
+    return _fit_with(fit, result)
 
 
 def whole_fit_view(fit: Row[Any]) -> dict[str, Any]:
-    return _pick(fit, _FIT_FIELDS) | {"result": fit.result and fit.result | {"parameters": fit.parameters}}
+    return _fit_with(fit, fit.result and fit.result | {"parameters": fit.parameters})
+
+
+def _fit_with(fit: Row[Any], result: dict[str, Any] | None) -> dict[str, Any]:
+    """A fit stored by an earlier version lacks the later fields."""
+    progress = fit.progress | {
+        "seconds_remaining": None if fit.finished_at else fit.progress.get("seconds_remaining")
+    }
+    if fit.status == "succeeded":
+        progress["seconds_remaining"] = 0.0
+    if result:
+        result = result | {"log_prior": result.get("log_prior", 0.0)}
+    return _pick(fit, _FIT_FIELDS) | {"progress": progress, "result": result}
 
 
 def alias_view(alias: Row[Any]) -> dict[str, Any]:

@@ -30,14 +30,14 @@ SWEEP = {"model": {"n_components": [1, 2, 3], "covariance": ["EEE", "VVV"]}}
 STAGES = {
     "screening": (
         {"model": {"n_components": 2}, "options": {"n_starts": 12}},
-        lambda state: state.subfits[0].search.screening and state.subfits[0].search.screening.age > 3,
+        lambda state: state.subfits[0].work.age > 3,
     ),
-    "sweep": (SWEEP, lambda state: len(state.scores) > 2 and state.subfits[0].search.running),
+    "sweep": (SWEEP, lambda state: state.subfits[0].work.stage == "run"),
     "bootstrap": (
         {"model": {"n_components": 2}, "options": {"n_starts": 1, "bootstrap": 12}},
         lambda state: len(state.estimates) > 3,
     ),
-    "open_round": (SWEEP, lambda state: len(state.scores) > 1),
+    "open_round": (SWEEP, lambda state: len(state.standings) > 2 and len(state.subfits) > 1),
 }
 
 

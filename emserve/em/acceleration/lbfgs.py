@@ -30,6 +30,7 @@ class Gradient:
 class Lbfgs(Accelerator):
     """A model subclasses this with its gradient."""
 
+    needed_from_start = True
     n_pairs: int  # of steps and changes in the gradient, from which curvature is estimated
     fixed: frozenset[str]
 

@@ -14,6 +14,8 @@ from emserve.numerics.arrays import Array, choose
 
 
 class Accelerator(ABC):
+    needed_from_start = False  # plain EM is too slow even to tell good starts from poor ones
+
     @abstractmethod
     def extrapolate(
         self, specs: ParameterSpecs, before: RunBatch, runs: RunBatch, accepted: Array, refused: Array

@@ -1,8 +1,7 @@
 """Starts that outliers cannot spoil."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from emserve.em.data import Rows
 from emserve.families.composition import Composition, PartitionInitializer
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Parameters
-from emserve.search.family import Initializer, Start
+from emserve.search.family import Initializer, Move, Start
 
 STARTS_IN_TURN = (
     6  # without the outliers, then as many with them: one whole cycle of the partitions' strategies
@@ -36,16 +35,28 @@ class RobustInitializer(Initializer):
         ]
 
     def fresh(self, starts: Sequence[Start], given: Parameters) -> Parameters:
-        return self._in_turn(lambda each, some: each.fresh(some, given), starts)
+        return self._in_turn(starts, lambda turn: self._each[turn].fresh(self._of_turn(starts, turn), given))
 
-    def moves(self, optimum: Parameters, starts: Sequence[Start]) -> Parameters | None:
+    def moves(self, moves: Sequence[Move]) -> Parameters | None:
+        def make(turn: int) -> Parameters | None:
+            donors = [cast(RobustInitializer, move.donor)._each[turn] for move in moves]
+            own = [
+                Move(donor, m.optimum, self._of_turn(m.starts, turn))
+                for donor, m in zip(donors, moves, strict=True)
+            ]
+            return self._each[turn].moves([move for move in own if move.starts])
+
         if self._each[0].family.n_components == 1:
             return None
-        return self._in_turn(lambda each, some: each.moves(optimum, some), starts)
+        return self._in_turn([start for move in moves for start in move.starts], make)
 
-    def _in_turn(
-        self, make: Callable[[Initializer, list[Start]], Any], starts: Sequence[Start]
-    ) -> Parameters:
-        turns = np.array([start.number // STARTS_IN_TURN % len(self._each) for start in starts])
-        made = [make(self._each[turn], list(compress(starts, turns == turn))) for turn in np.unique(turns)]
-        return arrays.take(arrays.join(made), np.argsort(np.argsort(turns, kind="stable")))
+    def _turn(self, start: Start) -> int:
+        return start.number // STARTS_IN_TURN % len(self._each)
+
+    def _of_turn(self, starts: Sequence[Start], turn: int) -> list[Start]:
+        return [start for start in starts if self._turn(start) == turn]
+
+    def _in_turn(self, starts: Sequence[Start], make: Callable[[int], Any]) -> Parameters:
+        turns = [self._turn(start) for start in starts]
+        made = arrays.join([make(turn) for turn in sorted(set(turns))])
+        return arrays.take(made, np.argsort(np.argsort(turns, kind="stable")))

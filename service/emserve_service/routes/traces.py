@@ -7,7 +7,7 @@ from fastapi import Header, Query, Response
 from sqlalchemy import Row
 
 from emserve.errors import InvalidRequest
-from emserve.schemas.responses import Candidate, Page, Parameters, Run, Trace
+from emserve.schemas.responses import Candidate, Page, Parameters, Run, Trace, candidate_view
 from emserve.store.queries import leading_run
 from emserve_service.backend import CurrentCaller
 from emserve_service.bodies import reply
@@ -66,7 +66,7 @@ def list_candidates(
     fit = caller.project.fit_state(fit_id)
 
     def view(row: Row[Any]) -> dict[str, Any]:
-        return row._asdict() | {"selected": row.candidate == fit.winning_candidate}
+        return candidate_view(row._asdict(), fit.winning_candidate)
 
     rows = caller.project.candidates(fit.id, candidate_pager.key(cursor), limit + 1)
     return reply(candidate_pager.page(rows, limit, view))
@@ -82,7 +82,7 @@ async def stream_events(
     fit_id: FitId,
     last_event_id: Annotated[str | None, Header(description="Go on after the event with this id.")] = None,
 ) -> Response:
-    """`iteration` events carry the leading run's trace, and `status` events the fit. FinalStates with the fit."""
+    """`iteration` events carry the leading run's trace, and `status` events the fit. Ends with the fit."""
     return await event_stream(caller, fit_id, last_event_id)
 
 

@@ -1,0 +1,63 @@
+"""A search's access to its table: the sample that it screens on, and passes over the whole data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from emserve.blocks.source import Source
+from emserve.em.data import Rows
+from emserve.fitting.e_step import Passes, used_rows
+from emserve.fitting.plan import Plan
+from emserve.numerics.arrays import Array, Sums
+from emserve.numerics.threads import Threads
+from emserve.search.budget import sample_rows
+from emserve.search.context import SearchContext
+from emserve.search.family import Family
+from emserve.search.refinement import Pass
+from emserve.search.selection import Candidate
+
+USUAL_SIZE = 8  # the sample is sized for this many components, where "auto" leaves them open
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A fit may search more than once, each time under other conditions."""
+
+    number: int = 0
+    rare_rows: Rows | None = None  # added to the sample
+
+
+class FitContext(SearchContext):
+    def __init__(
+        self, plan: Plan, attempt: Attempt, n_rows: int, source: Callable[[], Source], threads: Threads
+    ) -> None:
+        super().__init__(plan.search_options, n_rows)
+        self.plan, self.attempt, self.source, self._threads = plan, attempt, source, threads
+        sizes = plan.grid.sizes[:USUAL_SIZE] if plan.grid.auto_sizes else plan.grid.sizes
+        self._largest = self.family(Candidate(sizes[-1], plan.grid.structures[-1]))
+        self.sample_is_whole = sample_rows(self._largest, n_rows) >= n_rows
+        self.passes = lru_cache(maxsize=1)(self._open_passes)
+
+    def build(self, candidate: Candidate) -> Family:
+        return self.plan.build(candidate)
+
+    @cached_property
+    def sample(self) -> Rows:  # type: ignore[override]
+        family = self._largest
+        rows = used_rows(
+            family, self.source().sample(sample_rows(family, self.n_rows), family.sample_windows)
+        )
+        return rows if self.attempt.rare_rows is None else Rows.joined([rows, self.attempt.rare_rows])
+
+    @cached_property
+    def _sample_passes(self) -> Callable[[Candidate], Passes]:
+        return lru_cache(self.n_cached)(
+            lambda each: Passes.over_rows(self.family(each), self.sample, self._threads)
+        )
+
+    def sample_sums(self, candidate: Candidate, theta: Array, posterior_theta: Array | None = None) -> Sums:
+        return self._sample_passes(candidate).total(Pass(theta, posterior_theta))
+
+    def _open_passes(self, candidate: Candidate, replicate: int | None) -> Passes:
+        resampling = None if replicate is None else (self.options.seed, replicate)
+        return Passes.over_source(self.family(candidate), self.source(), self._threads, resampling)

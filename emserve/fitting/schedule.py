@@ -1,0 +1,183 @@
+"""From one round of a fit to the next. Each depends only on finished rounds, whoever computed them, and when."""
+
+from dataclasses import asdict, replace
+from math import inf
+
+from emserve.errors import FitFailed, Notice
+from emserve.fitting import progress
+from emserve.fitting.bootstrap import estimate_of, with_uncertainty
+from emserve.fitting.context import Attempt, FitContext
+from emserve.fitting.records import Record, Records
+from emserve.fitting.result import CandidateResult
+from emserve.fitting.selection_warnings import selection_warnings
+from emserve.fitting.state import FitState, Subfit
+from emserve.search.refinement import Refinement, run_from
+from emserve.search.screening import Screening
+from emserve.search.selection import Candidate, Score
+from emserve.search.standing import Standing
+from emserve.search.sweep import Sweep, Work
+
+REPLICATES_AT_ONCE = 128
+MOST_ATTEMPTS = 4
+
+NO_RESULT = Notice(
+    "no_finite_start",
+    "No start had a finite likelihood. Look for columns that are functions of each other, for extreme values, "
+    "or for an init under which the data is impossible.",
+)
+OUT_OF_TIME = Notice(
+    "not_converged", "The fit reached max_seconds and ended with the best so far. Raise options.max_seconds."
+)
+
+
+def record_result(context: FitContext, state: FitState, subfit: Subfit) -> tuple[FitState, Records]:
+    """Take in a finished subfit."""
+    work, result = subfit.work, subfit.result
+    if isinstance(work, Screening):
+        standings = [recipe.standing for recipe in work.recipes]
+        if context.sample_is_whole:
+            standings = [
+                replace(each, gain=each.optima.gain[0]) if each.optima else each for each in standings
+            ]
+        return _with_standings(state, standings), Records()
+    if work.purpose == "replicate":
+        estimate = estimate_of(context, work, state.best)
+        return replace(
+            state, estimates=state.estimates + (() if estimate is None else ((work.number, estimate),))
+        ), Records()
+
+    standing, traced = (
+        next(each for each in state.standings if each.candidate == work.candidate),
+        work.purpose == "traced",
+    )
+    score = result.score if result else Score(inf, 0, 0, degenerate=True, traced=traced)
+    earlier = standing.score
+    standing = replace(standing, scored_objective=standing.objective)
+    if traced:
+        standing = replace(standing, optima=None, reopened=False)
+    # A later search of a candidate counts only if it did better, but a traced result replaces a screened one.
+    if earlier and earlier.traced == traced and earlier.rank <= score.rank:
+        return _with_standings(state, [standing]), Records()
+    standing = replace(standing, score=score)
+    if result:
+        standing = replace(standing, gain=result.gain, fitted=result.theta if traced else None)
+        state = replace(state, n=result.n)
+    state = _with_standings(state, [standing])
+    if traced and result and (not state.best or result.rank <= state.best.rank):
+        state = replace(state, best=result, leader=progress.leading_row(work))
+    return state, Records(candidates=[_candidate_record(context, work.number, work.candidate, result)])
+
+
+def _with_standings(state: FitState, changed: list[Standing]) -> FitState:
+    standings = {each.candidate: each for each in (*state.standings, *changed)}
+    return replace(state, standings=tuple(standings.values()))
+
+
+def _candidate_record(
+    context: FitContext, number: int, candidate: Candidate, result: CandidateResult | None
+) -> Record:
+    figures = (
+        result.figures
+        if result
+        else {"model": context.plan.spec.for_candidate(candidate).model_dump(mode="json")}
+    )
+    return {
+        "candidate": number,
+        "run": result and result.run,
+        **{
+            name: figures.get(name)
+            for name in ("model", "log_likelihood", "n_parameters", "aic", "bic", "icl")
+        },
+        "warnings": [asdict(notice) for notice in (result.notices if result else [NO_RESULT])],
+        "document": result and result.document,
+    }
+
+
+def schedule_next(
+    context: FitContext, state: FitState, out_of_time: bool = False
+) -> tuple[FitState, Records]:
+    """Hand out the next round, once the last has ended. A new attempt is left for the caller to begin."""
+    if out_of_time:
+        # Work under way winds up, and no other begins.
+        started = tuple(
+            each for each in state.subfits if state.stage == "search" and each.work.stage != "new"
+        )
+        state = replace(
+            state,
+            subfits=started,
+            cut_short=state.cut_short or (state.stage == "search" and started != state.subfits),
+        )
+    if state.stage == "search" and not state.subfits:
+        sweep = Sweep(context, state.standings, state.n)
+        work = sweep.next_round()
+        if out_of_time and work:
+            sweep = Sweep(context, state.standings, state.n)
+            state, work = replace(state, cut_short=True), sweep.wind_up()
+        state = _with_round(context, replace(state, standings=tuple(sweep.standings.values())), work)
+        if not work and not out_of_time and (again := _next_attempt(context, state)):
+            return again, Records()
+    if state.subfits:
+        return state, Records()
+    if (best := state.best) is None:
+        raise FitFailed(NO_RESULT.code, NO_RESULT.detail)
+    n_asked = context.plan.options.bootstrap or 0
+    if state.n_replicates < n_asked and not out_of_time:
+        numbers = range(state.n_replicates, min(state.n_replicates + REPLICATES_AT_ONCE, n_asked))
+        work = [run_from(Refinement(best.candidate, "replicate", number), best.theta) for number in numbers]
+        return _with_round(
+            context, replace(state, stage="bootstrap", n_replicates=numbers.stop), work
+        ), Records()
+    best = _final_result(context, state, best)
+    record = _candidate_record(context, best.number, best.candidate, best)
+    return replace(state, stage="done", best=best, estimates=()), Records(candidates=[record])
+
+
+def _with_round(context: FitContext, state: FitState, round_: list[Work]) -> FitState:
+    subfits, n_runs = [], state.n_runs
+    for place, work in enumerate(round_):
+        if isinstance(work, Refinement) and work.purpose == "traced":
+            work = replace(work, first_run=n_runs)
+            n_runs += context.budget(work.candidate).n_traced + 1
+        subfits.append(Subfit(place, work))
+    return replace(state, subfits=tuple(subfits), n_runs=n_runs)
+
+
+def _next_attempt(context: FitContext, state: FitState) -> FitState | None:
+    """Search the winner and the next size again, with the rows that it fits worst in the sample."""
+    best, attempt = state.best, state.attempt
+    if not best or not best.rare_rows or context.options.init or attempt.number + 1 >= MOST_ATTEMPTS:
+        return None
+    wanted = [best.candidate, Candidate(best.candidate.k + 1, best.candidate.structure)]
+    wanted = [each for each in wanted if each in context.options.grid and context.budget(each).generations]
+    standings = tuple(
+        Standing(
+            each.candidate,
+            each.number,
+            score=each.score,
+            fitted=each.theta,
+            reopened=each.candidate in wanted,
+        )
+        if each.candidate in wanted or not each.is_traced
+        else each
+        for each in state.standings
+    )
+    earlier = [attempt.rare_rows] if attempt.rare_rows else []
+    attempt = Attempt(attempt.number + 1, best.rare_rows.joined([*earlier, best.rare_rows]))
+    return (
+        replace(state, standings=standings, attempt=attempt, best=replace(best, rare_rows=None))
+        if wanted
+        else None
+    )
+
+
+def _final_result(context: FitContext, state: FitState, best: CandidateResult) -> CandidateResult:
+    """The winner, with the warnings that only the whole search can give, and its standard errors."""
+    notices, figures = [*best.notices, *selection_warnings(context, state.standings, best)], best.figures
+    if figures["stop_reason"] == "max_seconds" or state.cut_short:
+        figures = {**figures, "converged": False, "stop_reason": "max_seconds"}
+        notices.append(OUT_OF_TIME)
+    best = replace(best, notices=notices, figures=figures)
+    if not (n_asked := context.plan.options.bootstrap):
+        return best
+    estimates = [estimate for _, estimate in sorted(state.estimates, key=lambda pair: pair[0])]
+    return with_uncertainty(context.family(best.candidate), best, estimates, n_asked)

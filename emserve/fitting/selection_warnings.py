@@ -1,0 +1,67 @@
+"""Warnings about the winner that follow from the other candidates, or from runs that lost."""
+
+from collections.abc import Iterator, Sequence
+
+from emserve.errors import Notice
+from emserve.fitting.context import FitContext
+from emserve.fitting.result import CandidateResult
+from emserve.search.point_masses import FAR_BETTER
+from emserve.search.selection import Candidate, Score, penalty
+from emserve.search.standing import Standing
+
+
+def selection_warnings(
+    context: FitContext, standings: Sequence[Standing], best: CandidateResult
+) -> Iterator[Notice]:
+    grid, name = context.options.grid, context.options.criterion.upper()
+    scores = {each.candidate: each.score for each in standings if each.score}
+    if not best.score.degenerate:
+        yield from _point_mass(context, standings, best)
+
+    lowest = min(scores, key=lambda candidate: _raw(scores[candidate]))
+    if _raw(scores[lowest]) < _raw(best.score) - 0.01:
+        why = (
+            "it is degenerate, which inflates its likelihood"
+            if scores[lowest].degenerate
+            else "it has so many parameters for so little data that the criterion rewards chance patterns"
+        )
+        detail = (
+            f"{_named(lowest)} had the lowest {name}, {_raw(scores[lowest]):,.1f} against the winner's "
+            f"{_raw(best.score):,.1f}, but lost: {why}. Its own warnings are among the candidates."
+        )
+        yield Notice("lowest_criterion_rejected", detail)
+    if len(grid.sizes) > 1 and grid.larger_possible and best.candidate.k == grid.sizes[-1]:
+        detail = (
+            f"The {name} is still falling at {best.candidate.k} components, the largest size tried, so more may "
+            "be better. List larger sizes in model.n_components."
+        )
+        yield Notice("largest_size_won", detail)
+
+
+def _raw(score: Score) -> float:
+    return score.criterion - score.small_sample_penalty
+
+
+def _named(candidate: Candidate) -> str:
+    structure = f" and the covariance {candidate.structure}" if candidate.structure else ""
+    return f"The model with {candidate.k} component{'s' * (candidate.k > 1)}{structure}"
+
+
+def _point_mass(
+    context: FitContext, standings: Sequence[Standing], best: CandidateResult
+) -> Iterator[Notice]:
+    """Where a run that collapsed onto one value beat the winner by far, on the sample."""
+    if not (found := [(each.point_mass, each.candidate) for each in standings if each.point_mass]):
+        return
+    sums = context.sample_sums(best.candidate, best.theta)
+
+    def criterion(objective: float, candidate: Candidate) -> float:
+        return (
+            penalty(context.options.criterion, context.family(candidate).n_parameters, sums["size"])
+            - 2 * objective
+        )
+
+    point_mass, candidate = min(found, key=lambda pair: criterion(pair[0].objective, pair[1]))
+    winning = criterion(sums["log_likelihood"][0] + sums["log_jacobian"], best.candidate)
+    if criterion(point_mass.objective, candidate) < winning - 2 * FAR_BETTER:
+        yield point_mass.notice

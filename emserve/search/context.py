@@ -1,0 +1,90 @@
+"""What the parts of one search share: the request, the sample, and each candidate's model."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from emserve.em.convergence import EMOptions
+from emserve.em.data import Rows
+from emserve.em.parameters import flatten, is_complete, overlay
+from emserve.numerics import arrays
+from emserve.numerics.arrays import Array, Parameters, Sums
+from emserve.search.budget import SearchBudget, search_budget
+from emserve.search.family import Family, Initializer, Start
+from emserve.search.selection import Candidate, Grid
+
+FEW_CANDIDATES = 4  # a list of so few all get the full search
+CACHED_SAMPLE_BYTES = 8 * 2**20  # over all candidates' initializers, each of which holds a few copies
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    grid: Grid
+    em: EMOptions
+    criterion: str
+    seed: int
+    n_starts: int | None
+    init: dict[str, Any]
+
+    @property
+    def is_exhaustive(self) -> bool:
+        """Whether every candidate that is tried gets the full search."""
+        few = 1 if self.grid.auto_sizes else FEW_CANDIDATES
+        return self.n_starts is not None or bool(self.init) or self.grid.n_candidates <= few
+
+
+class SearchContext(ABC):
+    sample: Rows  # on which every candidate is screened
+    sample_is_whole: bool
+
+    def __init__(self, options: SearchOptions, n_rows: int) -> None:
+        self.options, self.n_rows = options, n_rows
+        self.family = lru_cache(maxsize=256)(self.build)
+        self.given = cache(lambda candidate: self.family(candidate).parse(options.init))
+        self.budget = cache(self._budget)
+
+    @abstractmethod
+    def build(self, candidate: Candidate) -> Family: ...
+
+    @abstractmethod
+    def sample_sums(self, candidate: Candidate, theta: Array, posterior_theta: Array | None = None) -> Sums:
+        """A pass over the sample."""
+
+    @cached_property
+    def n_cached(self) -> int:
+        return int(np.clip(CACHED_SAMPLE_BYTES // self.sample.values.nbytes, 2, 128))
+
+    @cached_property
+    def initializer(self) -> Any:
+        def make(candidate: Candidate) -> Initializer:
+            return self.family(candidate).initializer(self.sample)
+
+        return lru_cache(self.n_cached)(make)
+
+    def _budget(self, candidate: Candidate) -> SearchBudget:
+        family, grid, n_starts = self.family(candidate), self.options.grid, self.options.n_starts
+        if is_complete(family.specs, self.given(candidate)) or (family.unimodal and n_starts is None):
+            return SearchBudget(1)
+        if n_starts is not None and (n_starts == 1 or self.options.em.tol == 0):
+            return SearchBudget(n_starts, n_traced=n_starts)
+        shared = not self.options.is_exhaustive and (grid.auto_sizes or len(grid.structures) > 1)
+        return search_budget(family, self.n_rows, n_starts, shared)
+
+    def starts(self, first: int, count: int) -> list[Start]:
+        return [Start(n, np.random.default_rng([self.options.seed, n])) for n in range(first, first + count)]
+
+    def fresh_theta(self, candidate: Candidate, first: int, count: int) -> Array:
+        """[count, P] starting points, with whatever `init` gave in place."""
+        family, given = self.family(candidate), self.given(candidate)
+        if is_complete(family.specs, given):
+            return flatten(family.specs, family.project(given))
+        started: Parameters = self.initializer(candidate).fresh(self.starts(first, count), given)
+        if given:
+            singles = [arrays.take(started, [index]) for index in range(count)]
+            if family.classes is None:
+                singles = [family.match(one, given) for one in singles]
+            started = family.project(arrays.join([overlay(one, given) for one in singles]))
+        return flatten(family.specs, started)

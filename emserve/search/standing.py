@@ -1,0 +1,79 @@
+"""What the search knows of one candidate so far."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from emserve.numerics.arrays import Array, Batch
+from emserve.search.point_masses import PointMass
+from emserve.search.selection import Candidate, Score
+
+SAME_OPTIMUM = 0.02  # objectives closer than this are taken for one optimum
+AGREEING = 0.05  # starts that end this close to an optimum count as having reached it
+
+
+@dataclass(frozen=True)
+class Optima(Batch):
+    """Where screening runs ended."""
+
+    number: Array  # of the start, within its candidate
+    theta_0: Array  # has no columns where the run will not be traced from its start
+    theta: Array
+    objective: Array  # on the sample
+    gain: Array  # of the last step
+    degenerate: Array
+    order_key: Array  # [S, K] by which users will see the components numbered
+
+
+@dataclass(frozen=True)
+class Standing:
+    candidate: Candidate
+    number: int | None  # as users see it; None for a probe of a far size, unless that leads somewhere
+    optima: Optima | None = (
+        None  # the best distinct ones, in order; a degenerate one only for want of any other
+    )
+    ends: Array = field(default_factory=lambda: np.empty(0))  # by start: the objective where it ended
+    parents: Array = field(
+        default_factory=lambda: np.empty(0)
+    )  # and that of the optimum of which it was a move
+    n_fresh: int = 0
+    generations: int = 0  # of the full search
+    idle: int = 0  # generations in a row that found nothing better
+    point_mass: PointMass | None = None
+    lacks_rows: float = (
+        -np.inf
+    )  # the best objective of a run that is degenerate only for a small, clear cluster
+    leader_criterion: float = np.inf  # when it last took starts from other candidates
+    # On the whole data:
+    score: Score | None = None
+    scored_objective: float = -np.inf  # of the optimum that was scored
+    gain: float = 0.0  # of a further EM step from there
+    fitted: Array | None = None  # [1, P] in place of `optima`, once those have served
+    reopened: bool = False  # for another full search, on another sample
+
+    @property
+    def theta(self) -> Array | None:
+        """[1, P] the best parameters known."""
+        return self.fitted if self.optima is None else self.optima.theta[:1]
+
+    @property
+    def objective(self) -> float:
+        """The best of a run that is not degenerate."""
+        return (
+            -np.inf if self.optima is None or self.optima.degenerate[0] else float(self.optima.objective[0])
+        )
+
+    @property
+    def is_traced(self) -> bool:
+        return self.score is not None and self.score.traced and not self.reopened
+
+    @property
+    def rank(self) -> tuple[bool, float, int]:
+        assert self.score is not None and self.number is not None
+        return *self.score.rank, self.number
+
+    def count_at(self, objective: float) -> int:
+        """How many starts reached this optimum, not counting moves that only came back to it."""
+        return int(
+            ((abs(self.ends - objective) <= AGREEING) & ~(abs(self.parents - objective) <= AGREEING)).sum()
+        )
