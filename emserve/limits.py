@@ -13,6 +13,7 @@ class Limits(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="EMSERVE_", frozen=True)
 
     max_upload_bytes: PositiveInt = 20 * GIB
+    max_whole_file_bytes: PositiveInt = 64 * MIB
     max_json_bytes: PositiveInt = 64 * MIB
     max_json_depth: PositiveInt = 32
     max_columns: PositiveInt = 5_000
