@@ -42,6 +42,8 @@ services:
   worker:
     <<: *emserve
     command: worker
+    depends_on:
+      api: { condition: service_healthy } # whose first write makes the bucket
     deploy:
       replicas: 2
 
@@ -63,7 +65,7 @@ services:
     restart: unless-stopped
     command: [redis-server, --save, ""] # messages only wake workers, so none needs keeping
 
-  s3: # SeaweedFS, which makes the bucket at the first upload
+  s3: # SeaweedFS, which makes the bucket at the first write
     image: chrislusf/seaweedfs:4.18
     restart: unless-stopped
     command: server -s3 -dir=/data -ip=s3 -ip.bind=0.0.0.0

@@ -2,14 +2,18 @@
 
 import logging
 import sqlite3
+import ssl
 import time
 from contextlib import closing
 from pathlib import Path
+from urllib.parse import parse_qsl, urlencode
 
+import redis
 from celery import Celery
 from kombu.transport import sqlalchemy as sql_transport
 from sqlalchemy import make_url
 
+from emserve.errors import EmserveError
 from emserve.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -25,6 +29,7 @@ REDIS_OPTIONS = {
     # An acknowledgement that times out would fill the worker's one prefetch slot for good. Leases redeliver.
     "ack_emulation": False,
 }
+TLS_DEFAULTS = {"ssl_cert_reqs": "required", "ssl_check_hostname": "true"}  # Celery's verify nothing
 
 # As a transport option this would be passed on to create_engine, which refuses it.
 sql_transport.Transport.polling_interval = 0.1
@@ -32,7 +37,7 @@ sql_transport.Transport.polling_interval = 0.1
 
 class Queue:
     def __init__(self, settings: Settings) -> None:
-        url = settings.broker
+        url = _with_verification(settings.broker)
         self._file = make_url(url).database if url.startswith(EMBEDDED_SCHEME) else None
         self._resting_until = 0.0
         self.celery = Celery("emserve", set_as_current=False, fixups=[])
@@ -50,7 +55,7 @@ class Queue:
         )
 
     def notify(self, fit_id: str, workers: int = 1) -> None:
-        """Wake some workers, after the commit. A failure is only logged: idle workers notify again."""
+        """Wake some workers, after the commit. A failure is only logged: idle workers also poll."""
         if time.monotonic() < self._resting_until:
             return
         try:
@@ -67,6 +72,42 @@ class Queue:
         except Exception:
             return False
         return True
+
+    def check(self) -> None:
+        """Refuse a broker that will never work as it is set up. One that is merely down may come back."""
+        try:
+            self.prepare() if self._file else self._declare()
+        except Exception as error:
+            if fault := self._lasting_fault(error):
+                raise EmserveError("bad_broker", fault) from None
+
+    def _lasting_fault(self, error: BaseException) -> str | None:
+        causes = [error]
+        while cause := causes[-1].__cause__ or causes[-1].__context__:
+            causes.append(cause)
+        said = str(causes[-1]).partition("\n")[0].rstrip(".")
+
+        def caused_by(*kinds: type[Exception]) -> bool:
+            return any(isinstance(cause, kinds) for cause in causes)
+
+        if self._file:
+            return f"The broker's file {self._file} cannot be used ({said}). Delete it: it holds nothing to keep."
+        if caused_by(ssl.SSLCertVerificationError):
+            return (
+                f"Redis's certificate is not trusted ({said}). Name its CA with ?ssl_ca_certs=FILE in "
+                "EMSERVE_BROKER_URL, or accept any certificate with ?ssl_cert_reqs=none."
+            )
+        if caused_by(redis.AuthenticationError):
+            return f"Redis refuses the user or password ({said}). Correct them in EMSERVE_BROKER_URL."
+        if caused_by(
+            redis.exceptions.ClusterError, redis.exceptions.ClusterCrossSlotError, redis.exceptions.AskError
+        ):
+            return (
+                "Redis runs as a cluster, which Celery cannot use. Set EMSERVE_BROKER_URL to a single server."
+            )
+        if caused_by(redis.ConnectionError, redis.TimeoutError) and not caused_by(ssl.SSLError):
+            return None
+        return f"EMSERVE_BROKER_URL cannot be used ({said}). Write it as redis://USER:PASSWORD@HOST:PORT/DATABASE."
 
     def prepare(self) -> None:
         """Make the embedded broker's file, before several processes can race to make its tables."""
@@ -86,3 +127,15 @@ class Queue:
         with self.celery.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)
             self.celery.amqp.queues[QUEUE_NAME].bind(connection.default_channel).declare()
+
+
+def _with_verification(url: str) -> str:
+    if not url.startswith("rediss://"):
+        return url
+    address, _, query = url.partition("?")
+    options = TLS_DEFAULTS | dict(parse_qsl(query))
+    # Celery takes any word that it does not know for `none`.
+    options["ssl_cert_reqs"] = options["ssl_cert_reqs"].lower().removeprefix("cert_")
+    if options["ssl_cert_reqs"] not in ("required", "optional", "none"):
+        raise EmserveError("bad_setting", "EMSERVE_BROKER_URL: ssl_cert_reqs must be required or none.")
+    return f"{address}?{urlencode(options)}"

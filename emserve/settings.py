@@ -1,6 +1,7 @@
 """How a deployment is set up. Each field is an environment variable: `data_dir` is EMSERVE_DATA_DIR."""
 
 import base64
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
@@ -14,6 +15,8 @@ from pydantic import (
     SecretStr,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+PORT = re.compile(r"[\w+]+://(?:[^/:]*(?::[^@]*)?@)?+(?:\[[^]]*]|[^:/?\[]*):([^/?;]+)")
 
 
 def _split_commas(value: Any) -> Any:
@@ -35,10 +38,16 @@ def _check_secret(secret: SecretStr) -> SecretStr:
     return secret
 
 
-def _check_scheme(*schemes: str) -> AfterValidator:
+def _check_url(*schemes: str) -> AfterValidator:
     def check(url: SecretStr) -> SecretStr:
         if not url.get_secret_value().startswith(schemes):
             raise ValueError(f"must start with one of {', '.join(schemes)}")
+        if (port := PORT.match(url.get_secret_value())) and not (
+            port[1].isdecimal() and int(port[1]) < 2**16
+        ):
+            raise ValueError(
+                "has a port that is no number up to 65535. In a password, write @ as %40 and / as %2F"
+            )
         return url
 
     return AfterValidator(check)
@@ -51,9 +60,9 @@ def _check_storage(location: str) -> str:
 
 
 DatabaseUrl = Annotated[
-    SecretStr, _check_scheme("postgresql://", "postgresql+psycopg://", "postgres://", "sqlite:///")
+    SecretStr, _check_url("postgresql://", "postgresql+psycopg://", "postgres://", "sqlite:///")
 ]
-BrokerUrl = Annotated[SecretStr, _check_scheme("redis://", "rediss://", "redis+socket://", "sqla+sqlite:///")]
+BrokerUrl = Annotated[SecretStr, _check_url("redis://", "rediss://", "redis+socket://", "sqla+sqlite:///")]
 CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
@@ -71,6 +80,8 @@ class Settings(BaseSettings):
     open: bool = False
     cors_origins: CommaList = []
     allowed_hosts: CommaList = []
+    keep_alive_seconds: PositiveInt = 75  # longer than a load balancer's usual 60
+    model_cache_bytes: PositiveInt = 128 * 2**20
 
     threads: PositiveInt | None = None
     lease_seconds: float = Field(30, ge=1)

@@ -17,11 +17,16 @@ STOP_SECONDS = 10
 def serve_api(listener: socket.socket) -> None:
     import uvicorn
 
+    from emserve.settings import Settings
+
     config = uvicorn.Config(
         resolve_name("emserve_service.app:create_app")(),
         log_config=None,
         access_log=False,  # the app logs requests itself
         timeout_graceful_shutdown=2,  # event streams do not end by themselves
+        timeout_keep_alive=Settings().keep_alive_seconds,
+        # A false X-Forwarded-Proto misleads only its sender, and nothing depends on a client's address.
+        forwarded_allow_ips=os.environ.get("FORWARDED_ALLOW_IPS", "*"),
     )
     _warm_up()
     uvicorn.Server(config).run(sockets=[listener])

@@ -19,6 +19,7 @@ def run_everything(host: str, port: int, n_workers: int, *, demo: bool) -> None:
         os.environ.setdefault("EMSERVE_LOG_LEVEL", "warning")
     settings = startup.read_settings()
     engine = startup.migrate_all(settings)
+    startup.check_broker_and_storage(settings, engine, stores=True)
     # The socket stays open here, so requests wait while a dead API process is replaced.
     listener = startup.listen(host, port, settings, engine)
     engine.dispose()
@@ -29,13 +30,17 @@ def run_everything(host: str, port: int, n_workers: int, *, demo: bool) -> None:
 def run_api(host: str, port: int) -> None:
     settings = startup.read_settings()
     engine = startup.open_database(settings)
+    startup.check_broker_and_storage(settings, engine, stores=True)
     listener = startup.listen(host, port, settings, engine)
     engine.dispose()
     child.serve_api(listener)
 
 
 def run_workers(n_workers: int) -> None:
-    startup.open_database(startup.read_settings()).dispose()
+    settings = startup.read_settings()
+    engine = startup.open_database(settings)
+    startup.check_broker_and_storage(settings, engine, stores=False)
+    engine.dispose()
     if n_workers == 1:
         child.serve_worker()
     else:

@@ -54,10 +54,18 @@ def worker(
         launch.run_workers(concurrency)
 
 
-def migrate() -> None:
+def migrate(
+    adopt_storage: Annotated[
+        bool,
+        typer.Option(
+            "--adopt-storage",
+            help="Tie the storage to this database. Workers then delete the data sets that it does not know.",
+        ),
+    ] = False,
+) -> None:
     """Create the database's tables, or bring them up to this version."""
     from emserve.cli import startup
 
     with plain_errors():
-        startup.migrate_all(startup.read_settings())
+        startup.migrate_all(startup.read_settings(), adopt=adopt_storage)
     typer.echo("The database is up to date.")

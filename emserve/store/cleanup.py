@@ -1,5 +1,6 @@
 """Deleting what is past its retention, and files that no data set owns. Any worker may, at any time."""
 
+import logging
 import shutil
 import time
 from collections.abc import Iterator
@@ -12,10 +13,13 @@ from sqlalchemy import Engine, Row, Select, exists, select
 from emserve.errors import Conflict, NotFound
 from emserve.store.database import now, reading, writing
 from emserve.store.datasets import remove_if_unused
+from emserve.store.ownership import known_datasets, require_own_storage
 from emserve.store.schema import aliases, datasets, fits
 from emserve.store.transitions import remove_fit
 from emserve.tables.datasets import delete_dataset, stored_keys
 from emserve.tables.storage import Storage
+
+logger = logging.getLogger(__name__)
 
 # An upload's files are stored before its row. No upload takes this long to convert.
 ORPHAN_AGE = timedelta(days=1)
@@ -33,8 +37,10 @@ def apply_retention(engine: Engine, storage: Storage, age: timedelta) -> None:
     )
     for fit in _until_none(engine, old_fits):
         with suppress(NotFound, Conflict):  # deleted, or given an alias, since it was selected
-            if dataset_id := remove_fit(engine, fit.project, fit.id):
-                delete_dataset(storage, dataset_id)
+            dataset_id = remove_fit(engine, fit.project, fit.id)
+            logger.info("Deleted a fit past its retention", extra={"fit_id": fit.id})
+            if dataset_id:
+                _delete_expired(storage, dataset_id)
 
     old_datasets = select(datasets.c.id, datasets.c.project).where(
         datasets.c.created_at < cutoff,
@@ -44,17 +50,19 @@ def apply_retention(engine: Engine, storage: Storage, age: timedelta) -> None:
         with writing(engine) as connection:
             removed = remove_if_unused(connection, dataset.project, dataset.id, only_inline=False)
         if removed:
-            delete_dataset(storage, dataset.id)
+            _delete_expired(storage, dataset.id)
 
 
 def sweep_orphans(engine: Engine, storage: Storage) -> None:
     """Delete the files of uploads and deletions that were cut short."""
+    require_own_storage(engine, storage)
     with reading(engine) as connection:
         cutoff = now(connection) - ORPHAN_AGE
-        owned = set(connection.scalars(select(datasets.c.id)))
+    owned = known_datasets(engine)
     for key, written_at in list(stored_keys(storage)):
         if key.startswith("ds_") and written_at < cutoff and key not in owned:
             delete_dataset(storage, key)
+            logger.warning("Deleted files that belong to no data set", extra={"dataset_id": key})
 
 
 def sweep_scratch(scratch_dir: Path) -> None:
@@ -67,6 +75,12 @@ def sweep_scratch(scratch_dir: Path) -> None:
                 shutil.rmtree(entry)
             else:
                 entry.unlink()
+            logger.info("Deleted an abandoned upload", extra={"entry": entry.name})
+
+
+def _delete_expired(storage: Storage, dataset_id: str) -> None:
+    delete_dataset(storage, dataset_id)
+    logger.info("Deleted a data set past its retention", extra={"dataset_id": dataset_id})
 
 
 def _until_none(engine: Engine, query: Select) -> Iterator[Row]:

@@ -1,14 +1,17 @@
 """Connections and transactions that behave alike on SQLite and PostgreSQL."""
 
 import logging
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import pydantic_core
 from sqlalchemy import Connection, Engine, Table, create_engine, event, exc, func, make_url, select
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.engine import ExceptionContext
 
 from emserve.errors import Unavailable
 from emserve.settings import Settings
@@ -16,8 +19,27 @@ from emserve.store.column_types import UtcTime
 
 logger = logging.getLogger(__name__)
 
-SQLITE_FULL = "SQLITE_FULL"
-POSTGRESQL_DISK_FULL = "53100"
+_FULL = ("disk_full", "The database's disk is full. Free some space, then try again.")
+_READ_ONLY = ("database_read_only", "The database is read-only. Try again once it takes writes.")
+_DAMAGED = ("database_damaged", "The database is damaged. Stop the service, and restore it from a backup.")
+_DENIED = (
+    "database_denied",
+    "The database's user lacks a right to the schema or its tables. Make that user their owner; "
+    "for a new database, run: GRANT USAGE, CREATE ON SCHEMA public TO the_user",
+)
+_OUTAGE = ("database_unavailable", "The database does not answer. Try again shortly.")
+# By SQLite's primary result code, or PostgreSQL's SQLSTATE.
+_FAULTS: dict[int | str | None, tuple[str, str]] = {
+    sqlite3.SQLITE_FULL: _FULL,
+    sqlite3.SQLITE_READONLY: _READ_ONLY,
+    sqlite3.SQLITE_CORRUPT: _DAMAGED,
+    sqlite3.SQLITE_NOTADB: _DAMAGED,
+    "53100": _FULL,
+    "25006": _READ_ONLY,
+    "XX001": _DAMAGED,
+    "42501": _DENIED,
+    "3F000": _DENIED,  # no schema that the user may use
+}
 
 
 def connect(settings: Settings) -> Engine:
@@ -33,17 +55,24 @@ def connect(settings: Settings) -> Engine:
     if url.get_backend_name() == "sqlite":
         # With no isolation level the driver begins no transaction by itself, and `writing` can.
         engine = create_engine(url, connect_args={"isolation_level": None, "timeout": 30}, **options)
+        _follow_file(engine)
         set_up = ["PRAGMA foreign_keys = ON", "PRAGMA journal_size_limit = 67108864"]
+        begin = "BEGIN IMMEDIATE"  # SQLite ignores FOR UPDATE, so a writer takes the one lock at the start
     else:
+        # Behind PgBouncer each transaction may get another session. So nothing is prepared, and a session
+        # has only settings that PgBouncer carries over.
+        session = {"prepare_threshold": None, "client_encoding": "utf8"}
         engine = create_engine(
             url.set(drivername="postgresql+psycopg"),
-            connect_args={"connect_timeout": 3, "tcp_user_timeout": 15_000},
+            connect_args={"connect_timeout": 3, "tcp_user_timeout": 15_000, **session},
             pool_pre_ping=True,
             **options,
         )
+        set_up = ["SET DateStyle = ISO"]  # psycopg reads no other
         # A process frozen inside a transaction must not keep its locks much longer than its lease.
         milliseconds = round(1000 * max(settings.lease_seconds, 5))
-        set_up = [f"SET idle_in_transaction_session_timeout = {milliseconds}"]
+        begin = f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds}"
+    engine.update_execution_options(begin_writing=begin)
 
     @event.listens_for(engine, "connect")
     def set_up_connection(driver_connection: Any, _record: Any) -> None:
@@ -51,7 +80,35 @@ def connect(settings: Settings) -> Engine:
             driver_connection.execute(statement)
         driver_connection.commit()
 
+    @event.listens_for(engine, "handle_error")
+    def drop_read_only_connections(context: ExceptionContext) -> None:
+        """They stay read-only when the database no longer is, or when another server has taken over."""
+        if _fault(context.original_exception) is _READ_ONLY:
+            context.is_disconnect = True
+
     return engine
+
+
+def _follow_file(engine: Engine) -> None:
+    """SQLite would go on writing to a file that was deleted, and make an empty one in its place."""
+    path = Path(engine.url.database or "")
+
+    def inode() -> int:
+        try:
+            return path.stat().st_ino
+        except OSError as error:
+            logger.warning("The database failed", extra={"cause": str(error)})
+            detail = "The database's file is gone. Put the data folder back, or restore it from a backup."
+            raise Unavailable("database_missing", detail) from None
+
+    @event.listens_for(engine, "do_connect")
+    def note_file(_dialect: Any, record: Any, *_: Any) -> None:
+        record.info["inode"] = inode()
+
+    @event.listens_for(engine, "checkout")
+    def check_file(_driver_connection: Any, record: Any, _proxy: Any) -> None:
+        if record.info["inode"] != inode():
+            raise exc.DisconnectionError  # the pool connects again
 
 
 @contextmanager
@@ -61,17 +118,19 @@ def reading(engine: Engine) -> Iterator[Connection]:
         with engine.connect() as connection:
             yield connection
     except (exc.DBAPIError, exc.TimeoutError) as error:
-        if isinstance(error, exc.OperationalError | exc.TimeoutError) or error.connection_invalidated:
-            raise _outage(error) from error
-        raise
+        cause = getattr(error, "orig", error)
+        is_outage = isinstance(error, exc.OperationalError | exc.TimeoutError) or error.connection_invalidated
+        if not (is_outage or _fault(cause)):
+            raise
+        logger.warning("The database failed", extra={"cause": str(cause).partition("\n")[0]})
+        raise Unavailable(*(_fault(cause) or _OUTAGE)) from error
 
 
 @contextmanager
 def writing(engine: Engine) -> Iterator[Connection]:
-    """A transaction. SQLite ignores FOR UPDATE, so there it takes the one write lock at the start."""
+    """A transaction."""
     with reading(engine) as connection, connection.begin():
-        if connection.dialect.name == "sqlite":
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        connection.exec_driver_sql(connection.get_execution_options()["begin_writing"])
         yield connection
 
 
@@ -91,10 +150,5 @@ def _to_json(value: Any) -> str:
     return pydantic_core.to_json(value, inf_nan_mode="null", fallback=lambda array: array.tolist()).decode()
 
 
-def _outage(error: Exception) -> Unavailable:
-    cause = getattr(error, "orig", error)
-    logger.warning("The database failed", extra={"cause": str(cause).partition("\n")[0]})
-    code = getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None)
-    if code in (SQLITE_FULL, POSTGRESQL_DISK_FULL):
-        return Unavailable("disk_full", "The database's disk is full. Free some space, then try again.")
-    return Unavailable("database_unavailable", "The database does not answer. Try again shortly.")
+def _fault(error: BaseException) -> tuple[str, str] | None:
+    return _FAULTS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF or getattr(error, "sqlstate", None))

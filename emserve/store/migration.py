@@ -6,21 +6,25 @@ from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, Engine, func, select
+from sqlalchemy import Connection, Engine, func, inspect, select
 
 from emserve.errors import Unavailable
 from emserve.store.database import reading, writing
+from emserve.store.schema import fit_details, metadata
 
 PACKAGE = Path(__file__).parents[1]
 # A wheel carries alembic/ inside the package. In a checkout it lies beside it.
 SCRIPTS = PACKAGE / "migrations" if (PACKAGE / "migrations").is_dir() else PACKAGE.parent / "alembic"
 MIGRATION_LOCK = int.from_bytes(b"emserve")
+ENCODINGS = ("UTF8", "SQL_ASCII")  # the second stores UTF-8 as it comes
 
 
 def migrate(engine: Engine) -> None:
     """Apply the missing migrations in one transaction. Safe to run from several processes at once."""
     if engine.dialect.name == "sqlite":
-        Path(engine.url.database or "").parent.mkdir(parents=True, exist_ok=True)
+        if not (file := Path(engine.url.database or "")).exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.touch(0o644)
         with reading(engine) as connection:
             connection.exec_driver_sql("PRAGMA journal_mode = WAL")
     with writing(engine) as connection:
@@ -47,16 +51,38 @@ def is_empty(engine: Engine) -> bool:
     if engine.dialect.name == "sqlite" and not Path(engine.url.database or "").exists():
         return True
     with reading(engine) as connection:
-        return MigrationContext.configure(connection).get_current_revision() is None
+        return not MigrationContext.configure(connection).get_current_heads()
 
 
 def _is_current(connection: Connection) -> bool:
+    """False if migrating would make it so. A database that this version cannot use is refused."""
+    _check_encoding(connection)
     scripts = ScriptDirectory(SCRIPTS)
-    revision = MigrationContext.configure(connection).get_current_revision()
-    if revision and revision not in {script.revision for script in scripts.walk_revisions()}:
+    revisions = set(MigrationContext.configure(connection).get_current_heads())
+    tables = set(inspect(connection).get_table_names())
+    # Other applications number their revisions as we do, and have tables called `keys` or `sessions`.
+    if fit_details.name not in tables if revisions else tables & metadata.tables.keys():
+        clash = "alembic_version" if revisions else min(tables & metadata.tables.keys())
+        raise Unavailable(
+            "schema_not_ours",
+            f"The database has another application's table {clash}. "
+            "Set EMSERVE_DATABASE_URL to a database for emserve alone.",
+        )
+    if unknown := revisions - {script.revision for script in scripts.walk_revisions()}:
         raise Unavailable(
             "schema_too_new",
-            f"The database has schema {revision}, written by a newer version. "
-            "Run: pip install --upgrade emserve, or restore a backup made by this version.",
+            f"The database has schema {min(unknown)}, written by a newer version. "
+            "Run that version, or restore a backup made by this one.",
         )
-    return revision == scripts.get_current_head()
+    return revisions == {scripts.get_current_head()}
+
+
+def _check_encoding(connection: Connection) -> None:
+    if connection.dialect.name == "postgresql":
+        encoding = connection.scalar(select(func.current_setting("server_encoding")))
+        if encoding not in ENCODINGS:
+            raise Unavailable(
+                "database_not_utf8",
+                f"The database's encoding is {encoding}, and users' text needs UTF-8. Make another with "
+                "`createdb --encoding=UTF8 --template=template0`, and move any data over with pg_dump.",
+            )

@@ -47,6 +47,9 @@ def _fit_key() -> Column[str]:
     return Column("fit_id", SafeText, ForeignKey("fits.id", ondelete="CASCADE"), primary_key=True)
 
 
+# One row. The storage holds the same id: see ownership.py.
+deployment = Table("deployment", metadata, Column("id", SafeText, primary_key=True))
+
 projects = Table(
     "projects",
     metadata,

@@ -1,5 +1,6 @@
 """Webhooks: which addresses may be called, and the state of each delivery, which is kept on the fit."""
 
+from dataclasses import dataclass
 from datetime import timedelta
 
 import httpx
@@ -12,7 +13,15 @@ from emserve.store.schema import fits
 
 MAX_ATTEMPTS = 16
 LONGEST_WAIT_SECONDS = 6 * 3600
+LONGEST_RETRY_AFTER_SECONDS = 24 * 3600
 DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+@dataclass(frozen=True)
+class Failure:
+    detail: str
+    is_final: bool = False
+    retry_after_seconds: float = 0
 
 
 def check_webhook_url(url: str, settings: Settings) -> None:
@@ -47,21 +56,27 @@ def claim_delivery(engine: Engine, lease_seconds: float) -> Row | None:
         return fit
 
 
-def record_delivery(engine: Engine, fit_id: str, error: str | None, first_wait_seconds: float) -> None:
-    """Note one attempt. After a failure the wait before the next one doubles."""
+def record_delivery(engine: Engine, fit_id: str, failure: Failure | None, first_wait_seconds: float) -> None:
+    """Note one attempt. After a failure the wait before the next one doubles, or is what the receiver asks."""
     with writing(engine) as connection:
         state = connection.scalar(select(fits.c.webhook).where(fits.c.id == fit_id).with_for_update())
         if state is None or state["status"] != "pending":
             return
         attempts = state["attempts"] + 1
-        status = "delivered" if error is None else "pending" if attempts < MAX_ATTEMPTS else "failed"
-        wait = timedelta(seconds=min(first_wait_seconds * 2 ** (attempts - 1), LONGEST_WAIT_SECONDS))
+        status, error = "delivered", None
+        wait = min(first_wait_seconds * 2 ** (attempts - 1), LONGEST_WAIT_SECONDS)
+        if failure:
+            status = "failed" if failure.is_final or attempts >= MAX_ATTEMPTS else "pending"
+            error, wait = (
+                failure.detail,
+                max(wait, min(failure.retry_after_seconds, LONGEST_RETRY_AFTER_SECONDS)),
+            )
         connection.execute(
             update(fits)
             .where(fits.c.id == fit_id)
             .values(
                 webhook=state | {"status": status, "attempts": attempts, "last_error": error},
-                webhook_due_at=now(connection) + wait if status == "pending" else None,
+                webhook_due_at=now(connection) + timedelta(seconds=wait) if status == "pending" else None,
                 revision=fits.c.revision + 1,
             )
         )

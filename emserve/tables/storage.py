@@ -4,6 +4,8 @@ import errno
 import io
 import logging
 import os
+import re
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,30 +15,66 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+import httpx
 import obstore
 import pyarrow as pa
-from obstore.exceptions import BaseError
+from obstore.exceptions import BaseError, PermissionDeniedError
 from obstore.store import S3Store
 
-from emserve.errors import Unavailable
+from emserve.errors import EmserveError, Unavailable
 
 logger = logging.getLogger(__name__)
+
+OWNER = "emserve-database-id"
+RETRY_SECONDS = 10  # obstore's default is three minutes, and a request is waiting
+ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+# obstore gives S3's status and code only in the text of its errors.
+_S3_CODE = re.compile(r"<Code>(\w+)</Code>")
+_S3_REFUSAL = re.compile(r"status code: (40[0134] [A-Za-z ]+)|(redirect) without LOCATION")
 
 
 @contextmanager
 def storage_errors() -> Iterator[None]:
-    """The cause goes to the log only: it names paths and endpoints, which are not the caller's business."""
+    """The full cause goes to the log only: it names paths and endpoints, which are not the caller's business."""
     try:
         yield
     except (OSError, BaseError) as error:
-        logger.warning("Storage failed: %s", str(error).partition("\n")[0])
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise Unavailable(
-                "storage_full", "The disk is full, so nothing was stored. Free some space and try again."
-            ) from error
-        raise Unavailable(
-            "storage_unavailable", "The storage of data sets cannot be read or written. Try again shortly."
-        ) from error
+        cause = " ".join(str(error).partition("Debug source")[0].split())
+        logger.warning("Storage failed: %s", cause)
+        raise _fault(cause, getattr(error, "errno", None)) from error
+
+
+def _fault(cause: str, number: int | None) -> Unavailable:
+    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return Unavailable(
+            "storage_full", "The disk is full, so nothing was stored. Free some space and try again."
+        )
+    if number in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+        return Unavailable(
+            "storage_refused",
+            f"The folder for data cannot be used ({os.strerror(number)}). "
+            "Correct its rights, or EMSERVE_DATA_DIR and EMSERVE_STORAGE_URL.",
+        )
+    code = match[1] if (match := _S3_CODE.search(cause)) else None
+    if (refusal := _S3_REFUSAL.search(cause)) and code not in ("RequestTimeout", "NoSuchUpload"):
+        if code == "NoSuchBucket":
+            hint = "Create the bucket, or correct EMSERVE_STORAGE_URL"
+        else:
+            hint = "Check AWS_REGION, the credentials, and their right to read, write, list and delete"
+        return Unavailable(
+            "storage_refused", f"S3 answers {code or refusal[1] or 'with a redirect'}. {hint}."
+        )
+    return Unavailable(
+        "storage_unavailable", "The storage of data sets cannot be read or written. Try again shortly."
+    )
+
+
+def _lost(name: str, state: str) -> EmserveError:
+    logger.error("A stored file is %s", state, extra={"file": name})
+    return EmserveError(
+        f"dataset_{state}",
+        f"The stored file {name} is {state}. Restore it from a backup, or upload the data again.",
+    )
 
 
 class Storage:
@@ -63,11 +101,43 @@ class Storage:
     @contextmanager
     def reading(self, name: str) -> Iterator[pa.NativeFile]:
         """A seekable file that fetches only the ranges that are read."""
-        with storage_errors(), self._backend.open(name) as file:
+        with storage_errors(), self._open(name) as file:
             try:
                 yield file
-            except pa.ArrowInvalid as error:
-                raise OSError(f"{name} is damaged: {error}") from error
+            except (pa.ArrowException, OSError) as error:
+                # Arrow reports a wrong checksum or a broken page as a plain OSError with no number.
+                is_damage = type(error) is OSError and error.errno is None
+                if is_damage or not isinstance(error, OSError | MemoryError):
+                    raise _lost(name, "damaged") from error
+                raise
+
+    def _open(self, name: str) -> pa.NativeFile:
+        try:
+            return self._backend.open(name)
+        except (FileNotFoundError, PermissionDeniedError) as error:
+            # With the owner's id gone too, the whole storage is away, as a volume that is not mounted is.
+            # Asking for it also brings out S3's code, which the reply to a HEAD lacks.
+            if self.owner() and isinstance(error, FileNotFoundError):
+                raise _lost(name, "missing") from error
+            raise
+
+    def owner(self) -> str | None:
+        """The id of the database that this storage belongs to."""
+        with storage_errors():
+            try:
+                return self._backend.get(OWNER).decode(errors="replace").strip()
+            except FileNotFoundError as error:
+                if "NoSuchBucket" in str(error):
+                    raise
+                return None
+
+    def set_owner(self, database_id: str) -> None:
+        self.put(OWNER, database_id.encode())
+
+    def check_writable(self) -> None:
+        prefix = f"probe-{secrets.token_hex(8)}"
+        self.put(f"{prefix}/empty", b"")
+        self.delete(prefix)
 
     def put(self, name: str, content: bytes) -> None:
         with self.writing(name) as path:
@@ -101,9 +171,8 @@ class _Folder:
         path = self.root / name
         new_folders = [folder for folder in path.parents if not folder.exists()]
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(
-            path.name + ".partial"
-        )  # beside it, so that a sweep finds what a crash leaves
+        # Beside it, so that a sweep finds what a crash leaves.
+        partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
         try:
             yield partial
             _sync(partial)
@@ -116,6 +185,9 @@ class _Folder:
 
     def open(self, name: str) -> pa.NativeFile:
         return pa.OSFile(str(self.root / name))
+
+    def get(self, name: str) -> bytes:
+        return (self.root / name).read_bytes()
 
     def delete(self, prefix: str) -> None:
         with suppress(FileNotFoundError):
@@ -139,15 +211,21 @@ def _sync(path: Path) -> None:
 
 class _Bucket:
     def __init__(self, url: str) -> None:
-        endpoints = (
-            os.environ.get(f"AWS_{name}", "") for name in ("ENDPOINT_URL_S3", "ENDPOINT_URL", "ENDPOINT")
-        )
-        self.store = S3Store.from_url(
-            url,
-            client_options={"allow_http": any(endpoint.startswith("http://") for endpoint in endpoints)},
-            # The default retries for three minutes, and a request is waiting.
-            retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
-        )
+        schemes = [_endpoint_scheme(name) for name in ENDPOINT_VARIABLES if name in os.environ]
+        try:
+            self.store = S3Store.from_url(
+                url,
+                client_options={"allow_http": "http" in schemes},
+                retry_config={
+                    "retry_timeout": timedelta(seconds=RETRY_SECONDS),
+                    "max_retries": 1000,  # so that the time alone decides
+                    "backoff": {"max_backoff": timedelta(seconds=1)},
+                },
+            )
+        except (BaseError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            detail = f"S3 cannot be set up ({cause}). Correct EMSERVE_STORAGE_URL or the AWS_* variables."
+            raise EmserveError("bad_setting", detail) from None
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -161,6 +239,9 @@ class _Bucket:
     def open(self, name: str) -> pa.NativeFile:
         return pa.PythonFile(_RangedFile(self.store, name), mode="r")
 
+    def get(self, name: str) -> bytes:
+        return bytes(obstore.get(self.store, name).bytes())
+
     def delete(self, prefix: str) -> None:
         for page in obstore.list(self.store, prefix):
             obstore.delete(self.store, [item["path"] for item in page])
@@ -168,6 +249,15 @@ class _Bucket:
     def list(self) -> Iterator[tuple[str, datetime]]:
         for page in obstore.list(self.store):
             yield from ((item["path"], item["last_modified"]) for item in page)
+
+
+def _endpoint_scheme(variable: str) -> str:
+    """obstore panics, at its first request, on an endpoint that is no URL."""
+    with suppress(httpx.InvalidURL):
+        url = httpx.URL(os.environ[variable])
+        if url.scheme in ("http", "https") and url.host and "%" not in url.host and (url.port or 0) < 2**16:
+            return url.scheme
+    raise EmserveError("bad_setting", f"{variable} must be a URL such as https://s3.example.com:9000.")
 
 
 class _RangedFile(io.RawIOBase):

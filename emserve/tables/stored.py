@@ -46,7 +46,12 @@ def _write(
     with (
         storage.writing(name) as path,
         pq.ParquetWriter(
-            path, schema, compression=compression, use_dictionary=packed, write_statistics=False
+            path,
+            schema,
+            compression=compression,
+            use_dictionary=packed,
+            write_statistics=False,
+            write_page_checksum=True,
         ) as writer,
     ):
         for table in rebatch(tables):
@@ -69,7 +74,9 @@ class StoredTable(Table):
         """With the first row of each row group, and then the number of rows."""
         with self._storage.reading(f"{self._key}/{DATA}") as file:
             metadata = pq.read_metadata(file)
-        sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
+            sizes = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+            if sum(sizes) != self.n_rows:
+                raise pa.ArrowInvalid("The footer has another number of rows.")
         return metadata, np.array([0, *accumulate(sizes)])
 
     def read(self, names: Sequence[str], start: int = 0, stop: int | None = None) -> pa.Table:
@@ -92,7 +99,13 @@ class StoredTable(Table):
         stored_names = [f"x{place}" for place in self.places(names)]
         with self._storage.reading(f"{self._key}/{part}") as file:
             # Buffering joins neighbouring columns into one request.
-            parquet = pq.ParquetFile(file, metadata=footer, pre_buffer=self._storage.is_remote)
+            parquet = pq.ParquetFile(
+                file, metadata=footer, pre_buffer=self._storage.is_remote, page_checksum_verification=True
+            )
             groups = range(parquet.num_row_groups) if groups is None else groups
             table = parquet.read_row_groups(groups, sorted(set(stored_names)), use_threads=False)
+            # Checksums cover neither the footer nor the pages' headers.
+            n_rows = sum(parquet.metadata.row_group(group).num_rows for group in groups)
+            if names and (table.num_rows, table.num_columns) != (n_rows, len(set(names))):
+                raise pa.ArrowInvalid("Rows or columns are lacking.")
         return table.select(stored_names).rename_columns(list(names)) if names else table

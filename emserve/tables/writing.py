@@ -85,7 +85,7 @@ def parquet_chunks(batches: Iterable[pa.Table], warnings: Sequence[Notice] = ())
     for table in map(_flat, batches):
         if writer is None:
             repeating = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
-            writer = pq.ParquetWriter(drain, table.schema, use_dictionary=repeating)
+            writer = pq.ParquetWriter(drain, table.schema, use_dictionary=repeating, write_page_checksum=True)
         writer.write_table(table.cast(writer.schema))
         yield drain.take()
     if writer is not None:

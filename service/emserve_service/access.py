@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from fastapi import Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from emserve.errors import EmserveError, Forbidden, Unauthorized
+from emserve.errors import EmserveError, Forbidden, Unauthorized, Unavailable
 from emserve.settings import Settings
 from emserve.store import keys
 from emserve.store.keys import SESSION_PREFIX
@@ -19,6 +19,7 @@ from emserve_service.problems import problem
 
 PUBLIC_PATHS = {"/healthz", "/readyz", "/docs", "/openapi.json", pages.SIGN_IN_PATH, pages.SIGN_OUT_PATH}
 PUBLIC_PREFIXES = ("/docs/", assets.PREFIX)
+METRICS_PATH = "/metrics"
 
 
 @dataclass(frozen=True)
@@ -51,30 +52,46 @@ class Guard:
     def __init__(self, app: ASGIApp, backend: Backend) -> None:
         self.app = app
         self.backend = backend
+        self._keys_are_on = keys.any_key(backend.engine)
+        self._last_valid: dict[str, str] = {}  # the project of each key that was valid when last used
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and not is_public(scope["path"]):
             request = Request(scope)
             try:
-                scope["caller"] = await identify(self.backend, request)
+                scope["caller"] = await self._identify(request)
             except EmserveError as error:
                 await refusal(request, error)(scope, receive, send)
                 return
         await self.app(scope, receive, send)
 
+    async def _identify(self, request: Request) -> Caller:
+        backend, credential = self.backend, presented_credential(request)
+        project = await self._project_of(credential.key, request.scope["path"])
+        if not self._keys_are_on:
+            _refuse_unknown_host(request, backend.settings)
+            refuse_other_sites(request, backend.settings.cors_origins)
+            project = DEFAULT_PROJECT
+        elif project is None:
+            raise _no_valid_key(credential.key)
+        elif credential.is_ambient:
+            refuse_other_sites(request, [])
+        return Caller(backend, Project(backend.engine, project), credential.key)
 
-async def identify(backend: Backend, request: Request) -> Caller:
-    credential = presented_credential(request)
-    keys_are_on, project = await backend.read_row(lambda engine: keys.look_up(engine, credential.key))
-    if not keys_are_on:
-        _refuse_unknown_host(request, backend.settings)
-        refuse_other_sites(request, backend.settings.cors_origins)
-        project = DEFAULT_PROJECT
-    elif project is None:
-        raise _no_valid_key(credential.key)
-    elif credential.is_ambient:
-        refuse_other_sites(request, [])
-    return Caller(backend, Project(backend.engine, project), credential.key)
+    async def _project_of(self, key: str, path: str) -> str | None:
+        try:
+            keys_are_on, project = await self.backend.read_row(lambda engine: keys.look_up(engine, key))
+        except Unavailable:
+            # Metrics matter most in an outage, so they alone go by the last answer.
+            if path == METRICS_PATH and (key in self._last_valid or not self._keys_are_on):
+                return self._last_valid.get(key)
+            raise
+        self._keys_are_on |= keys_are_on  # an older answer may arrive after a newer one
+        if project is None:
+            self._last_valid.pop(key, None)
+        elif not key.startswith(SESSION_PREFIX):
+            self._last_valid[key] = project
+        return project
 
 
 async def is_still_allowed(caller: Caller) -> bool:

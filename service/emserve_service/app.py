@@ -1,4 +1,4 @@
-"""The application: `uvicorn --factory service.app:create_app`."""
+"""The application: `uvicorn --factory emserve_service.app:create_app`."""
 
 from functools import partial
 from importlib.metadata import version
@@ -16,6 +16,7 @@ from emserve.store.migration import check_schema
 from emserve_service.access import Guard
 from emserve_service.backend import Backend
 from emserve_service.dashboard import routes as dashboard
+from emserve_service.head import HeadAsGet
 from emserve_service.monitoring import Metrics, Monitor
 from emserve_service.openapi import describe
 from emserve_service.problems import answer_with_problems
@@ -51,7 +52,12 @@ def create_app() -> FastAPI:
         static_url="/docs/static",
         swagger_ui_parameters={"validatorUrl": None},  # or the page would call swagger.io
         redirect_slashes=False,
-        middleware=[*_cors(settings), Middleware(Monitor, metrics), Middleware(Guard, backend)],
+        middleware=[
+            *_cors(settings),
+            Middleware(Monitor, metrics),
+            Middleware(HeadAsGet),
+            Middleware(Guard, backend),
+        ],
     )
     app.state.backend, app.state.metrics = backend, metrics
     app.openapi = partial(describe, app)  # type: ignore[method-assign]

@@ -12,6 +12,7 @@ from emserve.limits import Limits
 from emserve.queue import Queue
 from emserve.settings import Settings
 from emserve.store.database import connect
+from emserve.store.ownership import require_own_storage
 from emserve.store.queries import Project
 from emserve.tables.storage import Storage
 from emserve_service.model_cache import ModelCache
@@ -30,12 +31,17 @@ class Backend:
         self.engine = connect(settings)
         self.storage = Storage(settings.storage)
         self.queue = Queue(settings)
-        self.models = ModelCache()
+        self.models = ModelCache(settings.model_cache_bytes)
         self.watcher = Watcher(self.engine)
         self._heavy_turns = CapacityLimiter(HEAVY_AT_ONCE)
         # A SQLite read waits for no writer, and takes less time than a visit to a thread. With a pool of
         # its own, the event loop waits for no connection either.
         self._engine_of_loop = connect(settings) if self.engine.dialect.name == "sqlite" else None
+
+    def check_folder(self) -> None:
+        """Raise if the folder of data sets has been deleted or unmounted. Writing would make another."""
+        if not self.storage.is_remote:
+            require_own_storage(self.engine, self.storage)
 
     async def read_row(self, read: Callable[[Engine], Value]) -> Value:
         """Read one small row by its key."""

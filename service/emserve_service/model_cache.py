@@ -4,10 +4,8 @@ import threading
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from emserve.limits import MIB
 from emserve.prediction.model import FittedModel
 
-MOST_BYTES = 32 * MIB  # of documents as JSON; in memory they take a few times that
 MOST_MODELS = 1000
 
 
@@ -23,7 +21,8 @@ class Fitted:
 class ModelCache:
     """The least recently used go first."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes  # of documents as JSON; in memory they take a few times that
         self._entries: OrderedDict[tuple[str, int], Fitted] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
@@ -38,5 +37,5 @@ class ModelCache:
         with self._lock:
             if self._entries.setdefault((fitted.fit_id, fitted.candidate), fitted) is fitted:
                 self._bytes += fitted.n_bytes
-            while len(self._entries) > (1 if self._bytes > MOST_BYTES else MOST_MODELS):
+            while len(self._entries) > (1 if self._bytes > self._most_bytes else MOST_MODELS):
                 self._bytes -= self._entries.popitem(last=False)[1].n_bytes

@@ -6,6 +6,7 @@ import random
 import re
 import time
 from collections.abc import Iterator
+from functools import partial
 from http import HTTPMethod
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
@@ -54,8 +55,14 @@ class _JobMetrics(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        with reading(self._engine) as connection:
-            queue, counts, workers = queue_state(connection), totals(connection), live_workers(connection)
+        database_up = partial(GaugeMetricFamily, "emserve_database_up", "1 while the database answers.")
+        try:
+            with reading(self._engine) as connection:
+                queue, counts, workers = queue_state(connection), totals(connection), live_workers(connection)
+        except Unavailable:
+            yield database_up(0)
+            return
+        yield database_up(1)
         yield GaugeMetricFamily("emserve_queue_depth", "Fits waiting for a worker.", queue.waiting)
         yield GaugeMetricFamily(
             "emserve_queue_age_seconds", "The longest wait now.", queue.oldest_wait_seconds

@@ -1,5 +1,7 @@
 """The OpenAPI schema: what FastAPI cannot see for itself, because we read bodies and check keys."""
 
+import json
+from collections.abc import Iterator
 from typing import Any
 
 from fastapi import FastAPI
@@ -7,6 +9,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from emserve.families.registry import DEFAULT_FAMILY
 from emserve.schemas.responses import Problem
 from emserve_service.access import is_public
 from emserve_service.problems import MEDIA_TYPE
@@ -63,6 +66,7 @@ def describe(app: FastAPI) -> dict[str, Any]:
             operation["responses"] = dict(sorted(responses.items()))
 
     _, bodies = models_json_schema([(schema, "validation") for schema in _described], ref_template=REFERENCE)
+    _mark_optional_fields(bodies["$defs"])
     schemas = document["components"]["schemas"] | bodies["$defs"]
     document["components"] = {
         "schemas": {name: schemas[name] for name in sorted(schemas) if not name.endswith("ValidationError")},
@@ -72,3 +76,31 @@ def describe(app: FastAPI) -> dict[str, Any]:
     }
     app.openapi_schema = document
     return document
+
+
+def _mark_optional_fields(schemas: dict[str, Any]) -> None:
+    """Say what a request may leave out in a way that validators and generators of clients both follow."""
+    for node in list(_objects(schemas)):
+        # A discriminator makes its tag required in every member, and the default family needs none.
+        if "oneOf" in node and (discriminator := node.pop("discriminator", None)):
+            for tag, reference in discriminator["mapping"].items():
+                member = schemas[reference.rpartition("/")[2]]
+                required = {*member.get("required", ()), discriminator["propertyName"]}
+                member["required"] = sorted(required - {"family"} if tag == DEFAULT_FAMILY else required)
+    for schema in schemas.values():
+        for name, field in schema.get("properties", {}).items():
+            # openapi-typescript takes a field with a `default` for one that is always there.
+            default = field.pop("default", None)
+            if default is not None and name not in schema.get("required", ()):
+                field["description"] = (
+                    f"{field.get('description', '')} Default: `{json.dumps(default)}`.".strip()
+                )
+
+
+def _objects(node: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(node, dict):
+        yield node
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            yield from _objects(child)

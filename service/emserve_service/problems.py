@@ -102,8 +102,9 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
     if error.status_code == HTTPStatus.METHOD_NOT_ALLOWED:
         # Starlette would name the methods of only the first route on this path.
         methods = request.app.openapi()["paths"].get(getattr(request.scope.get("route"), "path", None))
-        headers = {"Allow": ", ".join(methods).upper()} if methods else error.headers
-        detail = f"This path does not take {request.method}. The routes are listed at /docs."
+        allowed = ", ".join(methods).upper() if methods else (error.headers or {})["Allow"]
+        headers = {"Allow": allowed.replace("GET", "GET, HEAD")}
+        detail = "This path does not take that method. The routes are listed at /docs."
         return problem(MethodNotAllowed("method_not_allowed", detail), headers)
     if wants_page(request):
         return error_page(request, NotFound("route_not_found", "There is no such page."))

@@ -56,6 +56,7 @@ def submit_fit(caller: Caller, request: FitRequest, idempotency_key: str | None 
 
 def _store_inline(caller: Caller, table: MemoryTable) -> tuple[NewDataset, Table]:
     """The fit is planned on the stored table, whose cells have the types that the worker will read."""
+    caller.backend.check_folder()
     storage, dataset_id = caller.backend.storage, new_id("ds")
     stored = ingest_table(table, storage, dataset_id, caller.backend.limits)
     dataset = NewDataset(dataset_id, None, stored.n_rows, stored.columns, stored.warnings)

@@ -84,7 +84,7 @@ class WorkerProcess:
             (self._runner.poll_for_work, POLL_SECONDS),
             (WebhookSender(self._settings, self._engine).send_due, WEBHOOK_SECONDS),
             (self._clean_up, 2 * lease_seconds),
-            (partial(cleanup.sweep_orphans, self._engine, self._storage), ORPHAN_SWEEP_SECONDS),
+            (self._sweep_orphans, ORPHAN_SWEEP_SECONDS),
         ]
         for routine, interval in routines:
             threading.Thread(target=self._repeat, args=[routine, interval], daemon=True).start()
@@ -105,6 +105,12 @@ class WorkerProcess:
         scheduling.forget_dead_workers(self._engine)
         if days := self._settings.retention_days:
             cleanup.apply_retention(self._engine, self._storage, timedelta(days=days))
+
+    def _sweep_orphans(self) -> None:
+        try:
+            cleanup.sweep_orphans(self._engine, self._storage)
+        except Unavailable as error:
+            logger.warning("Skipped the sweep of storage", extra={"cause": error.detail})
 
     def _exit(self, code: int) -> None:
         self._runner.stop(STOP_SECONDS)

@@ -55,15 +55,15 @@ class Runner:
             lease.watch()
 
     def poll_for_work(self) -> None:
-        """While idle, announce work whose message was lost or whose lease has lapsed."""
+        """While idle, take work whose message was lost or whose lease has lapsed. This needs no broker."""
         if not self._busy.acquire(blocking=False):
             return
         try:
             self._fit_cache.close_finished()
         finally:
             self._busy.release()
-        if fit_id := scheduling.next_due_fit(self._engine, waited_seconds=NEGLECTED_SECONDS):
-            self._queue.notify(fit_id)
+        if scheduling.next_due_fit(self._engine, waited_seconds=NEGLECTED_SECONDS):
+            self.work()
 
     def stop(self, timeout: float) -> None:
         """Return once the current turn has been handed back. No other begins."""

@@ -1,11 +1,13 @@
 """Calling webhooks, signed as Standard Webhooks specifies."""
 
+import asyncio
 import base64
 import hmac
 import logging
 import threading
 import time
 from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 
 import httpx
 import pydantic_core
@@ -14,7 +16,7 @@ from sqlalchemy import Engine, Row
 from emserve.errors import InvalidRequest, Unavailable
 from emserve.logs import log_context
 from emserve.settings import Settings, signing_key
-from emserve.store.webhooks import check_webhook_url, claim_delivery, record_delivery
+from emserve.store.webhooks import Failure, check_webhook_url, claim_delivery, record_delivery
 
 logger = logging.getLogger(__name__)
 
@@ -39,30 +41,39 @@ class WebhookSender:
 
     def _deliver(self, fit: Row) -> None:
         with log_context(fit_id=fit.id), suppress(Unavailable):
-            error = self._call(fit)
-            logger.info("Called the webhook", extra={"error": error})
-            record_delivery(self._engine, fit.id, error, self._settings.webhook_retry_seconds)
+            try:
+                failure = self._call(fit)
+            except Exception as error:  # it counts as an attempt, or the delivery would never end
+                logger.exception("The call of a webhook failed")
+                failure = Failure(f"The call stopped on an unexpected {type(error).__name__}.")
+            logger.info("Called the webhook", extra={"error": failure and failure.detail})
+            record_delivery(self._engine, fit.id, failure, self._settings.webhook_retry_seconds)
 
-    def _call(self, fit: Row) -> str | None:
+    def _call(self, fit: Row) -> Failure | None:
         """What went wrong, if anything did."""
         url = fit.webhook["url"]
         try:
             check_webhook_url(url, self._settings)  # the list may have changed since submission
         except InvalidRequest as refusal:
-            return refusal.detail
+            return Failure(refusal.detail)
         data = {name: getattr(fit, name) for name in SENT_FIELDS}
         body = pydantic_core.to_json(
             {"type": f"fit.{fit.status}", "timestamp": fit.finished_at, "data": data}
         )
         headers = self._signed_headers(f"msg_{fit.id.removeprefix('fit_')}", body)
         try:
-            # Streamed, so that the reply's body is never read.
-            with httpx.stream(
-                "POST", url, content=body, headers=headers, timeout=TIMEOUT_SECONDS, follow_redirects=False
-            ) as reply:
-                return None if reply.is_success else f"The receiver answered {reply.status_code}."
+            reply = asyncio.run(_post(url, body, headers))
+        except TimeoutError:
+            return Failure(f"The receiver did not answer within {TIMEOUT_SECONDS} s.")
         except (httpx.HTTPError, OverflowError, UnicodeError) as error:
-            return f"The receiver was not reached ({type(error).__name__})."
+            return Failure(f"The receiver was not reached ({type(error).__name__}).")
+        if reply.is_success:
+            return None
+        return Failure(
+            f"The receiver answered {reply.status_code}.",
+            is_final=reply.status_code == httpx.codes.GONE,
+            retry_after_seconds=_seconds_until(reply.headers.get("retry-after", "")),
+        )
 
     def _signed_headers(self, message_id: str, body: bytes) -> dict[str, str]:
         assert self._settings.webhook_secret is not None
@@ -75,3 +86,21 @@ class WebhookSender:
             "webhook-timestamp": timestamp,
             "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
         }
+
+
+async def _post(url: str, body: bytes, headers: dict[str, str]) -> httpx.Response:
+    """The reply, whose body is never read. httpx's own timeout starts again with every byte that arrives."""
+    async with (
+        httpx.AsyncClient(timeout=None, follow_redirects=False) as client,
+        asyncio.timeout(TIMEOUT_SECONDS),
+        client.stream("POST", url, content=body, headers=headers) as reply,
+    ):
+        return reply
+
+
+def _seconds_until(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    if retry_after.isdecimal():
+        return float(retry_after)
+    date = parsedate_tz(retry_after)
+    return mktime_tz(date) - time.time() if date else 0

@@ -45,6 +45,7 @@ async def upload_dataset(
     caller: CurrentCaller, request: Request, options: Annotated[ReadOptions, Query()]
 ) -> Response:
     """Send a file as the whole body, or as the multipart field `file`. Its content tells its format."""
+    await caller.backend.run(caller.backend.check_folder)
     dataset = await store_upload(caller, request, options)
     return reply(dataset_view(dataset), 201, {"Location": f"/v1/datasets/{dataset.id}"})
 
