@@ -16,6 +16,7 @@ class Limits(BaseSettings):
     max_whole_file_bytes: PositiveInt = 64 * MIB
     max_json_bytes: PositiveInt = 64 * MIB
     max_json_depth: PositiveInt = 32
+    max_json_values: PositiveInt = 2_000_000
     max_columns: PositiveInt = 5_000
     max_levels: PositiveInt = 10_000
     max_components: PositiveInt = 500
@@ -26,6 +27,7 @@ class Limits(BaseSettings):
     max_sequence_rows: PositiveInt = 10_000_000
     max_reply_rows: PositiveInt = 100_000
     max_reply_cells: PositiveInt = 10_000_000
+    max_reply_bytes: PositiveInt = 256 * MIB
     max_queued_fits: PositiveInt = 1_000
     max_fit_bytes: PositiveInt = 8 * GIB
     max_fit_seconds: PositiveInt = 7 * 86_400

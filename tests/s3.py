@@ -9,10 +9,12 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
 import pytest
@@ -112,3 +114,31 @@ def s3_bucket(s3_server, monkeypatch):
     """An empty prefix of its own, with this process's AWS_* variables pointing at the server."""
     use_endpoint(monkeypatch, s3_server)
     return Bucket(f"s3://{BUCKET}/{uuid.uuid4().hex}", aws_environment(s3_server))
+
+
+class _Refusing(BaseHTTPRequestHandler):
+    def answer(self):
+        self.rfile.read(int(self.headers.get("content-length", 0)))
+        status, code = self.server.answer()
+        body = f"<?xml version='1.0'?>\n<Error>\n<Code>{code}</Code></Error>".encode()
+        self.send_response(status)
+        self.send_header("ETag", '"0"')
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_GET = do_HEAD = do_PUT = do_POST = answer
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def faulty_s3(monkeypatch):
+    """An endpoint that stores nothing. Set `answer` to a function that gives a status and S3's code."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Refusing) as server:
+        use_endpoint(monkeypatch, f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()

@@ -1,7 +1,8 @@
 """A fitted model, served from its document alone. The service and `emserve.load` both use this class."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ class FittedModel:
         self._layout = _parse_layout(document["layout"])
         self.columns = spec.shown_columns(self._layout)
         self.input_columns = spec.input_columns(self._layout)
+        self.used_columns = [*self._layout.inputs(training=False), *self._layout.keys]
         self._family = spec.build(self._layout, frozenset())
         self._parameters = self._family.parse(self.parameters)
         self._ends = FinalStates(document["sequences"]) if document["sequences"] else None
@@ -54,6 +56,13 @@ class FittedModel:
             np.array(quantiles["log_density"]),
             np.array(quantiles["share_below"]),
         )
+
+    @cached_property
+    def level_bytes(self) -> tuple[int, int]:
+        """The most text that the model can write in one row: of its variables' levels, and of its class."""
+        lists = [*(variable.levels for variable in self._layout.variables), self._family.classes]
+        *levels, label = (max(len(str(name).encode()) for name in names or [""]) for names in lists)
+        return sum(levels), label
 
     def summary(self) -> dict[str, Any]:
         return self.document["summary"]
@@ -146,8 +155,14 @@ class FittedModel:
         return pa.table(columns)
 
     def forecast(
-        self, steps: int, table: Table | None = None, resume: bool | None = None, coverage: float = 0.95
+        self,
+        steps: int,
+        table: Table | None = None,
+        resume: bool | None = None,
+        coverage: float = 0.95,
+        lazy: bool = False,
     ) -> dict[str, Any]:
+        """`lazy` gives the sequences as an iterator, and arrays in place of lists."""
         if self._ends is None:
             raise unsupported("forecast")
         warnings: list[Notice] = []
@@ -167,12 +182,28 @@ class FittedModel:
         hint = "Ask for fewer steps, or send only some sequences as data"
         Limits().enforce("max_reply_rows", steps * len(names), "The number of steps over all sequences", hint)
         with np.errstate(all="ignore"):
+            step = self._family.forecast(self._parameters, arrays.take(carried, slice(1)), 1, coverage)
+            figures = [
+                step.mean,
+                step.lower,
+                step.upper,
+                step.probabilities,
+                *(step.level_probabilities or {}).values(),
+            ]
+            n_cells = steps * len(names) * sum(each.size for each in figures if each is not None)
+            Limits().enforce("max_reply_cells", n_cells, "The number of figures in this forecast", hint)
             forecast = self._family.forecast(self._parameters, carried, steps, coverage)
-            sequences = [_sequence_forecast(self._layout, forecast, place) for place in range(len(names))]
+        sequences = (
+            {
+                "sequence": name,
+                **_sequence_forecast(self._layout, forecast, place, np.asarray if lazy else _lists),
+            }
+            for place, name in enumerate(names)
+        )
         return {
             "columns": self._layout.names,
             "coverage": coverage,
-            "sequences": [{"sequence": name, **each} for name, each in zip(names, sequences, strict=True)],
+            "sequences": sequences if lazy else list(sequences),
             "warnings": warnings,
         }
 
@@ -186,20 +217,27 @@ def _refuse_overflow(values: Array, first_row: int, unit: str = "Row") -> None:
         )
 
 
-def _sequence_forecast(layout: Layout, forecast: Forecast, place: int) -> dict[str, Any]:
+def _lists(values: Array) -> list[Any]:
+    return np.where(np.isfinite(values), values.astype(object), None).tolist()  # type: ignore[call-overload]
+
+
+@np.errstate(all="ignore")
+def _sequence_forecast(
+    layout: Layout, forecast: Forecast, place: int, listed: Callable[[Array], Any]
+) -> dict[str, Any]:
     reply: dict[str, Any] = {}
     for name in ("mean", "lower", "upper"):
         values = getattr(forecast, name)[place]
         values = np.stack(
             [v.restore(column) for v, column in zip(layout.variables, values.T, strict=True)], axis=1
         )
-        reply[name] = np.where(np.isfinite(values), values.astype(object), None).tolist()  # type: ignore[call-overload]
+        reply[name] = listed(values)
     if forecast.probabilities is not None:
-        reply["probabilities"] = forecast.probabilities[place].tolist()
+        reply["probabilities"] = listed(forecast.probabilities[place])
     if by_variable := forecast.level_probabilities:
         reply["level_probabilities"] = {
             variable.name: dict(
-                zip(variable.levels, by_variable[variable.name][place].T.tolist(), strict=True)
+                zip(variable.levels, listed(by_variable[variable.name][place].T), strict=True)
             )
             for variable in layout.variables
             if variable.levels is not None

@@ -1,7 +1,7 @@
 """Rows of JSON values to columns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 from emserve.errors import InvalidRequest
 from emserve.limits import Limits
 from emserve.tables.columns import quoted, refuse_repeated_names
+from emserve.tables.numbers import cast_or_none
 from emserve.tables.source import MIXED, enforce_columns, no_rows, position_names
 from emserve.tables.table import MemoryTable
 
@@ -34,21 +35,124 @@ def inline_table(
     limits: Limits = DEFAULT_LIMITS,
 ) -> MemoryTable:
     """Rows as lists (named by `columns`, else by `default_names`, else x0, x1, …) or as objects."""
-    if not rows:
+    return batched_table(columns, [rows], default_names, limits)
+
+
+def batched_table(
+    columns: list[str] | None,
+    batches: Iterable[list[Any]],
+    default_names: list[str] | None,
+    limits: Limits,
+    used: Collection[str] | None = None,
+) -> MemoryTable:
+    """The same for rows that come in batches. With `used`, other columns are not read, and hold nulls."""
+    stems = None if used is None else {*used, *(name.rpartition("[")[0] for name in used)}
+    found: dict[str | int, _Column] = {}  # by a key of the objects, or a place in the lists
+    n_rows = 0
+    for rows in filter(None, batches):
+        if not n_rows:
+            are_objects = isinstance(rows[0], dict)
+            names = row_names(rows, default_names) if columns is None else columns
+            if are_objects and columns is not None:
+                detail = "Rows that are objects name their own columns. Leave out `columns`."
+                raise InvalidRequest("bad_row", detail)
+            enforce_columns(len(names), limits)
+        _check_shape(names, rows, n_rows, are_objects)
+        keys: Sequence[str | int] = row_names(rows) if are_objects else range(len(names))
+        enforce_columns(len(found.keys() | keys), limits)
+        for key in keys:
+            if key not in found:
+                name = key if isinstance(key, str) else names[key]
+                name = name or f"Unnamed: {len(found)}"  # as pandas calls them
+                found[key] = _Column(name, is_used=stems is None or name in stems)
+        read = [key for key in keys if found[key].is_used]
+        for key in read:
+            values = [row.get(key) for row in rows] if are_objects else [row[key] for row in rows]
+            found[key].add(values, n_rows, limits)
+            if key == read[0] or found[key].width:
+                _limit_size(found.values(), n_rows + len(rows), limits)
+        n_rows += len(rows)
+    if not n_rows:
         raise no_rows()
-    names = row_names(rows, default_names) if columns is None else columns
-    enforce_columns(len(names), limits)
-    labels = [name or f"Unnamed: {place}" for place, name in enumerate(names)]  # as pandas calls them
-    refuse_repeated_names(labels)
-    if isinstance(rows[0], dict):
-        if columns is not None:
-            raise InvalidRequest(
-                "bad_row", "Rows that are objects name their own columns. Leave out `columns`."
-            )
-        # A few bytes of JSON a row can name a new column each.
-        limits.enforce("max_json_bytes", len(rows) * len(names), "The number of cells", "Upload a file")
-    cells = rows_to_table(names, rows, finite_only=True)
-    return MemoryTable(cells.rename_columns(labels) if "" in names else cells, limits=limits)
+    if not found:
+        raise _no_columns()
+    parts = [part for column in found.values() for part in column.joined(n_rows)]
+    refuse_repeated_names([field.name for field, _ in parts])
+    fields, arrays = zip(*parts, strict=True)
+    return MemoryTable(pa.Table.from_arrays(list(arrays), schema=pa.schema(fields)), limits=limits)
+
+
+class _Column:
+    """A column as it was sent. Cells that are lists of one length, `width`, make that many columns."""
+
+    def __init__(self, name: str, is_used: bool) -> None:
+        self.name, self.is_used, self.width = name, is_used, 0
+        # By a batch's first row: the cells at each place of the lists, and whether their types are mixed.
+        self._batches: dict[int, list[tuple[pa.Array, bool]]] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.name}[{place}]" for place in range(self.width)] or [self.name]
+
+    def add(self, values: list[Any], first_row: int, limits: Limits) -> None:
+        first = next((value for value in values if value is not None), None)
+        if first is None:
+            return
+        if not self._batches and isinstance(first, list | tuple):
+            self.width = len(first)
+            enforce_columns(self.width, limits)
+            _limit_size([self], len(values), limits)
+        by_place: Iterable[Sequence[Any]] = [values]
+        if self.width:
+            self._check_lengths(values, first_row)
+            by_place = ([value and value[place] for value in values] for place in range(self.width))
+        self._batches[first_row] = [
+            _to_array(name, cells, first_row, finite_only=True)
+            for name, cells in zip(self.names, by_place, strict=True)
+        ]
+
+    def _check_lengths(self, values: list[Any], first_row: int) -> None:
+        for number, value in enumerate(values, first_row + 1):
+            if value is not None and not (isinstance(value, list | tuple) and len(value) == self.width):
+                raise InvalidRequest(
+                    "nested_value",
+                    f"Column {quoted(self.name)} has lists of {self.width} values, but not in row {number}. "
+                    "Give every row a list of the same length, or null.",
+                )
+
+    def joined(self, n_rows: int) -> Iterator[tuple[pa.Field, pa.ChunkedArray]]:
+        for place, name in enumerate(self.names):
+            arrays = {row: batch[place][0] for row, batch in self._batches.items()}
+            kind = _common_type(arrays.values())
+            is_mixed = kind is None or any(batch[place][1] for batch in self._batches.values())
+            kind = kind or pa.string()
+            chunks, end = [], 0
+            for row, array in arrays.items():
+                if is_mixed and array.type != kind:
+                    array = pa.array(_spelled(name, array.to_pylist(), row), kind)
+                chunks += [pa.nulls(row - end, kind)] if row > end else []
+                chunks.append(array.cast(kind) if array.type != kind else array)
+                end = row + len(array)
+            chunks += [pa.nulls(n_rows - end, kind)] if n_rows > end else []
+            yield pa.field(name, kind, metadata=MIXED if is_mixed else None), pa.chunked_array(chunks, kind)
+
+
+def _common_type(arrays: Collection[pa.Array]) -> pa.DataType | None:
+    """None if only text holds them all."""
+    kinds = {array.type for array in arrays} - {pa.null()}
+    if kinds == {pa.int64(), pa.float64()}:
+        is_exact = all(cast_or_none(array, pa.float64()) is not None for array in arrays)
+        return pa.float64() if is_exact else None
+    return None if len(kinds) > 1 else next(iter(kinds), pa.null())
+
+
+def _limit_size(columns: Collection[_Column], n_rows: int, limits: Limits) -> None:
+    """Keys that a row lacks, and a null for a whole list, take room in the table and none in the JSON."""
+    enforce_columns(sum(column.width or 1 for column in columns), limits)
+    n_cells = n_rows * sum(column.width or 1 for column in columns if column.is_used)
+    limits.enforce(
+        "max_json_bytes", 2 * n_cells, "The size of the rows, at two bytes a cell,", "Upload a file"
+    )
 
 
 def row_names(rows: list[Any], default_names: list[str] | None = None) -> list[str]:
@@ -57,37 +161,46 @@ def row_names(rows: list[Any], default_names: list[str] | None = None) -> list[s
     return default_names or position_names(len(rows[0]) if isinstance(rows[0], list | tuple) else 1)
 
 
-def rows_to_table(
-    names: list[str], rows: list[Any], first_row: int = 0, *, finite_only: bool = False
-) -> pa.Table:
-    _check_shape(names, rows, first_row)
+def rows_to_table(names: list[str], rows: list[Any], first_row: int = 0) -> pa.Table:
+    are_objects = isinstance(rows[0], dict)
+    _check_shape(names, rows, first_row, are_objects)
     if not names:
-        raise InvalidRequest("no_columns", "The data has no columns. Give each row at least one value.")
-    if isinstance(rows[0], dict):
-        by_column: Any = ([row.get(name) for row in rows] for name in names)
-    else:
-        by_column = zip(*rows, strict=True)
+        raise _no_columns()
+    by_column: Any = (
+        ([row.get(name) for row in rows] for name in names) if are_objects else zip(*rows, strict=True)
+    )
     fields, arrays = [], []
     for name, values in zip(names, by_column, strict=True):
-        kinds = frozenset(map(type, values)) - {_NULL}
-        if finite_only and float in kinds:
-            _refuse_infinite(name, values, first_row)
-        try:
-            array = _uniform_array(values, kinds)
-            is_mixed = array is None
-            if array is None:
-                array = pa.array(_spelled(name, values, first_row), pa.string())
-            arrays.append(array)
-            fields.append(pa.field(name, array.type, metadata=MIXED if is_mixed else None))
-        except UnicodeError:
-            raise InvalidRequest(
-                "bad_cell", f"Column {quoted(name)} has half of a Unicode surrogate pair. Send valid text."
-            ) from None
+        array, is_mixed = _to_array(name, values, first_row)
+        arrays.append(array)
+        fields.append(pa.field(name, array.type, metadata=MIXED if is_mixed else None))
     return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
 
-def _check_shape(names: list[str], rows: list[Any], first_row: int) -> None:
-    form = dict if isinstance(rows[0], dict) else list | tuple
+def _no_columns() -> InvalidRequest:
+    return InvalidRequest("no_columns", "The data has no columns. Give each row at least one value.")
+
+
+def _to_array(
+    name: str, values: Sequence[Any], first_row: int, *, finite_only: bool = False
+) -> tuple[pa.Array, bool]:
+    """With whether the values have several types, and so are spelled as text."""
+    kinds = frozenset(map(type, values)) - {_NULL}
+    if finite_only and float in kinds:
+        _refuse_infinite(name, values, first_row)
+    try:
+        name.encode()
+        if (array := _uniform_array(values, kinds)) is not None:
+            return array, False
+        return pa.array(_spelled(name, values, first_row), pa.string()), True
+    except UnicodeError:
+        raise InvalidRequest(
+            "bad_cell", f"Column {quoted(name)} has half of a Unicode surrogate pair. Send valid text."
+        ) from None
+
+
+def _check_shape(names: list[str], rows: list[Any], first_row: int, are_objects: bool) -> None:
+    form = dict if are_objects else list | tuple
     for number, row in enumerate(rows, first_row + 1):
         if not isinstance(row, form):
             raise InvalidRequest(

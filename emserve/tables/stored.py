@@ -3,10 +3,10 @@
 Columns are stored as x0, x1, … because Parquet reads a dot in a name as a path. Their names are in `Column`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -85,6 +85,10 @@ class StoredTable(Table):
         first, last = np.searchsorted(edges, start, "right") - 1, np.searchsorted(edges, stop)
         table = self._read(DATA, names, range(first, last) if stop > start else [], metadata)
         return table.slice(min(start - edges[first], table.num_rows), max(stop - start, 0))
+
+    def row_groups(self, names: Sequence[str]) -> Iterator[pa.Table]:
+        """Unlike batches, these are of bounded size however long the cells are."""
+        return (self.read(names, start, stop) for start, stop in pairwise(self._footer[1]))
 
     def sample(self, names: Sequence[str]) -> pa.Table:
         return self.read(names) if self.n_rows <= SAMPLE_ROWS else self._read(SAMPLE, names)

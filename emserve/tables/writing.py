@@ -13,20 +13,30 @@ import pyarrow.parquet as pq
 from pyarrow import csv
 
 from emserve.errors import Notice
+from emserve.limits import MIB
 from emserve.tables.cells import is_time, one_array
 from emserve.tables.dates import spell_times
 from emserve.tables.numbers import PLAIN_NUMBER, keep_where, matches
 
 KEPT = "kept"
 WARNINGS_KEY = b"emserve.warnings"
+CSV_SLICE_BYTES, PARQUET_SLICE_BYTES = 8 * MIB, 32 * MIB
 
 # Spreadsheets also find a formula after spaces, and take the full-width signs.
 _FORMULA = r"^(?:[\t\r\n]|[\s\p{Z}]*[-=+@－＝＋＠])"
 
 
+def slices(table: pa.Table, n_bytes: int) -> Iterator[pa.Table]:
+    """Of about this size, since a table takes several times its own room once it is spelled out."""
+    # Nulls and booleans take next to none in Arrow.
+    size = max(table.nbytes, 8 * table.num_rows * table.num_columns, 1)
+    length = max(n_bytes * table.num_rows // size, 1)
+    return (table.slice(start, length) for start in range(0, max(table.num_rows, 1), length))
+
+
 def csv_chunks(batches: Iterable[pa.Table]) -> Iterator[bytes]:
-    for number, batch in enumerate(batches):
-        table = _flat(batch)
+    for number, part in enumerate(part for batch in batches for part in slices(batch, CSV_SLICE_BYTES)):
+        table = _flat(part)
         names = _inert(pa.array(table.column_names, pa.string())).to_pylist()
         table = pa.table([_for_csv(one_array(cells)) for cells in table.columns], names=names)
         # Quotes on every name would hide them from `cut`, `awk` and the like.
@@ -82,7 +92,7 @@ class _Drain(io.RawIOBase):
 def parquet_chunks(batches: Iterable[pa.Table], warnings: Sequence[Notice] = ()) -> Iterator[bytes]:
     """`warnings` may grow as the batches are made. They go in the footer, which is written last."""
     drain, writer = _Drain(), None
-    for table in map(_flat, batches):
+    for table in (_flat(part) for batch in batches for part in slices(batch, PARQUET_SLICE_BYTES)):
         if writer is None:
             repeating = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
             writer = pq.ParquetWriter(drain, table.schema, use_dictionary=repeating, write_page_checksum=True)

@@ -1,5 +1,6 @@
 """The application: `uvicorn --factory emserve_service.app:create_app`."""
 
+import sys
 from functools import partial
 from importlib.metadata import version
 
@@ -40,6 +41,7 @@ def create_app() -> FastAPI:
     settings = Settings()
     configure_logging(settings)
     threadpool_limits(1)  # requests bring their own threads, and the cores are the workers'
+    sys.setswitchinterval(0.001)  # a small request waits this long for a large one at each release of the GIL
     backend = Backend(settings, Limits())
     check_schema(backend.engine)
     metrics = Metrics(backend.engine)

@@ -1,20 +1,24 @@
 """JSON bodies, in and out. They are read within limits, whatever their Content-Type."""
 
+import io
+import secrets
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, TypeVar
 
-import numpy as np
 from fastapi import Request, Response
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json, to_json
 
 from emserve.errors import InvalidRequest
 from emserve.limits import Limits
+from emserve_service.large_json import invalid_json, scan
 from emserve_service.problems import invalid_body
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+# pydantic takes a microsecond for each faulty field, and no other thread runs meanwhile.
+MOST_FIELDS = 100_000
+UNCHECKED_FIELDS = ("rows", "parameters")
 
 
 async def limited_stream(
@@ -32,36 +36,53 @@ async def limited_stream(
 async def read_json(request: Request, limits: Limits) -> bytes:
     hint = "Upload the table to /v1/datasets and give its dataset_id"
     chunks = limited_stream(request, limits, "max_json_bytes", "The size of the JSON body in bytes", hint)
-    return b"".join([chunk async for chunk in chunks])
+    body = io.BytesIO()  # joining the chunks would hold the body twice
+    async for chunk in chunks:
+        body.write(chunk)
+    return body.getvalue()
 
 
 def parse(body: bytes, schema: type[Schema], limits: Limits) -> Schema:
-    """Decode and validate a body. An empty one is an object with no fields."""
-    if body.count(b"[") + body.count(b"{") > limits.max_json_depth:
-        limits.enforce("max_json_depth", _depth(body), "The depth of the JSON body", "Nest it less deeply")
+    """Decode and validate a body. An empty one is an object with no fields. Many rows stay `EncodedRows`."""
+    rows = None
+    if len(body) > limits.max_json_values or body.count(b"[") + body.count(b"{") > limits.max_json_depth:
+        rows = scan(body, limits)
+    if rows is None:
+        return validate(_decode(body), schema)
+    token = secrets.token_hex(16)  # it is gone if a later key of the same name replaces these rows
+    rest = body[: rows.cuts[0][0] + 1] + encode(token) + body[rows.cuts[-1][0] :]
+    request: Any = validate(_decode(rest), schema)
+    if request.data and request.data.rows == [token]:
+        request.data.rows = rows
+    return request
+
+
+def _decode(body: bytes) -> Any:
     try:
         # This parser keeps every digit of a long identifier. It lets NaN and Infinity through,
         # so that they are refused later by column and row.
-        document = from_json(body or b"{}")
+        return from_json(body or b"{}")
     except ValueError as error:
-        raise InvalidRequest("invalid_json", f"The body is not valid JSON in UTF-8: {error}.") from None
-    return validate(document, schema)
+        raise invalid_json(error) from None
 
 
 def validate(document: Any, schema: type[Schema]) -> Schema:
+    if (n_fields := _count_fields(document)) > MOST_FIELDS:
+        detail = f"The request has {n_fields:,} fields and items, more than any needs. /docs shows its shape."
+        raise InvalidRequest("invalid_request", detail)
     try:
         return schema.model_validate(document)
     except ValidationError as error:
         raise invalid_body(error, document) from None
 
 
-def _depth(body: bytes) -> int:
-    plain = body.replace(b"\\\\", b"").replace(b'\\"', b"")  # now every quote opens or closes a string
-    marks = np.frombuffer(plain.translate(None, _NOT_STRUCTURE), np.uint8)
-    is_quote = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
-    opens = (brackets == ord("[")) | (brackets == ord("{"))
-    return int(np.cumsum(np.where(opens, np.int8(1), np.int8(-1)), dtype=np.int32).max(initial=0))
+def _count_fields(node: Any) -> int:
+    if not isinstance(node, dict | list):
+        return 0
+    if len(node) > MOST_FIELDS:
+        return len(node)
+    items = node if isinstance(node, list) else (node[name] for name in node if name not in UNCHECKED_FIELDS)
+    return len(node) + sum(map(_count_fields, items))
 
 
 def encode(document: Any) -> bytes:

@@ -1,6 +1,8 @@
 """The tables that requests name or carry."""
 
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -8,9 +10,10 @@ from emserve.errors import Unavailable
 from emserve.schemas.requests import Data
 from emserve.tables.columns import Column
 from emserve.tables.datasets import delete_dataset, open_dataset
-from emserve.tables.inline import inline_table
+from emserve.tables.inline import batched_table
 from emserve.tables.table import Table
 from emserve_service.backend import Caller
+from emserve_service.large_json import EncodedRows
 
 _COLUMNS = TypeAdapter(list[Column])
 
@@ -21,12 +24,16 @@ def stored_table(caller: Caller, dataset_id: str) -> Table:
     return open_dataset(caller.backend.storage, dataset.id, dataset.n_rows, columns)
 
 
-def request_table(caller: Caller, data: Data, default_names: list[str] | None = None) -> Table:
+def request_table(
+    caller: Caller, data: Data, default_names: list[str] | None = None, used: Collection[str] | None = None
+) -> Table:
     if data.dataset_id is not None:
         return stored_table(caller, data.dataset_id)
-    return inline_table(
-        data.columns, data.rows or [], default_names=default_names, limits=caller.backend.limits
-    )
+    return batched_table(data.columns, row_batches(data), default_names, caller.backend.limits, used)
+
+
+def row_batches(data: Data) -> Iterable[list[Any]]:
+    return data.rows.batches() if isinstance(data.rows, EncodedRows) else [data.rows or []]
 
 
 def discard_files(caller: Caller, dataset_id: str) -> None:

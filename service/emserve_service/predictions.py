@@ -1,7 +1,7 @@
 """Predictions as JSON, CSV or Parquet."""
 
 import json
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Literal
 
@@ -13,10 +13,11 @@ from python_multipart.multipart import parse_options_header
 from emserve.errors import EmserveError
 from emserve.limits import MIB, Limits
 from emserve.prediction.model import Predictions
-from emserve.tables.table import Table
-from emserve.tables.writing import csv_chunks, json_columns, parquet_chunks
+from emserve.tables.table import ROW_GROUP_ROWS, Table
+from emserve.tables.writing import csv_chunks, parquet_chunks
 from emserve_service.backend import Backend
-from emserve_service.bodies import reply
+from emserve_service.long_replies import columns_of, limit_levels, limit_reply, limit_stored_text, long_reply
+from emserve_service.model_cache import Fitted
 
 Format = Literal["json", "csv", "parquet"]
 
@@ -28,6 +29,7 @@ MEDIA_TYPES: dict[Format, str] = {
 # This much is computed before the reply starts: an error within it is still an ordinary problem.
 HELD_BACK_BYTES = 16 * MIB
 WARNINGS_HEADER_LENGTH = 2000
+USE_A_TABLE = "Ask for ?format=csv or ?format=parquet, which have no limit"
 
 
 def choose_format(asked: Format | None, accept: str) -> Format:
@@ -43,19 +45,24 @@ def choose_format(asked: Format | None, accept: str) -> Format:
     return max(MEDIA_TYPES, key=lambda name: quality.get(MEDIA_TYPES[name], 0))
 
 
-def limit_reply(limits: Limits, n_rows: int, n_columns: int, hint: str) -> None:
-    limits.enforce("max_reply_rows", n_rows, "The number of rows in this JSON reply", hint)
-    limits.enforce("max_reply_cells", n_rows * n_columns, "The number of cells in this JSON reply", hint)
-
-
 def predictions_reply(
-    backend: Backend, fit_id: str, table: Table, predictions: Predictions, format: Format
+    backend: Backend,
+    fitted: Fitted,
+    table: Table,
+    keep: Sequence[str],
+    predictions: Predictions,
+    format: Format,
 ) -> Response:
     """This computes the first rows, or all of them for JSON: call it on a thread."""
+    fit_id, limits = fitted.fit_id, backend.limits
     headers = {"Emserve-Fit-Id": fit_id, "Vary": "Accept"}
+    limit_levels(limits, min(table.n_rows, ROW_GROUP_ROWS) * fitted.model.level_bytes[1], "Send fewer rows")
     if format == "json":
-        fields = json_columns(_within_limits(predictions.batches, table.n_rows, backend.limits))
-        return reply({"fit_id": fit_id, **fields, "warnings": predictions.warnings}, headers=headers)
+        limit_reply(limits, table.n_rows, 1, USE_A_TABLE)
+        limit_stored_text(limits, table, keep, USE_A_TABLE)
+        fields = columns_of(pa.concat_tables(_within_limits(predictions.batches, table.n_rows, limits)))
+        document = {"fit_id": fit_id, **fields, "warnings": predictions.warnings}
+        return long_reply(document, limits, USE_A_TABLE, headers)
 
     batches = predictions.batches
     chunks = csv_chunks(batches) if format == "csv" else parquet_chunks(batches, predictions.warnings)
@@ -70,13 +77,11 @@ def predictions_reply(
 
 
 def _within_limits(batches: Iterable[pa.Table], n_rows: int, limits: Limits) -> Iterator[pa.Table]:
-    hint = "Ask for ?format=csv or ?format=parquet, which have no limit"
-    limit_reply(limits, n_rows, 1, hint)
     for batch in batches:
         width = sum(
             getattr(kind, "list_size", None) or max(kind.num_fields, 1) for kind in batch.schema.types
         )
-        limit_reply(limits, n_rows, width, hint)
+        limit_reply(limits, n_rows, width, USE_A_TABLE)
         yield batch
 
 

@@ -13,6 +13,7 @@ from emserve_service.bodies import Schema, parse, read_json
 
 # Trivial work does no I/O, and takes about as long as handing it to a thread would.
 Weight = Literal["trivial", "light", "heavy"]
+TRIVIAL_BYTES = 4096
 
 FitId = Annotated[str, Path(description="A fit's id, or an alias.")]
 CandidateNumber = Annotated[int | None, Query(ge=0, description="Another candidate than the winner.")]
@@ -74,4 +75,6 @@ async def with_json(
         return await backend.run(lambda: work(parse(content, schema, backend.limits)), heavy=True)
     body = parse(content, schema, backend.limits)
     weight = weigh(body)
-    return work(body) if weight == "trivial" else await backend.run(work, body, heavy=weight == "heavy")
+    if weight == "trivial" and len(content) <= TRIVIAL_BYTES:
+        return work(body)
+    return await backend.run(work, body, heavy=weight == "heavy")

@@ -4,6 +4,8 @@ import hashlib
 import json
 import logging
 
+import pyarrow as pa
+
 from emserve.errors import Unavailable
 from emserve.fitting.planning import plan_fit
 from emserve.schemas.requests import FitRequest
@@ -15,7 +17,7 @@ from emserve.store.webhooks import check_webhook_url
 from emserve.tables.datasets import ingest_table, open_dataset
 from emserve.tables.table import MemoryTable, Table
 from emserve_service.backend import Caller
-from emserve_service.data import discard_files, request_table
+from emserve_service.data import discard_files, request_table, row_batches
 from emserve_service.fitted import find_fitted
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ def submit_fit(caller: Caller, request: FitRequest, idempotency_key: str | None 
     dataset: str | NewDataset = request.data.dataset_id or ""
     if isinstance(table, MemoryTable):
         dataset, table = _store_inline(caller, table)
+        pa.default_memory_pool().release_unused()  # planning reads the rows again
     files_are_needed = False
     try:
         plan = plan_fit(request, table, backend.limits, warm_start).model_dump(mode="json")
@@ -65,5 +68,17 @@ def _store_inline(caller: Caller, table: MemoryTable) -> tuple[NewDataset, Table
 
 def _fingerprint(request: FitRequest) -> str:
     """The same for two bodies that differ only in spacing and in the order of their keys."""
-    text = json.dumps(request.model_dump(mode="json", exclude_unset=True), sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
+    if request.data.rows is None:
+        return hashlib.sha256(_canonical(request).encode()).hexdigest()
+    # The digest of the whole text, which is never made: the rows go in a batch at a time.
+    without_rows = request.model_copy(update={"data": request.data.model_copy(update={"rows": []})})
+    before, key, after = _canonical(without_rows).partition('"rows": [')
+    digest = hashlib.sha256((before + key).encode())
+    for number, rows in enumerate(row_batches(request.data)):
+        digest.update(((", " if number else "") + json.dumps(rows, sort_keys=True)[1:-1]).encode())
+    digest.update(after.encode())
+    return digest.hexdigest()
+
+
+def _canonical(request: FitRequest) -> str:
+    return json.dumps(request.model_dump(mode="json", exclude_unset=True), sort_keys=True)

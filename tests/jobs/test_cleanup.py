@@ -2,12 +2,15 @@
 
 import os
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 from sqlalchemy import update
 
 from emserve.demo import demo_request
+from emserve.errors import Unavailable
 from emserve.limits import Limits
 from emserve.store import schema
 from emserve.store.cleanup import sweep_orphans, sweep_scratch
@@ -45,11 +48,13 @@ def test_retention_spares_the_recent_and_the_aliased_with_their_data(make_stack,
     spared_data = {aliased["dataset_id"], recent["dataset_id"]}
     wait_until(lambda: keys_in(Storage(stack.settings.storage)) == spared_data)
     assert {fit["id"] for fit in stack.items("/v1/fits")} == {aliased["id"], recent["id"]}
+    wait_until(lambda: stack.log().count("past its retention") == 3)
 
 
-def test_only_old_files_without_a_data_set_are_orphans(make_stack):
+def test_only_old_files_without_a_data_set_are_orphans(make_stack, caplog):
     stack = make_stack()
     storage = Storage(stack.settings.storage)
+    sweep_orphans(stack.engine, storage)  # which ties the new storage to the database
     for key in ("ds_owned", "ds_orphan", "ds_uploading", "someone_elses"):
         ingest_table(inline_table(["x"], [[1.5], [2.5]]), storage, key, Limits())
         if key != "ds_uploading":
@@ -57,6 +62,53 @@ def test_only_old_files_without_a_data_set_are_orphans(make_stack):
     add_dataset(stack.engine, "default", NewDataset("ds_owned", None, 2, [], []))
     sweep_orphans(stack.engine, storage)
     assert keys_in(storage) == {"ds_owned", "ds_uploading", "someone_elses"}
+    assert [record.dataset_id for record in caplog.records if "Deleted" in record.message] == ["ds_orphan"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "stored", "known", "is_adopted"),
+    [
+        (None, "", "", True),
+        (None, "abc", "ab", True),  # as the first release left it
+        ("db_other", "ab", "ab", True),  # a backup from before the upgrade, migrated again
+        (None, "ab", "", False),
+        (None, "abc", "a", False),
+        (None, "", "a", False),
+        ("db_other", "", "", False),
+        ("db_other", "a", "b", False),
+    ],
+)
+def test_storage_is_swept_only_by_a_database_that_knows_it(make_stack, owner, stored, known, is_adopted):
+    stack = make_stack()
+    storage = Storage(stack.settings.storage)
+    if owner:
+        storage.set_owner(owner)
+    for key in stored:
+        storage.put(f"ds_{key}/data.parquet", b"")
+        backdate(Path(stack.settings.storage, f"ds_{key}/data.parquet"))
+    for key in known:
+        add_dataset(stack.engine, "default", NewDataset(f"ds_{key}", None, 2, [], []))
+    with nullcontext() if is_adopted else pytest.raises(Unavailable, match="--adopt-storage"):
+        sweep_orphans(stack.engine, storage)
+    assert keys_in(storage) == {f"ds_{key}" for key in (known if is_adopted else stored)}
+    assert (storage.owner() != owner) == is_adopted
+
+
+def test_without_its_database_the_service_does_not_start_until_it_adopts_the_storage(make_stack):
+    stack = make_stack()
+    storage = Storage(stack.settings.storage)
+    sweep_orphans(stack.engine, storage)
+    storage.put("ds_1/data.parquet", b"")
+    backdate(Path(stack.settings.storage, "ds_1/data.parquet"))
+    stack.engine.dispose()
+    (stack.settings.data_dir / "emserve.db").rename(stack.folder / "emserve.db")
+    refusal = stack.run("up", "--port", stack.port)
+    assert (refusal.returncode, refusal.stderr.count("\n")) == (1, 1)
+    assert "does not belong to this database" in refusal.stderr
+    assert keys_in(storage) == {"ds_1"}
+    assert stack.run("migrate", "--adopt-storage").returncode == 0
+    sweep_orphans(stack.engine, storage)
+    assert keys_in(storage) == set()
 
 
 def test_only_old_scratch_files_are_swept(tmp_path):

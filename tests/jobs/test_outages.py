@@ -76,6 +76,30 @@ def test_a_worker_that_ends_its_work_while_redis_is_frozen_takes_more_later(stac
     assert stack.wait(stack.submit(demo_request()), seconds=30)["status"] == "succeeded"
 
 
+def test_an_idle_worker_takes_work_while_redis_is_down(stack):
+    stack.redis.stop()
+    try:
+        assert fits.differences(fits.evidence(stack, submit_in_time(stack)), stack.calm_demo) == []
+    finally:
+        stack.redis.start()
+
+
+def test_writes_get_503_while_postgresql_is_read_only_and_then_recover(stack, database):
+    name = stack.engine.url.database
+    database.execute(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    database.execute(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}'")
+    try:
+        wait_until(lambda: stack.http.get("/v1/fits").is_success)
+        refusal = stack.http.post("/v1/fits", json=demo_request())
+        assert (refusal.status_code, refusal.json()["code"]) == (503, "database_read_only")
+        stack.get("/v1/fits")  # which leaves a read-only session in the pool
+    finally:
+        database.execute(f"ALTER DATABASE {name} RESET default_transaction_read_only")
+    statuses = [stack.http.post("/v1/fits", json=demo_request()).status_code for _ in range(2)]
+    assert statuses in ([503, 202], [202, 202])
+    stack.fit(demo_request())
+
+
 def test_a_crash_of_postgresql_gives_503_and_loses_nothing(stack, database):
     running = stack.submit(fits.sweep_on(stack.dataset))
     fits.wait_for_progress(stack, running)
@@ -94,7 +118,7 @@ def test_a_crash_of_postgresql_gives_503_and_loses_nothing(stack, database):
 
 
 def test_a_fit_waits_for_storage_that_is_away(stack):
-    folder = stack.settings.data_dir / "datasets" / stack.dataset
+    folder = stack.settings.data_dir / "datasets"
     with fits.frozen(stack, stack.workers[0]):
         fit_id = stack.submit(fits.sweep_on(stack.dataset))
         away = folder.rename(stack.folder / "away")

@@ -22,7 +22,7 @@ def test_a_newer_schema_is_neither_used_nor_migrated(make_stack, backend):
     with writing(engine) as connection:
         connection.execute(text("UPDATE alembic_version SET version_num = '9999'"))
     for step in (check_schema, migrate):
-        with pytest.raises(Unavailable, match="pip install --upgrade emserve"):
+        with pytest.raises(Unavailable, match="Run that version"):
             step(engine)
 
 

@@ -1,6 +1,8 @@
 import base64
 import threading
-from contextlib import nullcontext
+import time
+from contextlib import nullcontext, suppress
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -15,7 +17,8 @@ from emserve.store import schema, transitions
 from emserve.store.database import now, reading
 from emserve.store.datasets import NewDataset
 from emserve.store.transitions import NewFit
-from emserve.store.webhooks import MAX_ATTEMPTS, check_webhook_url, record_delivery
+from emserve.store.webhooks import MAX_ATTEMPTS, Failure, check_webhook_url, record_delivery
+from emserve_worker import webhooks
 from tests.conftest import BACKENDS
 from tests.jobs import fits
 from tests.servers import wait_until
@@ -29,7 +32,13 @@ class Handler(BaseHTTPRequestHandler):
         self.server.calls.append((self.path, dict(self.headers), body))
         self.send_response(self.server.status)
         self.send_header("Location", "/elsewhere")
-        self.end_headers()
+        self.send_header("Retry-After", self.server.retry_after)
+        with suppress(ConnectionError):
+            for _ in range(self.server.slow_headers):
+                self.send_header("Still", "here")
+                self.flush_headers()
+                time.sleep(0.1)
+            self.end_headers()
 
     def log_message(self, *_):
         pass
@@ -39,6 +48,7 @@ class Handler(BaseHTTPRequestHandler):
 def receiver():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.calls, server.status, server.url = [], 204, f"http://127.0.0.1:{server.server_port}/hook"
+        server.retry_after, server.slow_headers = "", 0
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -46,8 +56,8 @@ def receiver():
 
 @pytest.fixture(scope="module", params=BACKENDS)
 def stack(request, make_module_stack):
-    webhooks = {"webhook_hosts": ["127.0.0.1"], "webhook_secret": SECRET, "webhook_retry_seconds": 0.1}
-    stack = make_module_stack(request.param, **fits.QUICK, **webhooks).start()
+    hooks = {"webhook_hosts": ["127.0.0.1"], "webhook_secret": SECRET, "webhook_retry_seconds": 0.1}
+    stack = make_module_stack(request.param, **fits.QUICK, **hooks).start()
     yield stack
     stack.kill_all()
 
@@ -86,15 +96,62 @@ def test_a_redirect_is_a_failure_and_retries_outlive_a_restart(stack, receiver):
     assert Webhook(SECRET).verify(receiver.calls[-1][2], receiver.calls[-1][1])["type"] == "fit.cancelled"
 
 
-def test_waits_double_until_the_delivery_is_given_up(make_stack):
-    stack = make_stack()
+def cancelled_fit(stack, url):
     plan = {"family": "gaussian_mixture", "model": {}, "options": {}, "warnings": []}
-    new_fit = NewFit(None, {}, plan, NewDataset("ds_1", None, 1, [], []), "http://127.0.0.1/never-called")
+    new_fit = NewFit(None, {}, plan, NewDataset("ds_1", None, 1, [], []), url)
     fit_id, _ = transitions.submit(stack.engine, "default", new_fit, Limits())
     transitions.cancel(stack.engine, "default", fit_id)
+    return fit_id
+
+
+def first_attempt(make_stack, receiver):
+    """The delivery's state after one call, and the seconds until the next."""
+    stack = make_stack(webhook_hosts=["127.0.0.1"], webhook_secret=SECRET)
+    cancelled_fit(stack, receiver.url)
+    webhooks.WebhookSender(stack.settings, stack.engine).send_due()
+
+    def attempted():
+        with reading(stack.engine) as connection:
+            fit = connection.execute(select(schema.fits)).one()
+            wait = fit.webhook_due_at and (fit.webhook_due_at - now(connection)).total_seconds()
+        return fit.webhook["attempts"] and (fit.webhook, wait)
+
+    return wait_until(attempted)
+
+
+def test_410_ends_the_delivery(make_stack, receiver):
+    receiver.status = 410
+    state, wait = first_attempt(make_stack, receiver)
+    assert (state["status"], state["attempts"], wait) == ("failed", 1, None)
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"), [("600", 600), ("date", 600), ("9" * 400, 86_400), ("soon", 5)]
+)
+def test_retry_after_sets_the_next_attempt(make_stack, receiver, header, seconds):
+    receiver.status = 429
+    receiver.retry_after = formatdate(time.time() + seconds, usegmt=True) if header == "date" else header
+    assert first_attempt(make_stack, receiver)[1] == pytest.approx(seconds, abs=10)
+
+
+def test_the_time_limit_covers_the_whole_reply(make_stack, receiver, monkeypatch):
+    monkeypatch.setattr(webhooks, "TIMEOUT_SECONDS", 0.4)
+    receiver.slow_headers = 10
+    state, _ = first_attempt(make_stack, receiver)
+    assert (state["status"], state["last_error"]) == ("pending", "The receiver did not answer within 0.4 s.")
+
+
+def test_an_unexpected_error_counts_as_an_attempt(make_stack, receiver, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "/no/such/file")
+    assert "unexpected FileNotFoundError" in first_attempt(make_stack, receiver)[0]["last_error"]
+
+
+def test_waits_double_until_the_delivery_is_given_up(make_stack):
+    stack = make_stack()
+    fit_id = cancelled_fit(stack, "http://127.0.0.1/never-called")
     waits = []
     for _ in range(MAX_ATTEMPTS):
-        record_delivery(stack.engine, fit_id, "Refused.", first_wait_seconds=100)
+        record_delivery(stack.engine, fit_id, Failure("Refused."), first_wait_seconds=100)
         with reading(stack.engine) as connection:
             fit = connection.execute(select(schema.fits)).one()
             waits.append(

@@ -19,6 +19,7 @@ LOWERED = {
     "max_queued_fits": 2,
     "max_sequence_rows": 20,
     "max_reply_cells": 150_000,
+    "max_reply_bytes": MIB,
 }
 HEADROOM_BYTES = GIB
 SECONDS = 20
@@ -26,9 +27,13 @@ SECONDS = 20
 
 @pytest.fixture(scope="module")
 def capped(make_module_stack):
-    """An API with a cap on its memory, one succeeded fit, and no worker."""
+    """An API with a cap on its memory, two succeeded fits, and no worker."""
     stack = make_module_stack(**LOWERED).start()
     stack.geyser = f"/v1/fits/{stack.fit(quick_request())['id']}"
+    events = {"rows": [["ab"[row % 2] * 5000] for row in range(20)]}
+    stack.events = stack.fit(
+        {"data": events, "model": {"family": "hmm", "n_components": 1, "columns": ["x0"]}}
+    )
     stack.kill(stack.workers[0])
     cap = psutil.Process(stack.api.pid).memory_info().data + HEADROOM_BYTES
     resource.prlimit(stack.api.pid, resource.RLIMIT_DATA, (cap, cap))
@@ -71,6 +76,10 @@ def post(stack, action, body):
     return stack.http.post(f"{stack.geyser}/{action}", json=body)
 
 
+def on_events(stack, action, body):
+    return stack.http.post(f"/v1/fits/{stack.events['id']}/{action}", json=body)
+
+
 EXCESSES = {
     "max_upload_bytes": [
         declared_upload,
@@ -78,9 +87,17 @@ EXCESSES = {
         lambda stack: stack.http.post("/v1/datasets", files={"file": b"".join(chunks(9))}),
         lambda stack: stack.http.post("/v1/datasets", content=gzip.compress(b"1,2\n" * 2**20) * 1000),
     ],
-    "max_json_bytes": [lambda stack: stack.http.post("/v1/fits", content=chunks(65))],
+    "max_json_bytes": [
+        lambda stack: stack.http.post("/v1/fits", content=chunks(65)),
+        lambda stack: submit(stack, {"rows": [{str(key): 1 for key in range(5000)}] + [{}] * 7000}),
+    ],
     "max_json_depth": [lambda stack: stack.http.post("/v1/fits", content=b"[" * 10**7)],
+    "max_json_values": [
+        lambda stack: submit(stack, {"rows": [[1]], "columns": [1] * 3_000_000}),
+        lambda stack: submit(stack, {"rows": [[1], [[]] * 3_000_000]}),
+    ],
     "max_columns": [
+        lambda stack: submit(stack, {"rows": [[[1] * 3000] * 2]}),
         lambda stack: stack.http.post("/v1/datasets", content=(b"1," * 100_000 + b"1\n") * 3),
         lambda stack: submit(stack, {"rows": [[1] * 100_000]}),
     ],
@@ -106,6 +123,12 @@ EXCESSES = {
     "max_reply_cells": [
         lambda stack: post(stack, "sample", {"n": 100_000}),
         lambda stack: post(stack, "predict", {"data": {"rows": [[3, 70]] * 50_000}}),
+        lambda stack: on_events(stack, "forecast", {"steps": 30_000}),  # of 3 + 1 + 2 figures
+    ],
+    "max_reply_bytes": [
+        lambda stack: post(stack, "sample", {"n": 50_000}),
+        lambda stack: on_events(stack, "sample", {"n": 100_000}),
+        lambda stack: on_events(stack, "impute", {"data": {"rows": [[None]] * 1000}, "continue": False}),
     ],
     "max_fit_bytes": [lambda stack: submit(stack, noise(2000, 40), {"n_components": 20}, n_starts=10_000)],
     "max_fit_seconds": [
@@ -140,7 +163,7 @@ def test_a_full_queue_is_429_until_there_is_room(capped):
 
 
 def test_every_limit_is_tested_and_documented():
-    assert {*EXCESSES, "max_queued_fits"} == set(Limits.model_fields)
+    assert {*EXCESSES, "max_queued_fits", "max_whole_file_bytes"} == set(Limits.model_fields)
     manual = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
     for name, field in Limits.model_fields.items():
         assert f"| `EMSERVE_{name.upper()}` | {field.default:,}" in manual
@@ -149,7 +172,7 @@ def test_every_limit_is_tested_and_documented():
 @pytest.mark.parametrize(
     "make_body",
     [
-        lambda: {"data": {"rows": [[1]], "columns": [1] * 5_000_000}},
+        lambda: {"data": {"rows": [[1]], "columns": [1] * 1_000_000}},
         lambda: dict.fromkeys(range(500_000)),
         lambda: {"x" * 10**7: 1},
     ],

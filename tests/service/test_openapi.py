@@ -1,16 +1,22 @@
+import ast
 import json
 import re
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import jsonschema
 
 from emserve.schemas.responses import Fit, Parameters
 from emserve.schemas.results import Forecast, Prediction, Summary
+from tests.conftest import require
+from tests.servers import find_program
 from tests.service.helpers import FAITHFUL, quick_request
 from tests.stack import EMSERVE
 
 SCHEMATHESIS = Path(EMSERVE).with_name("schemathesis")
+ROOT = Path(__file__).parents[2]
+NODE_PACKAGES = ["openapi-typescript@7.13.0", "typescript@5.9.3"]
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
 
@@ -55,10 +61,57 @@ def test_each_familys_example_succeeds_and_gives_replies_on_the_schema(api):
 
 
 def test_the_manual_lists_every_route(api):
-    manual = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    manual = (ROOT / "docs" / "api.md").read_text()
     for path, methods in api.get("/openapi.json")["paths"].items():
         for method in methods:
             assert f"`{method.upper()} {re.sub(r'{.+_id}', '{id}', path)}`" in manual
+
+
+def documented_requests(schema):
+    """The name of a body's schema and the body, for the examples at /docs and those in the manual."""
+    for methods in schema["paths"].values():
+        for operation in methods.values():
+            if content := operation.get("requestBody", {}).get("content", {}).get("application/json"):
+                name = content["schema"]["$ref"].rpartition("/")[2]
+                yield from ((name, example["value"]) for example in content["examples"].values())
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]:
+        text = page.read_text()
+        for body, path in re.findall(r"--json '({.*})'[\s\\]+'?[^/]+(/[\w/$…]+)", text):
+            action = (
+                "fit" if path == "/v1/fits" else "alias" if "aliases" in path else path.rpartition("/")[2]
+            )
+            yield f"{action.replace('impute', 'predict').title()}Request", json.loads(body)
+        for body in re.findall(r'```json\n({\n[^`]*"data"[^`]*)```', text):
+            yield "FitRequest", json.loads(body)
+        for program in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+            for node in ast.walk(ast.parse(program)):
+                if isinstance(node, ast.keyword) and node.arg in ("model", "options"):
+                    with suppress(ValueError):  # it is computed
+                        yield (
+                            "FitRequest",
+                            {"data": {"dataset_id": "ds_1"}, node.arg: ast.literal_eval(node.value)},
+                        )
+
+
+def test_documented_requests_are_valid_and_compile_in_a_generated_client(api, tmp_path):
+    schema = api.get("/openapi.json")
+    requests = list(documented_requests(schema))
+    assert ("FitRequest", {"data": {"dataset_id": "'$DATA'"}, "model": {"n_components": 2}}) in requests
+    for name, body in requests:
+        jsonschema.validate(
+            body, {"$ref": f"#/components/schemas/{name}", "components": schema["components"]}
+        )
+
+    (tmp_path / "openapi.json").write_text(json.dumps(schema))
+    lines = [f'({json.dumps(body)}) satisfies Schemas["{name}"];' for name, body in requests]
+    lines += ["// @ts-expect-error", '({data: {}, model: {family: "none"}}) satisfies Schemas["FitRequest"];']
+    head = 'import type { components } from "./api";\ntype Schemas = components["schemas"];\n'
+    (tmp_path / "requests.ts").write_text(head + "\n".join(lines))
+    script = "openapi-typescript openapi.json -o api.ts && tsc --strict --noEmit requests.ts"
+    command = [require(lambda: find_program("npx")), "--yes", "--prefer-offline", "--call", script]
+    command += [f"--package={package}" for package in NODE_PACKAGES]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
 
 
 def with_real_ids(schema, fit):

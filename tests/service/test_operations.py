@@ -1,6 +1,5 @@
 import json
 import resource
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -8,7 +7,9 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from emserve.store.keys import create_key
 from tests.conftest import require
+from tests.jobs.fits import frozen
 from tests.servers import Postgres, wait_until
 from tests.service.helpers import (
     FAITHFUL,
@@ -68,11 +69,12 @@ def test_without_the_database_requests_get_503_and_waiters_wait_on(make_stack):
         stack.redis.stop()
         assert stack.get("/readyz") == {"status": "degraded", "database": "ok", "broker": "down"}
         database.stop()
-        for path in ("/readyz", "/v1/fits", "/metrics"):
+        for path in ("/readyz", "/v1/fits"):
             reply = stack.http.get(path)
             problem(reply, 503, "database_unavailable")
             assert reply.headers["retry-after"]
         assert stack.get("/healthz") == {"status": "ok"}
+        assert metrics(stack)["emserve_database_up",] == 0
         database.start()
         stack.http.post(f"/v1/fits/{fit['id']}/cancel").raise_for_status()
         assert (waiter.result(30).status_code, waiter.result().json()["status"]) == (202, "cancelled")
@@ -95,13 +97,42 @@ def test_a_full_disk_refuses_the_upload_and_keeps_none_of_it(private):
 
 def test_without_storage_data_gets_503_and_predictions_go_on(private):
     fit, folder = private.fit(quick_request()), private.settings.data_dir / "datasets"
-    shutil.rmtree(folder)
+    away = folder.rename(private.folder / "away")
+    problem(private.http.get("/readyz"), 503, "storage_mismatch")
+    problem(private.http.post("/v1/datasets", content=FAITHFUL), 503, "storage_mismatch")
     folder.write_text("a file where the folder was")
     problem(private.http.post("/v1/datasets", content=FAITHFUL), 503)
     problem(private.http.post("/v1/fits", json=quick_request()), 503)
     problem(private.http.get(f"/v1/fits/{fit['id']}/predictions?format=csv"), 503)
     assert private.http.post(f"/v1/fits/{fit['id']}/predict", json=ONE_ROW).status_code == 200
     folder.unlink()
+    away.rename(folder)
+
+
+def test_a_damaged_or_missing_file_is_named_and_fails_a_fit_at_once(private):
+    fit = private.fit(quick_request())
+    file = private.settings.data_dir / "datasets" / fit["dataset_id"] / "data.parquet"
+    whole = file.read_bytes()
+    with frozen(private, private.workers[0]):
+        refit = private.submit(quick_request(data={"dataset_id": fit["dataset_id"]}))
+        file.write_bytes(whole[:500] + bytes(64) + whole[564:])
+    assert private.wait(refit)["error"]["code"] == "dataset_damaged"
+    problem(private.http.get(f"/v1/fits/{fit['id']}/predictions"), 500, "dataset_damaged")
+    file.unlink()
+    problem(private.http.get(f"/v1/fits/{fit['id']}/predictions"), 500, "dataset_missing")
+
+
+def test_without_its_data_folder_the_service_takes_nothing_and_keeps_its_metrics(make_stack):
+    stack = make_stack()
+    stack.http.headers["Authorization"] = f"Bearer {create_key(stack.engine, 'default')}"
+    stack.start(workers=0).submit(quick_request())
+    away = stack.settings.data_dir.rename(stack.folder / "away")
+    problem(stack.http.get("/readyz"), 503, "database_missing")
+    problem(stack.http.post("/v1/fits", json=quick_request()), 503, "database_missing")
+    assert metrics(stack)["emserve_database_up",] == 0
+    problem(stack.http.get("/metrics", headers={"Authorization": "Bearer ems_unknown"}), 503)
+    away.rename(stack.settings.data_dir)
+    assert len(stack.items("/v1/fits")) == 1
 
 
 def test_streams_hold_no_thread_and_no_connection(private):

@@ -1,6 +1,7 @@
 import io
 import os
 import resource
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
@@ -9,12 +10,12 @@ import obstore
 import pyarrow as pa
 import pytest
 
-from emserve.errors import InvalidRequest, Unavailable
+from emserve.errors import EmserveError, InvalidRequest, Unavailable
 from emserve.limits import Limits
 from emserve.tables.datasets import delete_dataset, ingest_table, open_dataset, stored_keys
 from emserve.tables.storage import Storage
 from emserve.tables.table import ROW_GROUP_ROWS, SAMPLE_ROWS, MemoryTable
-from tests.s3 import free_ports, s3_bucket, s3_server, use_endpoint  # noqa: F401
+from tests.s3 import faulty_s3, free_ports, s3_bucket, s3_server, use_endpoint  # noqa: F401
 
 N_ROWS = 2 * ROW_GROUP_ROWS + 1000
 NAMES = ["row", "a.b", "a", 'x1, "<b>"', "名前", "x0"]
@@ -70,7 +71,10 @@ def test_keys_are_listed_and_deleted_one_by_one(anywhere):
     delete_dataset(anywhere, "ds_1")
     assert [key for key, _ in stored_keys(anywhere)] == ["ds_10"]
     assert second.sample(["a"]).num_rows == 1
-    with pytest.raises(Unavailable):
+    with pytest.raises(Unavailable):  # with no owner, the whole storage may be away
+        first.read(["a"])
+    anywhere.set_owner("db_1")
+    with pytest.raises(EmserveError, match=r"ds_1/data\.parquet is missing"):
         first.read(["a"])
 
 
@@ -89,10 +93,39 @@ def test_s3_reads_fetch_only_the_groups_and_columns_needed(s3_bucket, monkeypatc
 
 
 def test_s3_that_is_down_is_unavailable(monkeypatch):
+    monkeypatch.setattr("emserve.tables.storage.RETRY_SECONDS", 0.1)
     use_endpoint(monkeypatch, f"http://127.0.0.1:{free_ports(1)[0]}")
     with pytest.raises(Unavailable) as caught:
         stored(Storage("s3://bucket/prefix"), MemoryTable(pa.table({"a": [1]})))
     assert "127.0.0.1" not in caught.value.detail
+
+
+def test_s3_that_slows_down_for_a_while_is_waited_for(faulty_s3):  # noqa: F811
+    until = time.monotonic() + 1.5
+    faulty_s3.answer = lambda: (503, "SlowDown") if time.monotonic() < until else (200, "")
+    assert stored(Storage("s3://bucket"), MemoryTable(pa.table({"a": [1]}))).n_rows == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [(404, "NoSuchBucket"), (403, "InvalidAccessKeyId"), (400, "ExpiredToken"), (503, "SlowDown")],
+)
+def test_s3s_code_is_logged_and_a_lasting_fault_is_named(faulty_s3, monkeypatch, caplog, status, code):  # noqa: F811
+    monkeypatch.setattr("emserve.tables.storage.RETRY_SECONDS", 0.1)
+    faulty_s3.answer = lambda: (status, code)
+    storage = Storage("s3://bucket")
+    for use in (storage.check_writable, storage.owner, lambda: list(storage.list())):
+        caplog.clear()
+        with pytest.raises(Unavailable, match="Try again shortly" if status == 503 else code):
+            use()
+        assert code in caplog.text
+
+
+@pytest.mark.parametrize("endpoint", ["127.0.0.1:9000", "localhost", "", "http://", "http://127.0.0.1:port"])
+def test_an_endpoint_that_is_no_url_is_named(monkeypatch, endpoint):
+    use_endpoint(monkeypatch, endpoint)
+    with pytest.raises(EmserveError, match="AWS_ENDPOINT_URL must be a URL"):
+        Storage("s3://bucket")
 
 
 def test_a_full_disk_stores_nothing(storage):
@@ -120,11 +153,22 @@ def test_objects_and_their_folders_are_synced(storage, tmp_path, monkeypatch):
     assert synced == {path.stat().st_ino for path in [tmp_path, *tmp_path.rglob("*")]}
 
 
-def test_a_damaged_object_is_unavailable(storage):
-    table = stored(storage, MemoryTable(pa.table({"a": [1]})))
-    storage.put("ds_1/data.parquet", b"not Parquet any more")
-    with pytest.raises(Unavailable):
-        table.read(["a"])
+def test_damage_anywhere_in_a_file_is_named_or_changes_nothing(anywhere):
+    source = MemoryTable(TABLE.read(NAMES[:3], 0, 2000))
+    columns = stored(anywhere, source).columns
+    with anywhere.reading("ds_1/data.parquet") as file:
+        whole = file.read()
+    places = [*range(0, len(whole), 4001), *range(len(whole) - 800, len(whole), 50)]
+    contents = [b"", whole[:-100], *(whole[:at] + bytes(32) + whole[at + 32 :] for at in places)]
+    named = 0
+    for content in contents:
+        anywhere.put("ds_1/data.parquet", content)
+        try:
+            assert open_dataset(anywhere, "ds_1", 2000, columns).read(source.names) == source.cells
+        except EmserveError as error:
+            assert error.code == "dataset_damaged"
+            named += 1
+    assert named > len(contents) / 2
 
 
 @pytest.mark.parametrize("key", ["", "..", "a/../..", "/"])

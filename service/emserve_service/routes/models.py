@@ -10,14 +10,14 @@ from emserve.errors import Conflict, InvalidRequest, NotFound
 from emserve.schemas.requests import ForecastRequest, PredictRequest, SampleRequest
 from emserve.schemas.responses import Rows
 from emserve.schemas.results import Forecast, Prediction, Summary
-from emserve.tables.writing import json_rows
 from emserve_service.backend import CurrentCaller
 from emserve_service.bodies import reply
 from emserve_service.data import request_table, stored_table
 from emserve_service.fitted import fetch_fitted, find_fitted
+from emserve_service.long_replies import limit_levels, limit_reply, limit_stored_text, long_reply, rows_of
 from emserve_service.model_cache import Fitted
 from emserve_service.openapi import json_body, problems
-from emserve_service.predictions import MEDIA_TYPES, Format, choose_format, limit_reply, predictions_reply
+from emserve_service.predictions import MEDIA_TYPES, USE_A_TABLE, Format, choose_format, predictions_reply
 from emserve_service.routes import examples
 from emserve_service.routing import CandidateNumber, FitId, Weight, api_router, with_json
 
@@ -51,10 +51,12 @@ async def predict(
     fitted = await fetch_fitted(caller, fit_id, candidate)
 
     def score(body: PredictRequest) -> Response:
-        table = request_table(caller, body.data, fitted.model.input_columns)
-        predictions = fitted.model.predict(table, keep=keep, resume=body.resume)
-        chosen = choose_format(format, request.headers.get("accept", ""))
-        return predictions_reply(caller.backend, fitted.fit_id, table, predictions, chosen)
+        model, chosen = fitted.model, choose_format(format, request.headers.get("accept", ""))
+        if chosen == "json":  # before the rows are decoded
+            limit_reply(caller.backend.limits, len(body.data.rows or ()), 1, USE_A_TABLE)
+        table = request_table(caller, body.data, model.input_columns, [*model.used_columns, *keep])
+        predictions = model.predict(table, keep=keep, resume=body.resume)
+        return predictions_reply(caller.backend, fitted, table, keep, predictions, chosen)
 
     return await with_json(caller, request, PredictRequest, score, partial(_weigh, fitted))
 
@@ -86,7 +88,7 @@ async def get_predictions(
             raise
         predictions = fitted.model.predict(table, training=training, keep=keep, resume=resume)
         chosen = choose_format(format, request.headers.get("accept", ""))
-        return predictions_reply(caller.backend, fitted.fit_id, table, predictions, chosen)
+        return predictions_reply(caller.backend, fitted, table, keep, predictions, chosen)
 
     return await caller.backend.run(score, heavy=True)
 
@@ -104,11 +106,15 @@ async def impute(
     fitted = await fetch_fitted(caller, fit_id, candidate)
 
     def fill(body: PredictRequest) -> Response:
-        table = request_table(caller, body.data, fitted.model.input_columns)
-        limit_reply(
-            caller.backend.limits, table.n_rows, len(table.names), "Send the rows in several requests"
+        model, limits, hint = fitted.model, caller.backend.limits, "Send the rows in several requests"
+        limit_reply(limits, len(body.data.rows or ()), 1, hint)
+        table = request_table(caller, body.data, model.input_columns)
+        limit_reply(limits, table.n_rows, len({*table.names, *model.columns}), hint)
+        limit_levels(limits, table.n_rows * model.level_bytes[0], hint)
+        limit_stored_text(limits, table, set(table.names), hint)
+        return long_reply(
+            {"fit_id": fitted.fit_id, **rows_of(model.impute(table, body.resume))}, limits, hint
         )
-        return reply({"fit_id": fitted.fit_id, **json_rows(fitted.model.impute(table, body.resume))})
 
     return await with_json(caller, request, PredictRequest, fill, partial(_weigh, fitted))
 
@@ -126,9 +132,10 @@ async def sample(
     fitted = await fetch_fitted(caller, fit_id, candidate)
 
     def draw(body: SampleRequest) -> Response:
-        hint = "Draw several samples with different seeds"
-        limit_reply(caller.backend.limits, body.n, len(fitted.model.columns), hint)
-        return reply({"fit_id": fitted.fit_id, **json_rows(fitted.model.sample(body.n, body.seed))})
+        model, limits, hint = fitted.model, caller.backend.limits, "Draw several samples with different seeds"
+        limit_reply(limits, body.n, len(model.columns), hint)
+        limit_levels(limits, body.n * model.level_bytes[0], hint)
+        return long_reply({"fit_id": fitted.fit_id, **rows_of(model.sample(body.n, body.seed))}, limits, hint)
 
     return await with_json(
         caller, request, SampleRequest, draw, lambda body: "heavy" if body.n > LIGHT_ROWS else "light"
@@ -148,12 +155,13 @@ async def forecast(
     fitted = await fetch_fitted(caller, fit_id, candidate)
 
     def look_ahead(body: ForecastRequest) -> Response:
-        model = fitted.model
-        limit_reply(caller.backend.limits, body.steps, len(model.columns), "Forecast fewer steps")
-        table = request_table(caller, body.data, model.input_columns) if body.data else None
-        return reply(
-            {"fit_id": fitted.fit_id, **model.forecast(body.steps, table, body.resume, body.coverage)}
+        model, limits, hint = fitted.model, caller.backend.limits, "Forecast fewer steps"
+        limit_reply(limits, body.steps, len(model.columns), hint)
+        table = (
+            request_table(caller, body.data, model.input_columns, model.used_columns) if body.data else None
         )
+        forecast = model.forecast(body.steps, table, body.resume, body.coverage, lazy=True)
+        return long_reply({"fit_id": fitted.fit_id, **forecast}, limits, hint)
 
     # Even one step is one for each of however many sequences.
     return await with_json(caller, request, ForecastRequest, look_ahead, lambda _: "heavy")
