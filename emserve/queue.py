@@ -1,6 +1,7 @@
 """The Celery broker. The database is the record: a message only tells a worker that there is work."""
 
 import logging
+import os
 import sqlite3
 import ssl
 import time
@@ -85,7 +86,7 @@ class Queue:
         causes = [error]
         while cause := causes[-1].__cause__ or causes[-1].__context__:
             causes.append(cause)
-        said = str(causes[-1]).partition("\n")[0].rstrip(".")
+        said = str(getattr(error, "orig", error)).partition("\n")[0].rstrip(".")
 
         def caused_by(*kinds: type[Exception]) -> bool:
             return any(isinstance(cause, kinds) for cause in causes)
@@ -138,4 +139,7 @@ def _with_verification(url: str) -> str:
     options["ssl_cert_reqs"] = options["ssl_cert_reqs"].lower().removeprefix("cert_")
     if options["ssl_cert_reqs"] not in ("required", "optional", "none"):
         raise EmserveError("bad_setting", "EMSERVE_BROKER_URL: ssl_cert_reqs must be required or none.")
+    for name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):  # or it would pass for an outage
+        if name in options and not os.access(options[name], os.R_OK):
+            raise EmserveError("bad_setting", f"EMSERVE_BROKER_URL: {name} names no file that can be read.")
     return f"{address}?{urlencode(options)}"

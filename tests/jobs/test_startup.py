@@ -142,7 +142,7 @@ def test_redis_over_tls_is_verified_unless_told_otherwise(start, tmp_path, name,
             assert refusal is None if is_trusted else "ssl_ca_certs" in refusal
             assert Queue(Settings(broker_url=redis.url + query)).is_reachable() == is_trusted
         assert "ssl_cert_reqs" in start(broker_url=redis.url + "?ssl_cert_reqs=requird")
-        assert "No such file" in start(broker_url=redis.url + "?ssl_ca_certs=/no/such/file")
+        assert "names no file" in start(broker_url=redis.url + "?ssl_ca_certs=/no/such/file")
 
 
 def test_storage_is_probed_and_only_a_lasting_fault_stops_the_start(start, faulty_s3, monkeypatch):  # noqa: F811
