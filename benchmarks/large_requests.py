@@ -48,7 +48,7 @@ def requests(stack, geyser):
     events = [[f"s{n // 20}", f"level {n % 1000}"] for n in range(2000)]
     log = fit(events, family="hmm", n_components=2, sequence_column="x0", columns=["x1"])
     series = fit(RANDOM.normal(size=(300, 32)).tolist(), family="hmm", n_components=2, covariance="diag")
-    n_rows, n_keys = LIMITS.max_reply_rows, LIMITS.max_json_values // 2 - 1
+    n_rows, n_keys = LIMITS.max_reply_rows, LIMITS.max_json_values // 4
     with_keys = [{"eruptions": 3, "waiting": 70, f"k{n}": 1} for n in range(4000)]
     objects, gaps = b'{"eruptions":3,"waiting":7}', [1] + [None] * 99
 
@@ -63,7 +63,7 @@ def requests(stack, geyser):
         ("64 MiB of short rows, as CSV", f"{geyser}/predict?format=csv", lambda: filled(b"[3,7]"), 200),
         ("64 MiB of objects, as Parquet", f"{geyser}/predict?format=parquet", lambda: filled(objects), 200),
         ("64 MiB of empty lists in metadata", "/v1/fits", lambda: filled(b"[]", b'{"metadata":{"a":['), 413),
-        ("A million unknown fields", "/v1/fits", lambda: encoded(dict.fromkeys(range(n_keys))), 422),
+        ("500,000 unknown fields", "/v1/fits", lambda: encoded(dict.fromkeys(range(n_keys))), 422),
         ("A fit of 64 MiB in one column", "/v1/fits", lambda: inline_fit(b"[2]"), 202),
         ("A fit of 64 MiB in 5,000 columns", "/v1/fits", lambda: inline_fit(encoded([2] * 5000)), 202),
         ("4,000 rows, each with an unused key", f"{geyser}/predict", rows(with_keys), 200),

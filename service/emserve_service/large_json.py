@@ -16,7 +16,7 @@ from emserve.limits import MIB, Limits
 
 SCAN_BYTES = MIB // 8
 # A batch ends at either. Converting one has a cost for each column, so wide rows need more bytes.
-BATCH_ROWS, BATCH_BYTES = 1024, 2 * MIB
+BATCH_ROWS, BATCH_BYTES = 1024, 4 * MIB
 ROWS_DEPTH = 3  # {"data": {"rows": [
 
 _QUOTE, _COMMA, _COLON = b'",:'
@@ -95,12 +95,12 @@ def _marks(plain: bytes, start: int, stop: int) -> Iterator[tuple[np.ndarray, np
 
 
 def _count_values(marks: np.ndarray) -> int:
-    """A value or a key follows every mark but a closing bracket."""
-    return int(np.count_nonzero(_STEP[marks] >= 0))
+    """A value or a key follows every mark but a closing bracket. A key costs as much as three values."""
+    return int(np.count_nonzero(_STEP[marks] >= 0) + 2 * np.count_nonzero(marks == _COLON))
 
 
 def _limit_values(limits: Limits, count: int, where: str = "outside its rows") -> None:
-    subject = f"The number of the JSON body's values and keys {where}"
+    subject = f"The number of the JSON body's values {where}, with three for a key,"
     limits.enforce("max_json_values", count, subject, "Send fewer")
 
 
