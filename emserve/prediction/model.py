@@ -160,9 +160,9 @@ class FittedModel:
         table: Table | None = None,
         resume: bool | None = None,
         coverage: float = 0.95,
-        lazy: bool = False,
+        reply_limits: Limits | None = None,
     ) -> dict[str, Any]:
-        """`lazy` gives the sequences as an iterator, and arrays in place of lists."""
+        """For a reply within `reply_limits`, the sequences come as an iterator, with arrays in place of lists."""
         if self._ends is None:
             raise unsupported("forecast")
         warnings: list[Notice] = []
@@ -182,28 +182,26 @@ class FittedModel:
         hint = "Ask for fewer steps, or send only some sequences as data"
         Limits().enforce("max_reply_rows", steps * len(names), "The number of steps over all sequences", hint)
         with np.errstate(all="ignore"):
-            step = self._family.forecast(self._parameters, arrays.take(carried, slice(1)), 1, coverage)
-            figures = [
-                step.mean,
-                step.lower,
-                step.upper,
-                step.probabilities,
-                *(step.level_probabilities or {}).values(),
-            ]
-            n_cells = steps * len(names) * sum(each.size for each in figures if each is not None)
-            Limits().enforce("max_reply_cells", n_cells, "The number of figures in this forecast", hint)
+            if reply_limits:
+                step = self._family.forecast(self._parameters, arrays.take(carried, slice(1)), 1, coverage)
+                figures = [step.mean, step.lower, step.upper, step.probabilities]
+                figures += (step.level_probabilities or {}).values()
+                n_cells = steps * len(names) * sum(each.size for each in figures if each is not None)
+                reply_limits.enforce(
+                    "max_reply_cells", n_cells, "The number of figures in this forecast", hint
+                )
             forecast = self._family.forecast(self._parameters, carried, steps, coverage)
         sequences = (
             {
                 "sequence": name,
-                **_sequence_forecast(self._layout, forecast, place, np.asarray if lazy else _lists),
+                **_sequence_forecast(self._layout, forecast, place, np.asarray if reply_limits else _lists),
             }
             for place, name in enumerate(names)
         )
         return {
             "columns": self._layout.names,
             "coverage": coverage,
-            "sequences": sequences if lazy else list(sequences),
+            "sequences": sequences if reply_limits else list(sequences),
             "warnings": warnings,
         }
 

@@ -65,12 +65,13 @@ def batched_table(
                 name = key if isinstance(key, str) else names[key]
                 name = name or f"Unnamed: {len(found)}"  # as pandas calls them
                 found[key] = _Column(name, is_used=stems is None or name in stems)
-        read = [key for key in keys if found[key].is_used]
-        for key in read:
+        n_read = sum(column.width or 1 for column in found.values() if column.is_used)
+        _limit_size(n_read, n_rows + len(rows), limits)
+        for key, column in ((key, found[key]) for key in keys if found[key].is_used):
             values = [row.get(key) for row in rows] if are_objects else [row[key] for row in rows]
-            found[key].add(values, n_rows, limits)
-            if key == read[0] or found[key].width:
-                _limit_size(found.values(), n_rows + len(rows), limits)
+            if n_added := column.widen_for(values):
+                _limit_size(n_read := n_read + n_added, n_rows + len(rows), limits)
+            column.add(values, n_rows)
         n_rows += len(rows)
     if not n_rows:
         raise no_rows()
@@ -94,14 +95,17 @@ class _Column:
     def names(self) -> list[str]:
         return [f"{self.name}[{place}]" for place in range(self.width)] or [self.name]
 
-    def add(self, values: list[Any], first_row: int, limits: Limits) -> None:
+    def widen_for(self, values: list[Any]) -> int:
+        """The first cell decides the width. Gives the number of columns that this adds."""
         first = next((value for value in values if value is not None), None)
-        if first is None:
+        if self._batches or not first or not isinstance(first, list | tuple):
+            return 0
+        self.width = len(first)
+        return self.width - 1
+
+    def add(self, values: list[Any], first_row: int) -> None:
+        if all(value is None for value in values):
             return
-        if not self._batches and isinstance(first, list | tuple):
-            self.width = len(first)
-            enforce_columns(self.width, limits)
-            _limit_size([self], len(values), limits)
         by_place: Iterable[Sequence[Any]] = [values]
         if self.width:
             self._check_lengths(values, first_row)
@@ -146,13 +150,11 @@ def _common_type(arrays: Collection[pa.Array]) -> pa.DataType | None:
     return None if len(kinds) > 1 else next(iter(kinds), pa.null())
 
 
-def _limit_size(columns: Collection[_Column], n_rows: int, limits: Limits) -> None:
+def _limit_size(n_columns: int, n_rows: int, limits: Limits) -> None:
     """Keys that a row lacks, and a null for a whole list, take room in the table and none in the JSON."""
-    enforce_columns(sum(column.width or 1 for column in columns), limits)
-    n_cells = n_rows * sum(column.width or 1 for column in columns if column.is_used)
-    limits.enforce(
-        "max_json_bytes", 2 * n_cells, "The size of the rows, at two bytes a cell,", "Upload a file"
-    )
+    enforce_columns(n_columns, limits)
+    subject = "The size of the rows, at two bytes a cell,"
+    limits.enforce("max_json_bytes", 2 * n_rows * n_columns, subject, "Upload a file")
 
 
 def row_names(rows: list[Any], default_names: list[str] | None = None) -> list[str]:

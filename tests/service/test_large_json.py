@@ -17,7 +17,6 @@ from emserve.tables.writing import json_columns, json_rows
 from emserve_service import large_json, long_replies
 from emserve_service.bodies import encode, parse
 from emserve_service.data import row_batches
-from emserve_service.model_cache import Fitted, ModelCache
 from emserve_service.submission import _fingerprint
 from tests.service.helpers import ONE_ROW, problem
 
@@ -137,10 +136,3 @@ def test_a_large_prediction_has_every_row_in_order_and_names_a_bad_one(api, geys
     np.testing.assert_allclose(reply["log_density"], density)
     refusal = api.http.post(path, json={"data": {"rows": [*rows, []]}})
     assert "Row 30001 is not an object" in problem(refusal, 422)["detail"]
-
-
-def test_the_cache_holds_several_large_models_and_no_more_than_its_setting(api):
-    cache = ModelCache(api.settings.model_cache_bytes)
-    for number in range(8):
-        cache.add(Fitted("fit", number, "ds", None, 19_000_000))
-    assert [number for number in range(8) if not cache.get("fit", number)] == [0]

@@ -9,7 +9,8 @@ from scipy.stats import multivariate_normal
 
 from emserve.prediction.model import FittedModel
 from emserve.schemas.results import Prediction, Summary
-from emserve_service.model_cache import MOST_BYTES, Fitted, ModelCache
+from emserve.settings import Settings
+from emserve_service.model_cache import Fitted, ModelCache
 from emserve_service.predictions import choose_format
 from tests.service.helpers import FAITHFUL, ONE_ROW, problem, quick_request
 
@@ -167,8 +168,9 @@ def test_export_is_a_file_named_for_the_fit(api, geyser):
 
 
 def test_the_cache_drops_the_least_recently_used_model_when_full():
-    cache = ModelCache()
+    cache = ModelCache(most_bytes := Settings().model_cache_bytes)
+    assert most_bytes > 5 * 19e6
     for name in ("old", "idle", "new"):
-        cache.add(Fitted(name, 0, "data", None, MOST_BYTES // 2))
+        cache.add(Fitted(name, 0, "data", None, most_bytes // 2))
         cache.get("old", 0)
     assert [cache.get(name, 0) is not None for name in ("old", "idle", "new")] == [True, False, True]

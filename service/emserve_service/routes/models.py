@@ -160,7 +160,7 @@ async def forecast(
         table = (
             request_table(caller, body.data, model.input_columns, model.used_columns) if body.data else None
         )
-        forecast = model.forecast(body.steps, table, body.resume, body.coverage, lazy=True)
+        forecast = model.forecast(body.steps, table, body.resume, body.coverage, limits)
         return long_reply({"fit_id": fitted.fit_id, **forecast}, limits, hint)
 
     # Even one step is one for each of however many sequences.
