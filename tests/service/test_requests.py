@@ -61,7 +61,7 @@ def test_bad_query_is_422_that_names_the_parameter(api, path, field):
 def test_unknown_paths_and_methods_are_problems(api):
     problem(api.http.get("/v1/nothing"), 404, "route_not_found")
     problem(api.http.patch("/v1/fits"), 405, "method_not_allowed")
-    assert api.http.patch("/v1/fits").headers["allow"] == "POST, GET"
+    assert api.http.patch("/v1/fits").headers["allow"] == "POST, GET, HEAD"
 
 
 def test_odd_ids_and_huge_numbers_find_nothing(service):
