@@ -5,6 +5,7 @@ import pytest
 from sqlalchemy import select, update
 
 from emserve.demo import demo_request
+from emserve.fitting.checkpoint import dumps
 from emserve.queue import Queue
 from emserve.store import schema
 from emserve.store.database import reading, writing
@@ -106,7 +107,7 @@ def test_an_unexpected_exception_fails_the_fit_and_spares_the_worker(stack):
     fits.keep_workers(stack, 0)
     fit_id = stack.submit(demo_request())
     with writing(stack.engine) as connection:
-        connection.execute(update(schema.jobs).values(checkpoint=b"not a checkpoint"))
+        connection.execute(update(schema.jobs).values(checkpoint=dumps("no state")))
     stack.start_worker()
     fit = stack.wait(fit_id)
     assert (fit["status"], fit["error"]["code"]) == ("failed", "internal_error")
