@@ -13,13 +13,14 @@ import numpy as np
 from emserve.blocks.scratch import scratch_array
 from emserve.blocks.source import Source
 from emserve.blocks.time_gaps import Frequency, GapDetector
+from emserve.blocks.time_order import reverse_order_notices
 from emserve.blocks.units import number_units
 from emserve.em.data import Rows
 from emserve.errors import InvalidRequest, Notice
 from emserve.limits import Limits
 from emserve.numerics.arrays import Array
 from emserve.specs.encoding import Encoder
-from emserve.tables.cells import as_times, is_numeric, one_array, without_codes
+from emserve.tables.cells import as_times, as_times_of_day, is_numeric, one_array, without_codes
 from emserve.tables.columns import quoted
 from emserve.tables.table import Table
 
@@ -40,7 +41,7 @@ class GroupedSource(Source):
         frequency: Frequency | None = None,
     ) -> None:
         """Gaps are judged by `frequency`, by default the table's own."""
-        self.n_rows, self.encoder, self._unit = table.n_rows, encoder, unit
+        self.n_rows, self.encoder, self._unit, self._table = table.n_rows, encoder, unit, table
         units = number_units(table, encoder.layout, unit, folder)
         self.names, self.lengths = units.names, units.lengths
         if limits is not None:
@@ -62,8 +63,9 @@ class GroupedSource(Source):
         """Put each row in its unit's span, in the table's order."""
         layout = self.encoder.layout
         column, cursors, first = layout.time_column, self._starts[:-1].copy(), 0
-        inputs = [name for name in layout.inputs(self.encoder.training) if name in table.names]
-        for batch in table.batches([*inputs, column] if column else inputs):
+        inputs = [name for name in layout.inputs(self.encoder.training) if table.has(name)]
+        time_names = [name for name in (column, layout.time_of_day_column) if name is not None]
+        for batch in table.batches([*inputs, *time_names]):
             units = unit_of_row[first : first + batch.num_rows]
             order = np.argsort(units, kind="stable")
             ordered = units[order]
@@ -75,8 +77,13 @@ class GroupedSource(Source):
             self._stacked[:, places] = stacked
             self.input_rows[places] = first + np.arange(len(units))
             if column is not None:
-                cells = without_codes(one_array(batch[column]), layout.missing_codes.get(column, ()))
+                cells, *of_day = (
+                    without_codes(one_array(batch[name]), layout.missing_codes.get(name, ()))
+                    for name in time_names
+                )
                 times = as_times(cells, column, first_row=first)
+                if of_day:
+                    times = times + as_times_of_day(of_day[0], time_names[1], first_row=first)
                 if self._times is None:
                     self._times = scratch_array((self.n_rows,), folder, times.dtype)
                     self._dated = times.dtype.kind == "i" and not is_numeric(cells.type)
@@ -99,7 +106,7 @@ class GroupedSource(Source):
                     "repeated_time",
                     f"Rows {first} and {second} have the same {quoted(self.encoder.layout.time_column or '')} "
                     "within one sequence, but one row is one step. Remove one, or name the sequence_column "
-                    "that tells them apart.",
+                    "or the time_of_day_column that tells them apart.",
                 )
             self._gaps.add(earlier, later, self.input_rows[follows + 1], self._dated)
 
@@ -120,7 +127,10 @@ class GroupedSource(Source):
         return int(self.lengths.max())
 
     def notices(self) -> list[Notice]:
-        return self._gaps.notices(self.encoder.layout.time_column or "")
+        layout = self.encoder.layout
+        if self._unit == "sequence" and layout.time_column is None:
+            return reverse_order_notices(self._table, layout.group_column)
+        return self._gaps.notices(layout.time_column or "")
 
     def ends(self) -> dict[str, Any]:
         frequency = self._gaps.frequency

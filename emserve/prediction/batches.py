@@ -1,4 +1,4 @@
-"""RunBatch a function of a fitted model over any table, block by block, and gives its results in the table's order."""
+"""Runs a function of a fitted model over any table, block by block, and gives its results in the table's order."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -43,11 +43,12 @@ class Scoring:
         if family.unit == "sequence":
             layout = self._without_absent_keys(layout, resume)
         self._names = [
-            name for name in layout.inputs(training) if name in table.names or name not in layout.optional
+            name for name in layout.inputs(training) if table.has(name) or name not in layout.optional
         ]
         table.places([*self._names, *layout.keys])
         table.refuse_strays([*self._names, *layout.keys], layout.missing_codes)
         self._encoder = Encoder(layout, training)
+        self._encoder.recover_levels(table.converted(self._names))
         self.groups: GroupedSource | None = None
         self._carried: Fields = {}
         if family.unit != "row":
@@ -58,19 +59,21 @@ class Scoring:
                 self._notices += notices
 
     def _without_absent_keys(self, layout: Layout, resume: bool) -> Layout:
-        """Keys may be left out where they could say nothing, or where no other column might be one misspelt."""
+        """Keys may be absent from one row, or where the table has no other column that could be a misspelt key."""
         names, several = self._table.names, self._table.n_rows > 1
         bare = set(names) <= set(layout.names)
         absent = []
-        if layout.group_column and layout.group_column not in names:
+        if layout.group_column and not self._table.has(layout.group_column):
             if layout.single_sequence:
                 layout = replace(layout, group_column=None)
             elif not resume and (bare or not several):
                 absent.append(layout.group_column)
                 layout = replace(layout, group_column=None)
-        if layout.time_column and layout.time_column not in names and (bare or not several):
+        if layout.time_column and not self._table.has(layout.time_column) and (bare or not several):
             absent.append(layout.time_column)
-            layout = replace(layout, time_column=None)
+            layout = replace(layout, time_column=None, time_of_day_column=None)
+        elif layout.time_of_day_column and not self._table.has(layout.time_of_day_column) and not several:
+            layout = replace(layout, time_column=None, time_of_day_column=None)
         if absent and several:
             lacking = " or ".join(quoted(str(name)) for name in absent)
             detail = f"The data has no {lacking}, so its rows are taken as they come."

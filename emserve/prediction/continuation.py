@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from emserve.blocks.groups import GroupedSource
 from emserve.blocks.time_gaps import Frequency
@@ -12,6 +13,7 @@ from emserve.numerics.arrays import Array
 from emserve.search.family import Family
 from emserve.specs.layout import Layout
 from emserve.tables.columns import quoted
+from emserve.tables.levels import match_levels
 
 
 class FinalStates:
@@ -26,6 +28,13 @@ class FinalStates:
         """For each sequence, the last state of the training sequence of its name, or NaN if there was none."""
         names, notices = groups.names.to_pylist(), []
         places = np.array([0 if name is None else self._places.get(name, -1) for name in names])
+        if (places < 0).any():
+            known, own = pa.array(self.names, pa.string()), groups.names.cast(pa.string())
+            places = (
+                match_levels(own, known, groups.encoder.layout.group_column or "", is_text=True)
+                .fill_null(-1)
+                .to_numpy()
+            )
         carried = arrays.take(self.states, places)
         for states in carried.values():
             states[places < 0] = np.nan

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import count, takewhile
 from math import isclose, sqrt
 from typing import Any
 
@@ -63,12 +64,14 @@ class ColumnSelector:
             self.table.refuse_strays([name] if column.stray else [])
         except InvalidRequest as error:
             raise InvalidRequest(error.code, error.detail, field=field) from None
+        if column.name != name:
+            raise bad_column(name, f"is named {quoted(column.name)} in this data set. Use that name", field)
         if column.n_missing == self.table.n_rows and not may_be_empty:
             raise bad_column(name, "is empty", field)
         return column
 
     def role(self, name: str, field: str, may_be_empty: bool = False) -> Column:
-        """Claim a column for a part, such as "weight_column". No column plays two."""
+        """Claim a column for a role, such as "weight_column". No column has two."""
         if name in self._roles:
             raise bad_column(name, f"is named twice: in {self._roles[name]} and in {field}", f"model.{field}")
         self._roles[name] = field
@@ -84,7 +87,7 @@ class ColumnSelector:
     ) -> list[Column]:
         """The listed columns, or else all that are fit for use and have no role. Claim the roles first."""
         if listed is not None:
-            chosen = [self.role(name, "columns") for name in listed]
+            chosen = [self.role(each, "columns") for name in listed for each in self._elements(name)]
         else:
             free = [column for column in self.table.columns if column.name not in self._roles]
             reasons = [self._unfit(column) or exclusion_reason(column) for column in free]
@@ -104,6 +107,11 @@ class ColumnSelector:
                 "no_columns", "model.columns is empty. List at least one.", field="model.columns"
             )
         return chosen
+
+    def _elements(self, name: str) -> list[str]:
+        """A column of lists became name[0], name[1], …, and its name stands for them all."""
+        elements = takewhile(self.table.has, (f"{name}[{place}]" for place in count()))
+        return [name] if self.table.has(name) else list(elements) or [name]
 
     def _unfit(self, column: Column) -> str | None:
         n_rows = self.table.n_rows
@@ -158,7 +166,7 @@ class ColumnSelector:
         return cells[~np.isnan(cells)]
 
     def _missed_values(self, variable: Variable, column: Column, seen: Array) -> Array:
-        """More values of a column that the sample all but misses, lest a few set its step and so its floor."""
+        """More values, where the sample has too few distinct ones to set the column's step and variance floor."""
         missed = np.empty(0)
         is_settled = len(seen) >= min(column.n_distinct or FEW_VALUES, FEW_VALUES)
         if is_settled or self.table.n_rows <= SAMPLE_ROWS or (column.type == "integer" and _step(seen) == 1):

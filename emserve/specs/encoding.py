@@ -13,7 +13,8 @@ from emserve.errors import InvalidRequest, Notice
 from emserve.numerics.arrays import Array
 from emserve.specs.layout import Layout
 from emserve.tables.cells import as_levels, as_numbers
-from emserve.tables.columns import quoted
+from emserve.tables.columns import Column, quoted
+from emserve.tables.levels import match_levels
 from emserve.tables.numbers import cast_or_none
 
 # Which cells lie outside a domain, or outside what a transform takes, and what is expected instead.
@@ -83,6 +84,24 @@ class Encoder:
     def __init__(self, layout: Layout, training: bool) -> None:
         self.layout, self.training = layout, training
         self._unseen: dict[str, dict[str, int]] = defaultdict(dict)
+        self._missing_levels: dict[str, int] = {}  # the level that a column's missing cells stand for
+
+    def recover_levels(self, columns: dict[str, Column]) -> None:
+        """A word such as "-" is a level among text but missing among numbers, and a column may be either."""
+        for name, column in columns.items():
+            lost = column.read_as_missing
+            if not lost or name not in self._levels:
+                continue
+            known = self._levels[name].to_pylist()
+            if not (words := [word for word in lost if word in known and word not in column.missing_codes]):
+                continue
+            if lost[words[0]] < column.n_missing:
+                raise InvalidRequest(
+                    "ambiguous_level",
+                    f"{quoted(words[0])} is one of the fit's levels in column {quoted(name)}, but this data set "
+                    f"reads it as missing. Upload the file with text={name[:60]} and default_missing=false.",
+                )
+            self._missing_levels[name] = known.index(words[0])
 
     def encode(self, batch: pa.Table, first_row: int = 0) -> Rows:
         """A variable that the batch lacks is missing throughout."""
@@ -122,13 +141,15 @@ class Encoder:
 
     def _codes(self, cells: pa.ChunkedArray, name: str, also_missing: Sequence[str] = ()) -> Array:
         levels = as_levels(cells, missing_codes=[*self.layout.missing_codes.get(name, ()), *also_missing])
-        codes = pc.index_in(levels, self._levels[name])
-        if codes.null_count > levels.null_count:
+        codes = match_levels(levels.chunk(0), self._levels[name], name, cells.type == pa.string())
+        if name in self._missing_levels:
+            codes = pc.if_else(levels.chunk(0).is_null(), self._missing_levels[name], codes)
+        if codes.null_count > (0 if name in self._missing_levels else levels.null_count):
             unseen = self._unseen[name]
             for entry in pc.value_counts(levels.filter(codes.is_null()).drop_null()).to_pylist():
                 level = entry["values"] if len(unseen) < EXAMPLES or entry["values"] in unseen else "…"
                 unseen[level] = unseen.get(level, 0) + entry["counts"]
-        return codes.cast(pa.float64()).to_numpy()
+        return codes.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
     def notices(self) -> list[Notice]:
         return [

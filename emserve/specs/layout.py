@@ -16,6 +16,7 @@ class Layout:
     optional: tuple[str, ...] = ()  # variables that new data may lack altogether
     single_sequence: bool = False
     missing_codes: dict[str, list[str]] = field(default_factory=dict)
+    time_of_day_column: str | None = None  # orders the rows within the time column's days
 
     @property
     def names(self) -> list[str]:
@@ -24,7 +25,11 @@ class Layout:
     @property
     def keys(self) -> list[str]:
         """The columns that group and order rows."""
-        return [name for name in (self.group_column, self.time_column) if name is not None]
+        return [
+            name
+            for name in (self.group_column, self.time_column, self.time_of_day_column)
+            if name is not None
+        ]
 
     def inputs(self, training: bool) -> list[str]:
         roles = (self.weight_column, self.label_column) if training else ()

@@ -1,20 +1,20 @@
-"""Sources whose format gives each column a type: Parquet, .npy and tables in memory."""
+"""Sources whose format gives each column a type: Arrow tables, from Parquet or from memory, and .npy."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
 from emserve.errors import InvalidRequest, Notice
-from emserve.limits import MIB, Limits
-from emserve.tables.cells import one_array
-from emserve.tables.columns import quoted
-from emserve.tables.dates import TIMESTAMP
+from emserve.limits import Limits
+from emserve.tables.cells import Cells, one_array
+from emserve.tables.columns import element_names, quoted
+from emserve.tables.dates import TIMESTAMP, period_starts
 from emserve.tables.numbers import cast_or_none
 from emserve.tables.source import (
-    BATCH_BYTES,
     MIXED,
     Source,
     enforce_columns,
@@ -27,48 +27,12 @@ from emserve.tables.source import (
 
 types = pa.types
 _SECONDS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_LISTS = (types.is_list, types.is_large_list, types.is_fixed_size_list)
 _BINARY = (types.is_binary, types.is_large_binary, types.is_binary_view, types.is_fixed_size_binary)
 
 
 def table_source(table: pa.Table) -> Source:
-    return _source(table.schema, lambda: [table])
-
-
-def parquet_source(path: Path, limits: Limits) -> Source:
-    def opened() -> pq.ParquetFile:  # buffered, since one row group may hold the whole file
-        return pq.ParquetFile(path, pre_buffer=False, buffer_size=MIB // 4)
-
-    def damaged(error: Exception) -> InvalidRequest:
-        return unreadable(f"The Parquet file is cut off or damaged ({str(error).strip()[:120]})")
-
-    try:
-        with opened() as file:
-            metadata, schema = file.metadata, file.schema_arrow
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise damaged(error) from None
-    enforce_columns(len(schema), limits)
-    # Runs of one value take no room in the file, so the cells count too.
-    encoded = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
-    row_bytes = sum(
-        field.type.bit_width / 8 if types.is_primitive(field.type) else 4
-        for field in schema
-        if field.type != pa.null()
-    )
-    enforce_unpacked_bytes(max(encoded, int(metadata.num_rows * max(row_bytes, 1))), limits)
-    batch_rows = min(row_group_rows(len(schema)) // 4, 1 + BATCH_BYTES * metadata.num_rows // max(encoded, 1))
-
-    def tables() -> Iterator[pa.Table]:
-        n_bytes = 0
-        try:
-            with opened() as file:
-                for batch in file.iter_batches(batch_rows, use_threads=False):
-                    batch.validate(full=True)
-                    enforce_unpacked_bytes(n_bytes := n_bytes + batch.nbytes, limits)
-                    yield pa.Table.from_batches([batch])
-        except (pa.ArrowException, OSError, ValueError) as error:
-            raise damaged(error) from None
-
-    return _source(schema, tables)
+    return typed_source(table.schema, lambda places: [table.select(places)], Limits())
 
 
 def npy_source(path: Path, limits: Limits) -> Source:
@@ -94,7 +58,11 @@ def npy_source(path: Path, limits: Limits) -> Source:
             raise unreadable(f"The array's values ({array.dtype}) do not make a table", hint) from None
 
     size = row_group_rows(len(names))
-    return _source(table(0, 0).schema, lambda: (table(row, row + size) for row in range(0, len(array), size)))
+
+    def tables(places: list[int]) -> Iterator[pa.Table]:
+        return (table(row, row + size).select(places) for row in range(0, len(array), size))
+
+    return typed_source(table(0, 0).schema, tables, limits)
 
 
 def _from_numpy(values: np.ndarray) -> pa.Array:
@@ -103,28 +71,76 @@ def _from_numpy(values: np.ndarray) -> pa.Array:
     return pa.array(values.astype(np.float64 if values.dtype.kind == "f" else values.dtype.newbyteorder("=")))
 
 
-def _source(schema: pa.Schema, tables: Callable[[], Iterable[pa.Table]]) -> Source:
-    usable = [place for place, field in enumerate(schema) if _holds_cells(field.type)]
+def typed_source(
+    schema: pa.Schema, tables: Callable[[list[int]], Iterable[pa.Table]], limits: Limits
+) -> Source:
+    """`tables` gives the columns at the places asked for."""
+    lengths = {
+        place: length
+        for place, field in enumerate(schema)
+        if _holds_lists(field.type) and (length := _only_length(tables([place])))
+    }
+    usable = [place for place, field in enumerate(schema) if place in lengths or _holds_cells(field.type)]
     if not usable:
         raise InvalidRequest(
             "no_columns", "The data has no column of numbers, text, booleans or dates. Add one."
         )
+    enforce_columns(sum(lengths.get(place, 1) for place in usable), limits)
     warnings = [
         Notice(
             "column_left_out",
-            f"Column {quoted(field.name)} is left out: it holds {str(field.type)[:60]}, not single values. "
-            "To use it, give each of its parts a column.",
+            f"Column {quoted(field.name)} is left out: it holds {str(field.type)[:60]}, not single values or "
+            "lists of one length. To use it, give each of its parts a column.",
         )
-        for field in schema
-        if not _holds_cells(field.type)
+        for place, field in enumerate(schema)
+        if place not in lengths and not _holds_cells(field.type)
+    ]
+    given = schema.names
+    names = [
+        name
+        for place in usable
+        for name in (element_names(given[place], lengths[place]) if place in lengths else [given[place]])
     ]
 
-    def batches() -> Iterator[pa.Table]:
-        for table in rebatch(table.select(usable) for table in tables()):
-            fields, arrays = zip(*map(_plain, table.schema, table.columns), strict=True)
-            yield pa.Table.from_arrays(list(arrays), schema=pa.schema(fields))
+    def flat(table: pa.Table) -> pa.Table:
+        columns = []
+        for place, field, cells in zip(usable, table.schema, table.columns, strict=True):
+            parts = _elements(cells, lengths[place]) if place in lengths else [cells]
+            columns += [_plain(field, part) for part in parts]
+        fields, arrays = zip(*columns, strict=True)
+        return pa.Table.from_arrays(list(arrays), schema=pa.schema(fields))
 
-    return Source([schema.names[place] for place in usable], batches, is_typed=True, warnings=warnings)
+    def batches() -> Iterator[pa.Table]:
+        return map(flat, rebatch(tables(usable), len(names)))
+
+    return Source(names, batches, is_typed=True, warnings=warnings)
+
+
+def _holds_lists(kind: pa.DataType) -> bool:
+    kind = getattr(kind, "storage_type", kind)  # a tensor is a list
+    return any(test(kind) for test in _LISTS) and _holds_cells(kind.value_type)
+
+
+def _lists(cells: pa.ChunkedArray) -> pa.Array:
+    lists = one_array(cells)
+    return getattr(lists, "storage", lists)
+
+
+def _only_length(tables: Iterable[pa.Table]) -> int | None:
+    """The length of the lists in a table's one column, if they all have the same."""
+    lengths: set[int] = set()
+    for table in tables:
+        lengths.update(pc.unique(pc.list_value_length(_lists(table[0]))).drop_null().to_pylist())
+        if len(lengths) > 1:
+            return None
+    return next(iter(lengths), None)
+
+
+def _elements(cells: pa.ChunkedArray, length: int) -> Iterator[pa.Array]:
+    lists = _lists(cells)
+    values, is_null = lists.flatten(), lists.is_null().to_numpy(zero_copy_only=False)
+    firsts = length * (np.cumsum(~is_null) - 1)
+    return (values.take(pa.array(firsts + place, mask=is_null)) for place in range(length))
 
 
 def _holds_cells(kind: pa.DataType) -> bool:
@@ -135,10 +151,21 @@ def _holds_cells(kind: pa.DataType) -> bool:
     return not (types.is_nested(kind) or types.is_interval(kind) or any(test(kind) for test in _BINARY))
 
 
-def _plain(field: pa.Field, column: pa.ChunkedArray) -> tuple[pa.Field, pa.Array]:
+def _period_frequency(field: pa.Field) -> str | None:
+    """Of a column of pandas periods. Its type is an extension type only once pandas has registered that."""
+    metadata = field.metadata or {}
+    if metadata.get(b"ARROW:extension:name") == b"pandas.period":
+        found = re.search(rb'"freq": *"([\w-]+)"', metadata.get(b"ARROW:extension:metadata", b""))
+        return found[1].decode() if found else None
+    return getattr(field.type, "freq", None)
+
+
+def _plain(field: pa.Field, column: Cells) -> tuple[pa.Field, pa.Array]:
     """As float64, int64, bool, string, date32 or a timestamp in microseconds."""
     cells, metadata = one_array(column), field.metadata
-    if cells.type == pa.uuid():
+    if frequency := _period_frequency(field):
+        cells = period_starts(getattr(cells, "storage", cells), frequency)
+    elif cells.type == pa.uuid():
         cells = pa.array([cell and str(cell) for cell in cells.to_pylist()], pa.string())
     elif isinstance(cells, pa.ExtensionArray):
         cells = cells.storage
@@ -154,6 +181,8 @@ def _plain(field: pa.Field, column: pa.ChunkedArray) -> tuple[pa.Field, pa.Array
         cells = pa.array(cells.cast(pa.int64()).to_numpy(zero_copy_only=False) / _SECONDS[kind.unit])
     elif types.is_timestamp(kind) or types.is_date(kind):
         cells = cells.cast(pa.date32() if types.is_date(kind) else TIMESTAMP, safe=False)
+    elif types.is_time(kind):  # written alike whatever its unit
+        cells = pc.replace_substring_regex(cells.cast(pa.string()), r"\.0+$|(\.\d{6})000$", r"\1")
     elif kind not in (pa.bool_(), pa.null()):
         cells = cells.cast(pa.string())
     return pa.field(field.name, cells.type, metadata=metadata), cells

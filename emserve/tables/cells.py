@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -10,13 +11,22 @@ import pyarrow.compute as pc
 
 from emserve.errors import InvalidRequest
 from emserve.tables.columns import quoted
-from emserve.tables.dates import ISO_DATE, TIMESTAMP, parse_dates, spell_times
-from emserve.tables.numbers import PLAIN_NUMBER, cast_or_none, keep_where, matches
+from emserve.tables.dates import DAY, ISO_DATE, TIMESTAMP, parse_dates, parse_times_of_day, spell_times
+from emserve.tables.numbers import (
+    CHOICES,
+    EXACT_INTEGERS,
+    INFINITY,
+    PLAIN_NUMBER,
+    cast_or_none,
+    keep_where,
+    matches,
+    parse_numbers,
+)
 
 Cells: TypeAlias = pa.Array | pa.ChunkedArray
 
 # Text that may have another spelling: padded, a decimal, a boolean, a time, or with combining accents.
-_RESPELLABLE = re.compile(r"^\s|\s$|^-?[0-9]+\.[0-9]+$|^-0$|^(?i:true|false)$|^\d{4}-\d\d-\d\d.|[^ -~]")
+_NOT_CANONICAL = re.compile(r"^\s|\s$|^-?[0-9]+\.[0-9]+$|^-0$|^(?i:true|false)$|^\d{4}-\d\d-\d\d.|[^ -~]")
 _FEW_CELLS = 16  # up to here Python's regular expressions beat compiling Arrow's
 
 
@@ -46,9 +56,12 @@ def as_numbers(
     cells = without_codes(one_array(cells), missing_codes)
     numbers = cells
     if not (is_numeric(cells.type) or cells.type == pa.bool_()):
-        text = pc.utf8_trim_whitespace(spell(cells))
+        text = pc.utf8_trim_whitespace(to_string(cells))
         numbers = keep_where(matches(text, PLAIN_NUMBER), text)
-        _refuse_lost(cells, numbers, name, first_row, "a number. Correct it, or use null for a missing value")
+        hint = "Correct it, or use null for a missing value"
+        if numbers.null_count > cells.null_count and matches(text, CHOICES).true_count:
+            hint = "If its commas are decimal marks, upload the file with decimal=, (a comma)"
+        _refuse_lost(cells, numbers, name, first_row, f"a number. {hint}")
     if numbers.type != pa.float64():
         numbers = numbers.cast(pa.float64(), safe=False)
     values: np.ndarray = numbers.to_numpy(zero_copy_only=False)
@@ -73,7 +86,7 @@ def as_times(cells: Cells, name: str, *, first_row: int = 0) -> np.ndarray:
             "Fill it in, or remove the row.",
         )
     if not (is_numeric(cells.type) or is_time(cells.type)):
-        cells = _times_from_text(pc.utf8_trim_whitespace(spell(cells)), name, first_row)
+        cells = _times_from_text(pc.utf8_trim_whitespace(to_string(cells)), name, first_row)
     if is_time(cells.type):
         cells = cells.cast(TIMESTAMP, safe=False)
     elif pa.types.is_floating(cells.type):
@@ -81,12 +94,18 @@ def as_times(cells: Cells, name: str, *, first_row: int = 0) -> np.ndarray:
     return np.asarray(cells.cast(pa.int64()))
 
 
+def as_times_of_day(cells: Cells, name: str, *, first_row: int = 0) -> np.ndarray:
+    """Microseconds since midnight, from times of day or from numbers of hours."""
+    times = as_times(cells, name, first_row=first_row)
+    return np.rint(times * (DAY / 24)).astype(np.int64) if is_numeric(cells.type) else times.astype(np.int64)
+
+
 def _times_from_text(text: pa.Array, name: str, first_row: int) -> pa.Array:
     if not matches(text, PLAIN_NUMBER).false_count:
         integers = cast_or_none(text, pa.int64())
         return text.cast(pa.float64()) if integers is None else integers
-    if not matches(text, r"^\d\d?:\d\d").false_count:  # times of one day
-        text = pc.utf8_replace_slice(text, 0, 0, "1970-01-01 ")
+    if not (times := parse_times_of_day(text)).null_count:
+        return times
     by_day, by_month = parse_dates(text, day_first=True), parse_dates(text, day_first=False)
     if (
         by_day.null_count == by_month.null_count == 0
@@ -122,21 +141,28 @@ def without_codes(cells: pa.Array, codes: Sequence[str]) -> pa.Array:
 
 def is_code(cells: pa.Array, codes: Sequence[str]) -> pa.Array:
     """Codes match by value: -99 is also -99.0 and "-99"."""
-    if not pa.types.is_floating(cells.type):
+    if not is_numeric(cells.type):
         return pc.is_in(_levels(cells), _levels(pa.array(codes, pa.string())))
-    pointed = (code.replace(",", ".") if not re.search(r",\d{3}$", code) else code for code in codes)
-    values = pa.array([float(code) for code in pointed if _is_float(code)], pa.float64())
+    values = _code_values(tuple(codes))
+    if pa.types.is_integer(cells.type):  # on the digits, which float64 may not hold
+        exact = values.filter(pc.less(pc.abs(values), EXACT_INTEGERS))
+        return pc.is_in(_levels(cells), pa.concat_arrays([_levels(pa.array(codes)), to_string(exact)]))
     # A code such as -99.9 is another number once it has been through float32.
     narrowed = values.cast(pa.float32()).cast(pa.float64())
     narrowed = narrowed.filter(pc.and_(pc.is_finite(narrowed), pc.not_equal(values, pc.floor(values))))
     return pc.is_in(pc.add(cells.cast(pa.float64()), 0.0), pa.concat_arrays([values, narrowed]))  # −0 + 0 = 0
 
 
-def _is_float(text: str) -> bool:
-    return re.match(PLAIN_NUMBER + r"|^[-+]?(?i:inf|infinity)$", text) is not None
+@lru_cache(maxsize=256)
+def _code_values(codes: tuple[str, ...]) -> pa.Array:
+    """The numbers that codes stand for, written as a program or as a file writes them: -99.9, -99,9, 999%."""
+    text = pa.array(codes, pa.string())
+    plain = keep_where(matches(text, f"{PLAIN_NUMBER}|{INFINITY}"), text).cast(pa.float64())
+    written = (parse_numbers(text, mark, unit=None).cast(pa.float64()) for mark in ".,")
+    return pc.coalesce(plain, *written).drop_null()
 
 
-def spell(cells: pa.Array) -> pa.Array:
+def to_string(cells: pa.Array) -> pa.Array:
     """Any cells as strings, with whole numbers written without a point."""
     if is_time(cells.type):
         return spell_times(cells)
@@ -152,21 +178,21 @@ def _levels(cells: pa.Array) -> pa.Array:
     if pa.types.is_integer(cells.type) or cells.type in (pa.bool_(), pa.null()):
         return cells.cast(pa.string())
     if len(cells) <= _FEW_CELLS:
-        text = spell(cells)
-        respellable = any(cell and _RESPELLABLE.search(cell) for cell in text.to_pylist())
-        return _respell(text) if respellable else text
+        text = to_string(cells)
+        may_differ = any(cell and _NOT_CANONICAL.search(cell) for cell in text.to_pylist())
+        return _canonical(text) if may_differ else text
     encoded = cells.dictionary_encode()
-    return _respell(spell(encoded.dictionary)).take(encoded.indices)
+    return _canonical(to_string(encoded.dictionary)).take(encoded.indices)
 
 
-def _respell(text: pa.Array) -> pa.Array:
-    if not pc.any(matches(text, _RESPELLABLE.pattern)).as_py():
+def _canonical(text: pa.Array) -> pa.Array:
+    if not pc.any(matches(text, _NOT_CANONICAL.pattern)).as_py():
         return text
     text = pc.utf8_normalize(pc.utf8_trim_whitespace(text), "NFC")
     # On the text, not through float64, so that long identifiers keep their digits.
     text = pc.replace_substring_regex(text, r"^(-?(?:0|[1-9]\d*))(?:\.0+|(\.\d*[1-9])0+)$", r"\1\2")
-    near_zero = keep_where(matches(text, r"^-0$|^-?0\.0{6}\d+$"), text)  # as a float is spelled: 0, 1e-7
-    text = pc.coalesce(spell(near_zero.cast(pa.float64())), text)
+    near_zero = keep_where(matches(text, r"^-0$|^-?0\.0{6}\d+$"), text)  # as a float is written: 0, 1e-7
+    text = pc.coalesce(to_string(near_zero.cast(pa.float64())), text)
     text = pc.if_else(matches(text, "^(?i:true|false)$"), pc.ascii_lower(text), text)
     times = parse_dates(keep_where(matches(text, ISO_DATE), text), day_first=False)
     if times.null_count == len(times):

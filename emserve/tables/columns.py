@@ -10,7 +10,7 @@ from emserve.errors import InvalidRequest
 ColumnType = Literal["number", "integer", "boolean", "text", "datetime"]
 
 
-class Stray(BaseModel):
+class InvalidCell(BaseModel):
     """The first cell that does not belong in a column of numbers or dates. It is stored as null."""
 
     row: int = Field(description="From 1, over the data rows.")
@@ -28,9 +28,14 @@ class Column(BaseModel):
     maximum: float | None = None
     mean: float | None = None
     std: float | None = Field(None, description="With divisor n.")
-    stray: Stray | None = None
+    stray: InvalidCell | None = None
     is_row_number: bool = False
     missing_codes: list[str] = []
+    read_as_missing: dict[str, int] = Field(
+        {}, description="The words and codes read as missing, with counts."
+    )
+    unit: str | None = Field(None, description="The sign that its numbers were written with, such as % or $.")
+    other_names: list[str] = Field([], description="Its cells in the header's further rows, or its label.")
 
 
 def quoted(text: str, width: int = 60) -> str:
@@ -38,7 +43,12 @@ def quoted(text: str, width: int = 60) -> str:
     return repr(text if len(text) <= width else text[:width] + "…")
 
 
-def describe_stray(name: str, stray: Stray, kind: ColumnType) -> str:
+def element_names(name: str, length: int) -> list[str]:
+    """The columns that a column of lists becomes."""
+    return [f"{name}[{place}]" for place in range(length)]
+
+
+def describe_invalid_cell(name: str, stray: InvalidCell, kind: ColumnType) -> str:
     expected = "a date" if kind == "datetime" else "a finite number"
     detail = (
         f"Column {quoted(name)} has {quoted(stray.value)} in row {stray.row}, which is not {expected}. "

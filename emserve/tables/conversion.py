@@ -13,46 +13,49 @@ from emserve.limits import MIB, Limits
 from emserve.tables.cells import is_numeric, is_time, one_array
 from emserve.tables.columns import Column, quoted, refuse_repeated_names
 from emserve.tables.converter import Converter
+from emserve.tables.inference import TypeInference
 from emserve.tables.options import ReadOptions
 from emserve.tables.profile import Profile
 from emserve.tables.source import MIXED, Source, enforce_columns, no_rows
-from emserve.tables.survey import Survey
 
-FEW_LEVELS = 100  # in free text, near-repeats are no news
+FEW_LEVELS = 100  # with more, a column is free text, where near-repeats are expected
 HELD_BYTES = 48 * MIB  # a source up to this size is read only once
 
+_MISSING_MARK = re.compile(r"\?+|(?i:#?n/a|nan|null|<na>)")
 # What pandas and R call an index or row names once they have been written as a column.
 _INDEX_NAME = re.compile(r"__index_level_\d+__|Unnamed: 0|row\.?names")
 
 
 class Conversion:
-    """Building one surveys the source. `columns` and `warnings` are complete once `batches` is exhausted."""
+    """Building one infers the types. `columns` and `warnings` are complete once `batches` is exhausted."""
 
     def __init__(
         self, source: Source, options: ReadOptions, limits: Limits, *, is_upload: bool = True
     ) -> None:
         self._source, self._options = source, options
-        self._surveys: list[Survey] = []
+        self._inferences: list[TypeInference] = []
         self._held: deque[tuple[pa.Table, list[pa.Array | None]]] | None = deque()
         self._warnings: list[Notice] = []
         self._is_upload = is_upload
         self.n_rows = 0
-        self._survey(limits)
+        self._infer_types(limits)
         self._converters = {place: self._converter(place, name) for place, name in self._name_at.items()}
         self._profiles = {place: Profile(c.type, limits.max_levels) for place, c in self._converters.items()}
         self.schema = pa.schema([(converter.name, converter.type) for converter in self._converters.values()])
 
-    def _survey(self, limits: Limits) -> None:
+    def _infer_types(self, limits: Limits) -> None:
         source, n_bytes = self._source, 0
         for batch in source.batches():
             enforce_columns(len(source.names), limits)
-            self._surveys += [
-                Survey(source.is_typed, self._codes(name), self._options.default_missing)
-                for name in source.names[len(self._surveys) :]
+            self._inferences += [
+                TypeInference(source.is_typed, self._codes(name), self._options.default_missing)
+                for name in source.names[len(self._inferences) :]
             ]
             parsed = [
-                survey.add(one_array(cells), self.n_rows, is_mixed=field.metadata == MIXED)
-                for survey, cells, field in zip(self._surveys, batch.columns, batch.schema, strict=False)
+                inference.add(one_array(cells), self.n_rows, is_mixed=field.metadata == MIXED)
+                for inference, cells, field in zip(
+                    self._inferences, batch.columns, batch.schema, strict=False
+                )
             ]
             self.n_rows += batch.num_rows
             n_bytes += batch.nbytes
@@ -65,8 +68,10 @@ class Conversion:
         self._refuse_unknown_columns()
         self._name_at = self._names()
         self._mark_text_columns()
-        numeric = [survey for survey in self._surveys if is_numeric(survey.arrow_type())]
-        self._decimals = {survey.own_decimal() for survey in numeric} - {None}
+        if source.delimiter == "," and self._options.decimal is None:
+            self._mark_choices()
+        numeric = [inference for inference in self._inferences if is_numeric(inference.arrow_type())]
+        self._decimals = {inference.own_decimal() for inference in numeric} - {None}
 
     def _codes(self, name: str) -> list[str]:
         given = self._options.missing
@@ -85,18 +90,36 @@ class Conversion:
                 )
 
     def _mark_text_columns(self) -> None:
-        surveys = {name: self._surveys[place] for place, name in self._name_at.items()}
+        inferences = {name: self._inferences[place] for place, name in self._name_at.items()}
         for name in self._options.text:
-            if name not in surveys:
+            if name not in inferences:
                 detail = f"text={name[:80]} names a column that the file does not have. Check its spelling."
                 raise InvalidRequest("unknown_column", detail, field="text")
-            surveys[name].is_text = True
+            inferences[name].is_text = True
+
+    def _mark_choices(self) -> None:
+        """Where commas separate the cells, "1,2" is a decimal only if some cell such as "0,5" shows it."""
+        with_commas = {
+            name: inference
+            for place, name in self._name_at.items()
+            if is_numeric((inference := self._inferences[place]).arrow_type())
+            and inference.own_decimal() == ","
+        }
+        if all(inference.may_be_choices for inference in with_commas.values()):
+            for name, inference in with_commas.items():
+                inference.is_text = True
+                row, cell = inference.examples["choices"]
+                detail = (
+                    f"Column {quoted(name)} is read as text, since {quoted(cell)} in row {row} may be a list of "
+                    "choices. If it is a number, upload with decimal=, (a comma)."
+                )
+                self._warnings.append(Notice("numbers_as_text", detail))
 
     def _names(self) -> dict[int, str]:
         """By position, for the columns that have a name or a value."""
         given = self._source.names
         refuse_repeated_names(given)
-        kept = [place for place, name in enumerate(given) if name or self._surveys[place].has_values]
+        kept = [place for place, name in enumerate(given) if name or self._inferences[place].has_values]
         if not kept:
             raise no_rows()
         self._index = kept[0] if not given[kept[0]] and any(given) else None
@@ -109,32 +132,35 @@ class Conversion:
         return names
 
     def _converter(self, place: int, name: str) -> Converter:
-        survey = self._surveys[place]
-        converter = Converter(name, survey, survey.arrow_type())
-        if is_numeric(converter.type) and not survey.is_typed:
-            converter.decimal = self._options.decimal or self._decimal(name, survey)
+        inference = self._inferences[place]
+        converter = Converter(name, inference, inference.arrow_type())
+        if is_numeric(converter.type) and not inference.is_typed:
+            converter.decimal = self._options.decimal or self._decimal(name, inference)
         elif is_time(converter.type):
-            day_first = survey.own_day_first() if self._options.day_first is None else self._options.day_first
+            day_first = (
+                inference.own_day_first() if self._options.day_first is None else self._options.day_first
+            )
             if day_first is not None:
                 converter.day_first = day_first
             elif self._is_upload:
-                raise survey.ambiguous_date(name)
+                raise inference.ambiguous_date(name)
             else:  # inline data has no option to settle it, and the column may never be used
                 converter.type = pa.string()
         return converter
 
-    def _decimal(self, name: str, survey: Survey) -> str:
-        own = survey.own_decimal()
+    def _decimal(self, name: str, inference: TypeInference) -> str:
+        own = inference.own_decimal()
         if own == "," and len(self._decimals) > 1:
-            row, cell = survey.examples[","]
+            row, cell = inference.examples[","]
             detail = (
                 f"Column {quoted(name)} is read with a decimal comma ({quoted(cell)} in row {row}), though "
                 "other columns have a decimal point. If that is wrong, upload with decimal=."
             )
             self._warnings.append(Notice("mixed_decimals", detail))
         shared = next(iter(self._decimals)) if len(self._decimals) == 1 else None
-        usual = None if self._decimals else self._source.usual_decimal
-        return own or shared or survey.unsettled_decimal(name, usual)
+        # Semicolons come from places that write 1.234,5.
+        usual = None if self._decimals or self._source.delimiter == ";" else "."
+        return own or shared or inference.unsettled_decimal(name, usual)
 
     def _raw_batches(self) -> Iterator[tuple[pa.Table, list[pa.Array | None]]]:
         if self._held is None:
@@ -160,8 +186,11 @@ class Conversion:
         columns = []
         for place, converter in self._converters.items():
             column = self._profiles[place].column(converter.name)
-            column.stray, column.missing_codes = converter.stray, converter.survey.codes
-            column.n_missing -= converter.n_strays
+            column.stray, column.missing_codes = converter.stray, converter.inference.codes
+            column.read_as_missing = dict(converter.read_as_missing.most_common(FEW_LEVELS))
+            column.other_names = self._source.other_names.get(column.name, [])
+            column.unit = (is_numeric(converter.type) and converter.inference.unit) or None
+            column.n_missing -= converter.n_invalid
             if column.type != "datetime" and (place == self._index or _INDEX_NAME.fullmatch(column.name)):
                 column.is_row_number = True
             columns.append(column)
@@ -170,8 +199,42 @@ class Conversion:
     @property
     def warnings(self) -> list[Notice]:
         of_columns = [warning for converter in self._converters.values() for warning in converter.warnings()]
-        of_levels = filter(None, map(_similar_levels, self.columns))
-        return [*dict.fromkeys(self._source.warnings), *self._warnings, *of_columns, *of_levels]
+        of_levels = [*map(_similar_levels, self.columns), self._marks_among_levels(), self._unused_codes()]
+        return [*dict.fromkeys(self._source.warnings), *self._warnings, *of_columns, *filter(None, of_levels)]
+
+    def _marks_among_levels(self) -> Notice | None:
+        """Among words, `?` may be an answer, so it stays a level."""
+        marked = [
+            (column.name, level)
+            for column in self.columns
+            if self._options.default_missing and column.name not in self._options.text
+            for level in column.levels or ()
+            if _MISSING_MARK.fullmatch(level)
+        ]
+        if not marked or not self._is_upload:
+            return None
+        name, level = marked[0]
+        more = f" So it is in {len(dict(marked)) - 1} more of the columns." if len(dict(marked)) > 1 else ""
+        return Notice(
+            "missing_as_level",
+            f"In column {quoted(name)}, {quoted(level)} is a level like any other.{more} "
+            f"If it means missing, upload with missing={level[:60]}",
+        )
+
+    def _unused_codes(self) -> Notice | None:
+        used = {
+            spelling
+            for converter in self._converters.values()
+            for code in converter.used_codes
+            for spelling in (code, f"{converter.name}:{code}")
+        }
+        unused = [code for code in self._options.missing if re.sub(r":\s+", ":", code.strip()) not in used]
+        if not unused:
+            return None
+        return Notice(
+            "unused_missing_code",
+            f"No cell holds the missing code {' or '.join(map(quoted, unused[:10]))}. Check its spelling.",
+        )
 
 
 def _similar_levels(column: Column) -> Notice | None:

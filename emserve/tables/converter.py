@@ -8,32 +8,33 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from emserve.errors import Notice
-from emserve.tables.cells import first_true, is_code, is_numeric, is_time, spell
-from emserve.tables.columns import Stray, describe_stray, quoted
+from emserve.tables.cells import first_true, is_code, is_numeric, is_time, to_string
+from emserve.tables.columns import InvalidCell, describe_invalid_cell, quoted
 from emserve.tables.dates import parse_dates
+from emserve.tables.inference import TypeInference, is_missing_word, trimmed
 from emserve.tables.numbers import keep_where, parse_numbers
-from emserve.tables.survey import Survey, is_missing_word, trimmed
 
 
 @dataclass
 class Converter:
     name: str
-    survey: Survey
+    inference: TypeInference
     type: pa.DataType
     decimal: str = "."
     day_first: bool = False
     read_as_missing: Counter[str] = field(default_factory=Counter)
-    stray: Stray | None = None
-    n_strays: int = 0
+    used_codes: set[str] = field(default_factory=set)
+    stray: InvalidCell | None = None
+    n_invalid: int = 0
 
     def convert(self, cells: pa.Array, first_row: int, parsed: pa.Array | None = None) -> pa.Array:
-        """`parsed` is what the survey made of these same cells, if anything."""
+        """`parsed` is what the inference made of these same cells, if anything."""
         if parsed is not None and is_numeric(self.type) and self.decimal == ".":
             cells = parsed
         if cells.null_count == len(cells):
             return pa.nulls(len(cells), self.type)
         if cells.type != self.type and not (is_numeric(cells.type) and is_numeric(self.type)):
-            cells = spell(cells)
+            cells = to_string(cells)
         if cells.type == pa.string():
             cells = self._without_codes(self._without_words(cells))
             if self.type == pa.string():
@@ -47,7 +48,7 @@ class Converter:
             unread = is_infinite if unread is None else pc.or_(unread, is_infinite)
             values = keep_where(is_finite, values)
         if unread is not None and unread.true_count:
-            self._note_strays(cells, unread, first_row)
+            self._note_invalid(cells, unread, first_row)
         return values.cast(self.type, safe=False)
 
     def _parse(self, text: pa.Array) -> pa.Array:
@@ -55,33 +56,36 @@ class Converter:
             return parse_dates(text, self.day_first)
         if self.type == pa.bool_():
             return pc.equal(pc.ascii_lower(text), "true")
-        return parse_numbers(text, self.decimal)
+        return parse_numbers(text, self.decimal, self.inference.unit)
 
     def _without_words(self, text: pa.Array) -> pa.Array:
-        if self.survey.is_typed:
+        if self.inference.is_typed:
             return text
         text = trimmed(text)
-        if not self.survey.default_missing:
+        if not self.inference.default_missing:
             return text
         return self._without(
             pc.equal(text, "NA") if self.type == pa.string() else is_missing_word(text), text
         )
 
     def _without_codes(self, cells: pa.Array) -> pa.Array:
-        return self._without(is_code(cells, self.survey.codes), cells) if self.survey.codes else cells
+        codes = self.inference.codes
+        return self._without(is_code(cells, codes), cells) if codes else cells
 
     def _without(self, mask: pa.Array, cells: pa.Array) -> pa.Array:
         if not mask.true_count:
             return cells
         words, counts = pc.value_counts(cells.filter(mask)).flatten()
-        self.read_as_missing.update(dict(zip(spell(words).to_pylist(), counts.to_pylist(), strict=True)))
+        unused = set(self.inference.codes) - self.used_codes
+        self.used_codes.update(code for code in unused if is_code(words, [code]).true_count)
+        self.read_as_missing.update(dict(zip(to_string(words).to_pylist(), counts.to_pylist(), strict=True)))
         return keep_where(pc.invert(mask), cells)
 
-    def _note_strays(self, cells: pa.Array, mask: pa.Array, first_row: int) -> None:
-        words = spell(cells.filter(mask))
-        self.n_strays += len(words)
+    def _note_invalid(self, cells: pa.Array, mask: pa.Array, first_row: int) -> None:
+        words = to_string(cells.filter(mask))
+        self.n_invalid += len(words)
         if self.stray is None:
-            self.stray = Stray(row=first_row + first_true(mask) + 1, value=words[0].as_py()[:200])
+            self.stray = InvalidCell(row=first_row + first_true(mask) + 1, value=words[0].as_py()[:200])
         self.stray.is_only_word &= pc.all(pc.equal(words, self.stray.value)).as_py()
 
     def warnings(self) -> Iterator[Notice]:
@@ -91,13 +95,21 @@ class Converter:
                 f"{quoted(word)} in {count} {'row' if count == 1 else 'rows'}"
                 for word, count in self.read_as_missing.most_common()
             )
-            hint = "" if self.survey.codes else " If these are values, upload with default_missing=false."
+            hint = "" if self.inference.codes else " If these are values, upload with default_missing=false."
             yield Notice("missing_values", f"{column}: read as missing: {listed}.{hint}")
-        if self.survey.is_text:
+        if self.inference.is_text:
             return
+        if is_numeric(self.type) and (reading := self._describe_amounts()):
+            yield Notice(
+                "number_unit",
+                f"{column} is read as numbers{reading}. "
+                f"To keep it as text, upload with text={self.name[:60]}.",
+            )
         if self.stray:
-            detail = describe_stray(self.name, self.stray, "datetime" if is_time(self.type) else "number")
-            more = f" The column has {self.n_strays} such cells." if self.n_strays > 1 else ""
+            detail = describe_invalid_cell(
+                self.name, self.stray, "datetime" if is_time(self.type) else "number"
+            )
+            more = f" The column has {self.n_invalid} such cells." if self.n_invalid > 1 else ""
             yield Notice("stray_value", f"{detail}{more} Until then, no fit can use the column.")
         elif self.type == pa.string() and self._holds_quoted_numbers():
             yield Notice(
@@ -113,18 +125,35 @@ class Converter:
                 "with `missing`.",
             )
 
+    def _describe_amounts(self) -> str:
+        inference, reading = self.inference, ""
+        if unit := inference.unit:
+            reading = f" in {unit}" + (" (0.25% is 0.25)" if unit == "%" else "")
+            if (n_bare := inference.n_numbers() - inference.units[unit]) > 0:
+                reading += f", as are the {n_bare} without that sign"
+        if scaled := inference.examples.get("scaled"):
+            reading += f", with K, M and B as thousands, millions and billions ({quoted(scaled[1])} in row {scaled[0]})"
+        return reading
+
     def _holds_quoted_numbers(self) -> bool:
-        survey = self.survey
-        is_all_numbers = 0 < survey.counts["filled"] == survey.n_numbers()
-        return survey.is_typed and is_all_numbers and not survey.has_real_values and not survey.counts["long"]
+        inference = self.inference
+        is_all_numbers = 0 < inference.counts["filled"] == inference.n_numbers()
+        return (
+            inference.is_typed
+            and is_all_numbers
+            and not inference.has_real_values
+            and not inference.counts["long"]
+        )
 
     def _why_not_numbers(self) -> tuple[int, str] | None:
-        survey, counts = self.survey, self.survey.counts
-        if 2 * counts["with unit"] > counts["filled"]:
-            return survey.examples["with unit"]
-        if 4 * survey.n_numbers() < counts["filled"] or (survey.is_typed and not survey.has_real_values):
+        inference, counts = self.inference, self.inference.counts
+        if 2 * counts["with unit"] > counts["filled"] or 4 * inference.units.total() > counts["filled"]:
+            return inference.examples["with unit"]
+        if 4 * inference.n_numbers() < counts["filled"] or (
+            inference.is_typed and not inference.has_real_values
+        ):
             return None
         causes = ["word", min(".,", key=counts.__getitem__), ","]
         if 2 * counts["padded"] < counts["filled"]:  # where most have leading zeros, text is no surprise
             causes.append("padded")
-        return next((survey.examples[cause] for cause in causes if cause in survey.examples), None)
+        return next((inference.examples[cause] for cause in causes if cause in inference.examples), None)

@@ -10,12 +10,33 @@ TIMESTAMP = pa.timestamp("us")
 DAY = 86_400_000_000  # microseconds
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 
+_NUMPY_UNITS = {"H": "h", "T": "m", "min": "m", "S": "s"} | {u: u for u in ("D", "h", "s", "ms", "us", "ns")}
 _NAME = "(?P<name>" + "|".join(MONTHS) + r")(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\.?"
 _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+# Hours from UTC. A name that several zones share has its North American meaning, or else its commonest.
+_ZONES = {
+    **{"z": 0, "utc": 0, "gmt": 0, "wet": 0, "west": 1, "bst": 1, "cet": 1, "cest": 2, "mez": 1, "mesz": 2},
+    **{
+        "eet": 2,
+        "eest": 3,
+        "sast": 2,
+        "msk": 3,
+        "ist": 5.5,
+        "sgt": 8,
+        "hkt": 8,
+        "awst": 8,
+        "jst": 9,
+        "kst": 9,
+    },
+    **{"acst": 9.5, "acdt": 10.5, "aest": 10, "aedt": 11, "nzst": 12, "nzdt": 13, "hst": -10, "akst": -9},
+    **{"akdt": -8, "pst": -8, "pdt": -7, "mst": -7, "mdt": -6, "cst": -6, "cdt": -5, "est": -5, "edt": -4},
+    **{"ast": -4, "adt": -3, "brt": -3},
+}
 _CLOCK = (
-    r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
-    r" ?(?:z|utc|gmt)?(?:(?P<zone_sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?)?"
+    r"(?:(?:t|,? +| at )(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:[.,]\d+)?))?"
+    rf"[ \x{{202f}}]?(?:(?P<half>[ap])\.?m\.?)? ?(?P<zone>{'|'.join(_ZONES)})?"
+    r"(?:(?P<zone_sign>[-+])(?P<zone_hour>\d\d??)(?::?(?P<zone_minute>\d\d))?)?(?: \([a-z ]+\)| utc)?)?"
 )
 # `first` and `next` are the day and the month, in an order that the spelling leaves open.
 _SPELLINGS = [
@@ -25,12 +46,22 @@ _SPELLINGS = [
     r"(?P<first>\d\d)[-.](?P<next>\d\d)[-.](?P<year>\d\d)",
     rf"{_WEEKDAY}{_DAY}[-/ ]?{_NAME}[-/, ]*(?P<year>\d{{4}}|\d\d)",
     rf"{_WEEKDAY}{_NAME}[- ]{_DAY}[-, ]+(?P<year>\d{{4}})",
-    r"(?P<year>[12]\d{3})[-/](?P<month>\d\d)",
-    r"(?P<month>\d\d?)/(?P<year>[12]\d{3})",
-    rf"{_NAME}[- ](?P<year>\d{{4}})",
+    r"(?P<year>[12]\d{3})(?:[-/]|[- ]?m)(?P<month>\d\d)",
+    r"(?P<year>[12]\d{3})m(?P<month>\d)",
+    r"(?P<month>\d\d?)[-/](?P<year>[12]\d{3})",
+    rf"{_NAME}(?:[-/]|,? )(?P<year>\d{{4}})",
+    rf"{_NAME}(?:-| ?')(?P<year>\d\d)",
+    rf"(?P<year>[12]\d{{3}})[-/ ]{_NAME}",
+    r"(?P<year>[12]\d{3})[-/: ]?q(?P<quarter>[1-4])",
+    r"q(?P<quarter>[1-4])[-/ ](?P<year>[12]\d{3})",
+    r"(?P<quarter>[1-4])q ?(?P<year>[12]\d{3}|\d\d)",
 ]
 # A quick test that spares most text the spellings above.
-DATE_LIKE = rf"(?i)^(?:\d+[-/.]\d+[-/.]\d|\d{{4}}[-/]\d|\d+/\d{{4}}|.{{0,16}}(?:{'|'.join(MONTHS)}).*\d\d)"
+DATE_LIKE = (
+    r"(?i)^(?:\d+[-/.]\d+[-/.]\d|\d{4}[-/]\d|\d+[-/]\d{4}|\d{4}[-/: ]?[mq]\d|q[1-4][-/ ]\d{4}|[1-4]q ?\d\d"
+    rf"|\d{{4}}[-/ ](?:{'|'.join(MONTHS)})|.{{0,16}}(?:{'|'.join(MONTHS)}).*\d\d)"
+)
+TIME_OF_DAY = r"(?i)^\d\d?(?::\d\d(?::\d\d(?:[.,]\d+)?)?|\.\d\d\.\d\d)(?:\W?[ap]\.?m\.?)?$"
 ISO_DATE = r"^\d{4}-\d\d-\d\d"
 
 
@@ -58,21 +89,26 @@ def _assemble(parts: pa.StructArray, day_first: bool) -> pa.Array:
 
     def number(name: str) -> np.ndarray:
         digits = keep_where(pc.not_equal(fields[name], ""), fields[name])
-        return digits.cast(pa.float64()).fill_null(0).to_numpy()
+        return pc.replace_substring(digits, ",", ".").cast(pa.float64()).fill_null(0).to_numpy()
 
     def holds(name: str, value: str) -> np.ndarray:
         return pc.equal(fields[name], value).fill_null(False).to_numpy(zero_copy_only=False)
 
     year = number("year")
-    year = np.where(year < 100, year + np.where(year < 69, 2000, 1900), year)  # as POSIX reads %y
+    is_short = pc.utf8_length(fields["year"]).fill_null(0).to_numpy() == 2
+    year = np.where(is_short, year + np.where(year < 69, 2000, 1900), year)  # as POSIX reads %y
     if "name" in fields:
         month = pc.index_in(fields["name"], pa.array(MONTHS)).fill_null(0).to_numpy() + 1
     else:
-        month = number("month")
+        month = 3 * number("quarter") - 2 if "quarter" in fields else number("month")
     day = number("day") if "day" in fields else np.ones(len(parts))
     hour, minute, second = number("hour"), number("minute"), number("second")
-    hour = np.where(holds("half", ""), hour, hour % 12 + 12 * holds("half", "pm"))
+    hour = np.where(holds("half", ""), hour, hour % 12 + 12 * holds("half", "p"))
     zone = (60 * number("zone_hour") + number("zone_minute")) * np.where(holds("zone_sign", "-"), -1, 1)
+    zone += (
+        60
+        * np.array([*_ZONES.values()])[pc.index_in(fields["zone"], pa.array(_ZONES)).fill_null(0).to_numpy()]
+    )
 
     months = (12 * (year - 1970) + month - 1).astype(np.int64).astype("datetime64[M]")
     days = months.astype("datetime64[D]") + (day - 1).astype(np.int64)
@@ -80,6 +116,41 @@ def _assemble(parts: pa.StructArray, day_first: bool) -> pa.Array:
     real = (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)
     real &= (hour <= 24) & (minute < 60) & (second < 61) & parts.is_valid().to_numpy(zero_copy_only=False)
     return pa.array(days.astype(np.int64) * DAY + clock, TIMESTAMP, mask=~real)
+
+
+def parse_times_of_day(text: pa.Array) -> pa.Array:
+    """Timestamps on 1 January 1970; null for what is not a time of day."""
+    times = keep_where(matches(text, TIME_OF_DAY), text)
+    return parse_dates(pc.utf8_replace_slice(times, 0, 0, "1970-01-01 "), day_first=False)
+
+
+def are_days_without_years(distinct: pa.Array) -> bool:
+    """Whether cells such as Apr-21, in the file's order, run through days and not through months of years."""
+    parts = pc.extract_regex(pc.utf8_lower(distinct), rf"^{_NAME}-(?P<day>[0-2]\d|3[01])$")
+    if parts.null_count:
+        return False
+    months = parts.field("name")
+    n_same = pc.equal(months[1:], months[:-1]).true_count
+    return len(months) > 2 * (len(months) - n_same) > 2
+
+
+def period_starts(ordinals: pa.Array, frequency: str) -> pa.Array:
+    """When pandas' periods begin. They count from the one that holds 1 January 1970, which for weeks is 1."""
+    unit, _, end = frequency.lstrip("0123456789").partition("-")
+    counts, end = ordinals.fill_null(0).to_numpy(), end.lower()
+    if months := {"Y": 12, "A": 12, "Q": 3, "M": 1}.get(unit):
+        shift = MONTHS.index(end) - 11 if end in MONTHS else 0  # a year may end in any month
+        starts = (months * counts + shift).astype("datetime64[M]").astype("datetime64[D]")
+    elif unit == "W":
+        starts = (7 * counts - 10 + "sunmontuewedthufrisat".find(end) // 3).astype("datetime64[D]")
+    elif unit == "B":
+        starts = np.busday_offset("1970-01-01", counts)
+    elif unit in _NUMPY_UNITS:
+        starts = counts.astype(f"datetime64[{_NUMPY_UNITS[unit]}]")
+        starts = starts if unit == "D" else starts.astype("datetime64[us]")
+    else:
+        return ordinals
+    return pa.array(starts, mask=ordinals.is_null().to_numpy(zero_copy_only=False))
 
 
 def has_clock(times: pa.Array) -> bool:

@@ -1,81 +1,93 @@
-"""Which character separates a text file's cells."""
+"""Which character separates a text file's cells. The first of these rules that applies decides:
 
-import csv
+1. Excel's hint, such as `sep=;`.
+2. A tab, semicolon, pipe or comma that most rows hold, unless it only stands within or among aligned numbers.
+3. Runs of spaces and tabs, if they split the rows evenly.
+4. A separator that the first row and another hold. The file is ragged, and the reader will say where.
+5. None: the file has one column.
+"""
+
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import dropwhile, islice
+from collections.abc import Sequence
+from itertools import dropwhile, groupby
 
-from emserve.tables.layout import HEAD_ROWS, Row, is_value, tidy
+from emserve.tables.header import Row, is_remark, is_value
 
-CANDIDATES = "\t;|, "  # in order of preference: a comma or a space is the likeliest to be part of a cell
-PREFERENCE = 0.025  # what a place in that order is worth, where a perfect score is 2
+SEPARATORS = "\t;|,"  # in order of preference: a comma is the likeliest to be part of a cell
+SPACES = " "
 ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
+QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
+
+_QUOTED_CELL = re.compile(rf"(?<![^\s,;|]){QUOTED}")
+_WORD = re.compile(r"[^ \t]+")
 
 
-def records(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    if delimiter == " ":
-        lines = (line.replace("\t", " ").strip(" \r\n") + "\n" for line in lines)
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-
-
-def is_blank(record: list[str]) -> bool:
-    """A line with nothing on it, not even delimiters. Ctrl-Z ends files from old Windows programs."""
-    return len(record) <= 1 and not "".join(record).strip().strip("\x1a")
-
-
-def usual_width(rows: list[Row]) -> int:
-    """The commonest number of cells; of equals, the first."""
+def usual_width(rows: Sequence[Row]) -> int:
+    """The commonest number of cells in the rows that are not blank; of equals, the first."""
     widths = Counter(len(row) for row in rows if not is_blank(row))
     return max(widths, key=widths.__getitem__, default=1)
 
 
-def find_delimiter(lines: list[str]) -> str:
-    if declared := re.fullmatch(r'"?sep=([^\w"\r\n])"?\s*', lines[0]):  # Excel's hint
+def is_blank(row: Row) -> bool:
+    """A line with nothing on it, not even delimiters. Ctrl-Z ends files from old Windows programs."""
+    return len(row) <= 1 and not "".join(row).strip().strip("\x1a")
+
+
+def find_delimiter(head: list[str]) -> str:
+    if declared := re.fullmatch(r'"?sep=([^\w"\r\n])"?\s*', head[0]):
         return declared[1]
-    text = "".join(lines)
-    splits = {mark: rows for mark in CANDIDATES if mark in text and (rows := _split(lines, mark))}
-    if any(_is_regular(rows) for mark, rows in splits.items() if mark in "\t;|"):
-        splits.pop(" ", None)
-    scores = {mark: _score(rows, mark) for mark, rows in splits.items()}
-    best = max(scores, key=scores.__getitem__, default=None)
-    return best if best and scores[best] > 0 else ONE_COLUMN
+    text = _QUOTED_CELL.sub('""', "".join(list(dropwhile(is_remark, head)) or head))
+    lines = [line for line in re.split(r"[\r\n]+", text) if not is_blank([line])]
+    if not lines:
+        return ONE_COLUMN
+    words = [_WORD.findall(line) for line in lines]
+    body = lines[len(lines) // 2 :]  # below any title
+    held = [
+        mark
+        for mark in SEPARATORS
+        if 2 * sum(mark in line for line in body) > len(body)
+        and not (_is_within_values(mark, lines) or _is_among_numbers(mark, lines, words))
+    ]
+    if held:
+        return max(held, key=lambda mark: _extent(mark, lines))
+    if _is_aligned(words) and not _is_within_values(SPACES, lines):
+        return SPACES
+    ragged = (mark for mark in SEPARATORS if mark in lines[0] and any(mark in line for line in lines[1:]))
+    return next(ragged, ONE_COLUMN)
 
 
-def _split(lines: list[str], delimiter: str) -> list[Row]:
-    rows: list[Row] = []
-    with suppress(csv.Error):  # the reader reports it, if this is the delimiter
-        rows.extend(islice((row for row in records(lines, delimiter) if not is_blank(row)), HEAD_ROWS))
-    return rows
+def _extent(mark: str, lines: list[str]) -> tuple[int, int]:
+    """The longest run of lines that hold the mark, and the most lines that it splits alike."""
+    run = max(len(list(group)) for holds, group in groupby(mark in line for line in lines) if holds)
+    return run, max(Counter(line.count(mark) for line in lines if mark in line).values())
 
 
-def _is_regular(rows: list[Row]) -> bool:
-    """All equally wide, under a title if there is one."""
-    widths = [len(row) for row in dropwhile(lambda row: len(row) == 1, rows)]
-    return 2 * len(widths) > len(rows) and len(set(widths)) == 1
+def _is_within_values(mark: str, lines: list[str]) -> bool:
+    """One name over cells such as 1,5 or 3 Jan 2025."""
+    cells = [line.strip(" ") for line in lines]
+    marked = [cell for cell in cells if mark in cell]
+    return bool(marked) and mark not in cells[0] and all(map(is_value, marked))
 
 
-def _score(rows: list[Row], delimiter: str) -> float:
-    """High where rows come out equally wide, and their cells as values; 0 if it separates nothing."""
-    width = usual_width(rows)
-    if width == 1:
-        # Ragged rows, which must be reported, can leave one cell as the commonest width.
-        first, last = rows[0], rows[-1]
-        is_ragged = len(first) > 1 and any(len(row) == len(first) for row in rows[1:])
-        is_ragged |= len(rows) < 4 and len(last) > 1 and not _is_one_value(last, delimiter)
-        return PREFERENCE if is_ragged and delimiter != " " else 0
-    regular = [row for row in rows if len(row) == width]
-    cells = [cell for row in regular[-20:] for cell in tidy(row[:50]) if cell]
-    share_of_values = sum(map(is_value, cells)) / max(len(cells), 1)
-    if len(rows[0]) == 1 and all(_is_one_value(row, delimiter) for row in regular):
-        return 0  # one name over cells such as 1,5 or 3 Jan 2025
-    if delimiter == " " and not share_of_values and len(regular) < len(rows):
-        return 0  # one column of phrases
-    splits_quotes = any('"' in cell for cell in cells)
-    penalty = 0.2 * splits_quotes + PREFERENCE * CANDIDATES.index(delimiter)
-    return len(regular) / len(rows) + share_of_values - penalty
+def _is_aligned(words: list[Row]) -> bool:
+    """Whether spaces make a table, and do not merely split one column of phrases."""
+    width = usual_width(words)
+    even = [row for row in words if len(row) == width]
+    return width > 1 and (len(even) == len(words) or any(is_value(cell) for cell in even[-1][:50]))
 
 
-def _is_one_value(row: Row, delimiter: str) -> bool:
-    return is_value(delimiter.join(row).strip())
+def _is_among_numbers(mark: str, lines: list[str], words: list[Row]) -> bool:
+    """Whether spaces split the rows evenly, and the mark is a decimal comma or a tab among those spaces."""
+    width = usual_width(words)
+    table = list(dropwhile(lambda row: len(row) != width, words))
+    if width == 1 or any(len(row) != width for row in table):
+        return False
+    if not all(is_value(word) for row in table for word in row[:50] if mark in word):
+        return False
+    header = lines[len(lines) - len(table)]
+    if mark in header and not any(map(is_value, table[0])):
+        return False
+    cells = [cell.strip() for cell in lines[-1].split(mark)[:50]]
+    joins_numbers = any(not is_value(cell) and sum(map(is_value, cell.split())) > 1 for cell in cells)
+    return joins_numbers or (mark == "," and mark not in header)

@@ -2,37 +2,57 @@
 
 import gzip
 import re
+import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+import chardet
 
 from emserve.errors import InvalidRequest
-from emserve.limits import MIB, Limits
-from emserve.tables.arrow_source import npy_source, parquet_source
-from emserve.tables.delimited import delimited_source, not_a_table
-from emserve.tables.excel import excel_source
-from emserve.tables.json_files import json_source
+from emserve.limits import Limits
+from emserve.tables.arrow_source import npy_source
+from emserve.tables.delimited import delimited_source
+from emserve.tables.isolation import rewrite
+from emserve.tables.json_files import is_json_lines, json_lines_source
 from emserve.tables.options import ReadOptions
-from emserve.tables.source import Source, enforce_unpacked_bytes, unreadable
+from emserve.tables.parquet_source import parquet_source
+from emserve.tables.source import Source, unpack, unreadable
 
 GZIP = b"\x1f\x8b"
 SAMPLE_BYTES = 2**16
 
 _JSON = re.compile(
+    r"(?:\s*(?://|```).*\n)*+"  # comments are not JSON, but its parser is the one to say so
     r'\s*(?:\{\s*["}]|\[\s*(?:[]\[{"]|(?:-?\d[\d.eE+-]*|null|true|false|NaN)\s*(?:,|\]\s*(?:\n|$))))'
 )
-_COMMENTS = re.compile(r"\A(?:\s*(?://|```).*\n)*")  # not JSON, but its parser is the one to say so
-_OTHER_FORMATS = {
-    rb"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook",
+_ARFF = re.compile(r"(?i)(?:\s*%.*\n)*+\s*@relation\s")
+_BINARY = re.compile(r"[\x01-\x08\x0e-\x19]|(?:\0[^\0]){8}|^\0{8}")
+_WORKBOOK = rb"PK\x03\x04|\xd0\xcf\x11\xe0"
+_SPSS = rb"\$FL[23]@"
+_STATA = rb"<stata_dta>|[\x68-\x73][\x01\x02]\x01"
+_REFUSED = {
     rb"%PDF-": "a PDF document",
-    rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:!doctype|html|\?xml)": "an HTML or XML page",
-    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf": "compressed with something other than gzip",
-    rb"(?s)\x80[\x02-\x05]": "a Python pickle",
+    rb"\{\\rtf": "an RTF document",
+    rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:!doctype|html|table|\?xml)": "an HTML or XML page",
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*": "an image",
+    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a": "compressed with something other than gzip",
     GZIP: "compressed twice",
+    rb".{257}ustar[\0 ]": "a tar archive",
+    rb"\x80[\x02-\x05]": "a Python pickle",
+    rb"RD[XA][23]\n|X\n\0\0\0": "R data (RDS or RData)",
+    rb"\0{12}\xc2\xea\x81\x60|HEADER RECORD\*{7}": "a SAS data set",
+    rb".{40}ASCII SPSS PORT": "an SPSS portable file",
+    rb"MATLAB \d\.\d MAT": "a MATLAB file",
+    rb"ARROW1\0|FEA1\0|\xff\xff\xff\xff": "an Arrow or Feather file",
+    rb"ORC[\0-\x08\x0e-\x1f]|ORC\n[\0-\x08]": "an ORC file",
+    rb"Obj\x01": "an Avro file",
+    rb"\x89HDF|CDF[\x01\x02\x05]": "an HDF5 or NetCDF file",
+    rb"SQLite format 3": "an SQLite database",
+    rb".{7}[^ -~]DUCK[^ -~]": "a DuckDB database",
+    rb"\0\x01\0\0Standard (?:Jet|ACE)": "an Access database",
 }
 
 
@@ -40,66 +60,92 @@ _OTHER_FORMATS = {
 def open_source(path: Path, options: ReadOptions, limits: Limits) -> Iterator[Source]:
     size = path.stat().st_size
     limits.enforce("max_upload_bytes", size, "The file's size in bytes", "Send fewer rows")
-    with ExitStack() as stack:
+    with tempfile.TemporaryDirectory(prefix="emserve-") as folder:
         if _start(path).startswith(GZIP):
-            unpacked = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="emserve-")), "unpacked")
-            _gunzip(path, unpacked, limits)
-            path = unpacked
+            path = _gunzip(path, Path(folder, "unpacked"), limits)
         try:
-            yield _source(path, options, limits)
+            yield _source(path, Path(folder), options, limits)
         except UnicodeError:
-            raise unreadable("The file mixes text encodings, or is damaged", "Save it as UTF-8") from None
+            raise InvalidRequest(
+                "unreadable_file",
+                "The file is not in a format that can be read, or not all of its text is in "
+                f"{options.encoding or 'one of UTF-8, UTF-16 and Windows-1252'}. If it is text, name its "
+                "encoding, as in encoding=windows-1250, or save it as UTF-8.",
+                field="encoding",
+            ) from None
 
 
 def _start(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(256)
+        return file.read(512)
 
 
-def _gunzip(path: Path, target: Path, limits: Limits) -> None:
+def _gunzip(path: Path, target: Path, limits: Limits) -> Path:
     try:
-        with gzip.open(path) as packed, target.open("wb") as unpacked:
-            while block := packed.read(MIB):
-                enforce_unpacked_bytes(unpacked.tell() + len(block), limits)
-                unpacked.write(block)
+        with gzip.open(path) as packed:
+            return unpack(packed, target, limits)
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise unreadable("The gzip file is cut off or damaged") from None
 
 
-def _source(path: Path, options: ReadOptions, limits: Limits) -> Source:
+def _source(path: Path, folder: Path, options: ReadOptions, limits: Limits) -> Source:
+    """`folder` takes the file's rewritten forms."""
     start = _start(path)
     if not start:
         raise InvalidRequest("empty_file", "The file is empty. Send a table as the body of the request.")
-    if start.startswith(b"PK\x03\x04"):
-        return excel_source(path, options, limits)
     if re.match(rb"PAR1(?:[\0-\x08\x0e-\x1f]|$)", start):  # PAR1 could also begin a column's name
         return parquet_source(path, limits)
     if start.startswith(b"\x93NUMPY"):
         return npy_source(path, limits)
-    for signature, description in _OTHER_FORMATS.items():
+    if re.match(_WORKBOOK, start):
+        path, report = rewrite("workbook", path, folder, options, limits)
+        source = delimited_source(path, folder, options.model_copy(update={"delimiter": ","}), limits)
+        source.warnings += report.warnings
+        return source
+    for form, signature in (("spss", _SPSS), ("stata", _STATA)):
         if re.match(signature, start):
+            return json_lines_source(*rewrite(form, path, folder, options, limits), limits)
+    for signature, description in _REFUSED.items():
+        if re.match(signature, start, re.DOTALL):
             raise unreadable(f"The file is {description}", "Save the table as CSV, xlsx or Parquet")
-    encoding = _encoding(path)
-    if _JSON.match(_COMMENTS.sub("", start.decode(encoding, "ignore"))):
-        return json_source(path, encoding, limits)
-    return delimited_source(path, encoding, options, limits)
+    return _text_source(_as_utf8(path, folder / "decoded", options.encoding), folder, options, limits)
 
 
-def _encoding(path: Path) -> str:
-    # Tables are not prose: how tidy a reading looks neither rules it out nor counts against valid UTF-8.
-    readings = from_bytes(_beyond_ascii(path), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10)
-    found = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
-    if found is None:
-        raise not_a_table()
-    return "utf_8_sig" if found.encoding == "utf_8" else found.encoding
+def _text_source(path: Path, folder: Path, options: ReadOptions, limits: Limits) -> Source:
+    with path.open(encoding="utf-8-sig") as file:
+        text = file.read(SAMPLE_BYTES)
+    if _BINARY.search(text[:4096]):
+        raise unreadable(
+            "The file is not in a format that can be read",
+            "Send CSV, xlsx, xls, ods, Parquet, JSON, JSON Lines, SPSS, Stata, ARFF or .npy",
+        )
+    if _ARFF.match(text):
+        return json_lines_source(*rewrite("arff", path, folder, options, limits), limits)
+    if not _JSON.match(text):
+        return delimited_source(path, folder, options, limits)
+    if is_json_lines(path):
+        return json_lines_source(path, None, limits)
+    limits.enforce(
+        "max_json_bytes", path.stat().st_size, "The JSON file's size in bytes", "Send JSON Lines or CSV"
+    )
+    return json_lines_source(*rewrite("json", path, folder, options, limits), limits)
 
 
-def _beyond_ascii(path: Path) -> bytes:
-    """The first block that can tell encodings apart: a file's only accent may be a million rows down."""
+def _as_utf8(path: Path, target: Path, encoding: str | None) -> Path:
+    known = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
+    encoding = encoding or chardet.detect(_sample(path), include_encodings=known)["encoding"]
+    if encoding == "utf-8":
+        return path
+    with (
+        path.open(encoding=encoding, newline="") as text,
+        target.open("w", encoding="utf-8", newline="") as copy,
+    ):
+        shutil.copyfileobj(text, copy)
+    return target
+
+
+def _sample(path: Path) -> bytes:
+    """The first lines that are not all ASCII: a file's only accent may be a million rows down."""
     with path.open("rb") as file:
-        while block := file.read(SAMPLE_BYTES):
-            if not block.isascii():
-                while not block[-2:].isascii() and len(block) < 2 * SAMPLE_BYTES and (more := file.read(2)):
-                    block += more  # to the end of a character
-                return block
-    return b""
+        blocks = iter(lambda: file.read(SAMPLE_BYTES) + file.readline(SAMPLE_BYTES), b"")
+        return next((block for block in blocks if not block.isascii()), b"")

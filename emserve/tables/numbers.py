@@ -1,4 +1,6 @@
-"""Numbers as people write them, with either decimal mark and with thousands separators."""
+"""Numbers as people write them, with either decimal mark, thousands separators, a currency or a percent sign."""
+
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,6 +24,17 @@ PLAIN_NUMBER = r"^[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?$"
 TWO_READINGS = rf"^{SIGN}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"  # 1,234 or 1.234
 INFINITY = r"(?i)^[-+]?inf(?:inity)?$"
 LEADING_ZERO = r"^0[0-9]+$"
+CHOICES = r"^[1-9][0-9]?(?:,[1-9][0-9]?)+$"  # "1,2": a decimal, or the boxes that someone ticked
+
+_CURRENCY = "(?:US|[ACR])?[$]|[€£¥₹₩₽₺]"
+_GAP = "[ \u00a0\u202f]?"
+_POWERS = {"k": "e3", "K": "e3", "M": "e6", "B": "e9"}
+# -$1.2M, $-5, 5 €, 0.25%, or ($5) as accounts write a loss.
+AMOUNT = (
+    rf"^(?P<loss>\()?(?P<sign>{SIGN})(?:(?P<before>{_CURRENCY}){_GAP})?"
+    rf"(?P<digits>{SIGN}[.,]?[0-9](?:[0-9.,{SPACERS}]*[0-9])?)(?P<power>[kKMB])?"
+    rf"(?:{_GAP}(?P<after>%|{_CURRENCY}))?(?P<loss_end>\))?$"
+)
 
 
 def matches(text: pa.Array, pattern: str) -> pa.Array:
@@ -59,10 +72,44 @@ def clean_numbers(text: pa.Array, decimal: str) -> pa.Array | None:
     return None if pc.any(pc.and_(pc.greater_equal(text, "00"), pc.less(text, "1"))).as_py() else numbers
 
 
-def parse_numbers(text: pa.Array, decimal: str) -> pa.Array:
-    """int64 or float64; null for what is not a number with this decimal mark."""
+class Amounts(NamedTuple):
+    """Cells taken apart. One that is no amount is all `digits`."""
+
+    digits: pa.Array  # with their sign
+    unit: pa.Array  # %, a currency's sign, or ""
+    exponent: pa.Array  # "e6" for M, or ""
+
+
+def split_amounts(text: pa.Array) -> Amounts | None:
+    """None if no cell has a unit, or K, M or B."""
+    candidates = keep_where(matches(text, "[%$€£¥₹₩₽₺]|[0-9][kKMB]$"), text)
+    parts = pc.extract_regex(candidates, AMOUNT)
+    if parts.null_count == len(parts):
+        return None
+    loss, sign, before, digits, power, after, loss_end = parts.flatten()
+    is_amount = pc.equal(pc.equal(loss, ""), pc.equal(loss_end, ""))
+    signed = pc.binary_join_element_wise(pc.replace_substring(loss, "(", "-"), sign, digits, "")
+    exponent = pa.array(_POWERS.values()).take(pc.index_in(power, pa.array(_POWERS)))
+    return Amounts(
+        pc.coalesce(keep_where(is_amount, signed), text),
+        keep_where(is_amount, pc.binary_join_element_wise(before, after, "")).fill_null(""),
+        exponent.fill_null(""),
+    )
+
+
+def parse_numbers(text: pa.Array, decimal: str, unit: str | None = "") -> pa.Array:
+    """int64 or float64; null for what is not a number with this decimal mark, or has another unit.
+
+    `unit` None takes any.
+    """
     if (numbers := clean_numbers(text, decimal)) is not None:
         return numbers
+    if amounts := split_amounts(text):
+        text = amounts.digits
+        if unit is not None:
+            text = keep_where(pc.is_in(amounts.unit, pa.array(["", unit])), text)
     text = keep_where(pc.and_not(matches(text, NUMBER[decimal]), matches(text, LEADING_ZERO)), text)
     text = pc.replace_substring_regex(text, f"[{',' if decimal == '.' else '.'}{SPACERS}]", "")
+    if amounts:  # as an exponent, since multiplying could miss the nearest float
+        text = pc.binary_join_element_wise(text, amounts.exponent, "")
     return pc.replace_substring(pc.replace_substring(text, "−", "-"), ",", ".").cast(pa.float64())

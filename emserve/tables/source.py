@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from io import BufferedIOBase
+from pathlib import Path
+from typing import IO
 
 import pyarrow as pa
 
@@ -11,6 +14,7 @@ from emserve.limits import MIB, Limits
 ROW_GROUP_ROWS = 65_536
 ROW_GROUP_CELLS = 2**21
 BATCH_BYTES = 64 * MIB
+MAX_LINE_CHARACTERS = 4 * MIB
 
 # Marks a field of strings in which some cells were numbers or booleans: JSON lets a column mix them.
 MIXED = {b"emserve": b"mixed"}
@@ -21,8 +25,9 @@ class Source:
     names: list[str]  # "" for a column without one; JSON Lines adds to the list as it meets new keys
     batches: Callable[[], Iterator[pa.Table]]  # columns by position; may be called twice
     is_typed: bool  # the format tells text from numbers, so its text is never a number or missing
-    usual_decimal: str | None = "."  # how to read 1.234 when nothing else in the file settles it
+    delimiter: str | None = None  # of a text file: a sign of what its commas and points mean
     warnings: list[Notice] = field(default_factory=list)
+    other_names: dict[str, list[str]] = field(default_factory=dict)  # by column name
 
 
 def row_group_rows(n_columns: int) -> int:
@@ -31,12 +36,12 @@ def row_group_rows(n_columns: int) -> int:
     return min(ROW_GROUP_ROWS, 1 << (fitting.bit_length() - 1))
 
 
-def rebatch(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def rebatch(tables: Iterable[pa.Table], n_columns: int | None = None) -> Iterator[pa.Table]:
     """The same rows in tables of one row group each: fewer rows only at the end, or where cells are long."""
     held: list[pa.Table] = []
     n_rows = n_bytes = 0
     for table in tables:
-        size = row_group_rows(table.num_columns)
+        size = row_group_rows(n_columns or table.num_columns)
         while table.num_rows:
             part, table = table.slice(0, size - n_rows), table.slice(min(size - n_rows, table.num_rows))
             held.append(part)
@@ -46,6 +51,24 @@ def rebatch(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
                 held, n_rows, n_bytes = [], 0, 0
     if held:
         yield pa.concat_tables(held)
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        while line := file.readline(MAX_LINE_CHARACTERS):
+            if len(line) == MAX_LINE_CHARACTERS:
+                raise unreadable(
+                    f"A line is over {len(line):,} characters long", "Put each row on its own line"
+                )
+            yield line
+
+
+def unpack(stream: IO[bytes] | BufferedIOBase, target: Path, limits: Limits) -> Path:
+    with target.open("wb") as file:
+        while block := stream.read(MIB):
+            enforce_unpacked_bytes(file.tell() + len(block), limits)
+            file.write(block)
+    return target
 
 
 def position_names(n_columns: int) -> list[str]:

@@ -1,6 +1,7 @@
 """A table as the models see it, whether it is in memory or in storage."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 from emserve.errors import InvalidRequest
 from emserve.limits import Limits
 from emserve.tables.arrow_source import table_source
-from emserve.tables.columns import Column, describe_stray, quoted
+from emserve.tables.columns import Column, describe_invalid_cell, quoted
 from emserve.tables.conversion import Conversion
 from emserve.tables.options import ReadOptions
 from emserve.tables.source import ROW_GROUP_ROWS, row_group_rows
@@ -23,6 +24,7 @@ SAMPLE_ROWS = 20_000
 class Table(ABC):
     names: list[str]
     n_rows: int
+    _is_converted = True
 
     @property
     @abstractmethod
@@ -40,19 +42,29 @@ class Table(ABC):
         size = row_group_rows(len(self.names))
         return (self.read(names, start, start + size) for start in range(0, self.n_rows, size))
 
+    def converted(self, names: Sequence[str]) -> dict[str, Column]:
+        """How the named columns' cells were converted. Empty if the cells are still as they were given."""
+        columns = self.columns if self._is_converted else []
+        return {name: columns[self._place_of[name]] for name in names if columns and self.has(name)}
+
     def refuse_strays(self, names: Sequence[str], codes: Mapping[str, Sequence[str]] | None = None) -> None:
         """A file's stray words are stored as null, and must not pass as missing unless `codes` say so."""
-        wanted = set(names)
-        for column in self.columns:
+        for name, column in self.converted(names).items():
             stray = column.stray
-            if stray is None or column.name not in wanted:
-                continue
-            if not (stray.is_only_word and stray.value in (codes or {}).get(column.name, ())):
-                raise InvalidRequest("stray_value", describe_stray(column.name, stray, column.type))
+            if stray and not (stray.is_only_word and stray.value in (codes or {}).get(name, ())):
+                raise InvalidRequest("stray_value", describe_invalid_cell(column.name, stray, column.type))
 
     @cached_property
     def _place_of(self) -> dict[str, int]:
-        return {name: place for place, name in enumerate(self.names)}
+        """A column also answers to its other names, where no other column has the same."""
+        columns = self.columns if self._is_converted else []
+        others = [(name, place) for place, column in enumerate(columns) for name in set(column.other_names)]
+        counts = Counter(name for name, _ in others)
+        unique = {name: place for name, place in others if counts[name] == 1}
+        return unique | {name: place for place, name in enumerate(self.names)}
+
+    def has(self, name: str) -> bool:
+        return name in self._place_of
 
     def places(self, names: Sequence[str]) -> list[int]:
         try:
@@ -89,7 +101,8 @@ class MemoryTable(Table):
 
     def read(self, names: Sequence[str], start: int = 0, stop: int | None = None) -> pa.Table:
         start, stop, _ = slice(start, stop).indices(self.n_rows)
-        return self.cells.slice(start, max(stop - start, 0)).select(self.places(names))
+        cells = self.cells.slice(start, max(stop - start, 0)).select(self.places(names))
+        return cells if cells.schema.names == list(names) else cells.rename_columns(list(names))
 
     def sample(self, names: Sequence[str]) -> pa.Table:
         if self.n_rows <= SAMPLE_ROWS or not names:
@@ -97,10 +110,6 @@ class MemoryTable(Table):
         sampler = Sampler()
         sampler.add(self.read(names))
         return sampler.rows()
-
-    def refuse_strays(self, names: Sequence[str], codes: Mapping[str, Sequence[str]] | None = None) -> None:
-        if self._is_converted:  # otherwise the words are still in their cells, and reading those refuses them
-            super().refuse_strays(names, codes)
 
 
 class Sampler:

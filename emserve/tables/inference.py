@@ -11,7 +11,7 @@ from emserve.errors import InvalidRequest
 from emserve.tables import numbers
 from emserve.tables.cells import first_true, is_numeric, is_time, without_codes
 from emserve.tables.columns import quoted
-from emserve.tables.dates import DATE_LIKE, TIMESTAMP, has_clock, parse_dates
+from emserve.tables.dates import DATE_LIKE, TIMESTAMP, are_days_without_years, has_clock, parse_dates
 from emserve.tables.numbers import keep_where, matches
 
 MISSING_WORDS = frozenset(
@@ -19,9 +19,11 @@ MISSING_WORDS = frozenset(
     for word in ("NA", "N/A", "NaN", "NaT", "Null", "None", ".", "-", "?", "#N/A", "<NA>")
     for spelling in (word, word.lower(), word.upper())
 )
-STRAY_SHARE = 0.1  # with more words than this among its numbers, a column is text
+INVALID_SHARE = 0.1  # with more words than this among its numbers, a column is text
 PADDING = " \t\r\n\0\u00a0\u2009\u202f\u3000\u200b\ufeff"
 
+_MARKS = "^[-–—*.?_:…]+$"  # not #, which a spreadsheet shows for a number too wide for its cell
+_CHOICES = re.compile(numbers.CHOICES)
 _TWO_READINGS = re.compile(numbers.TWO_READINGS)
 
 
@@ -33,15 +35,16 @@ def trimmed(text: pa.Array) -> pa.Array:
 
 
 def is_missing_word(text: pa.Array) -> pa.Array:
-    return pc.is_in(text, pa.array(MISSING_WORDS))
+    return pc.or_(pc.is_in(text, pa.array(MISSING_WORDS)), matches(text, _MARKS).fill_null(False))
 
 
 @dataclass
-class Survey:
+class TypeInference:
     """Counts of cells, by what they can be read as.
 
     whole: the same number with either decimal mark; "." and ",": a number only with that mark;
-    "1.234" and "1,234": a different number with each; padded: 007; long: too many digits for float64.
+    "1.234" and "1,234": a different number with each; padded: 007; long: too many digits for float64;
+    choices: 1,2; scaled: with K, M or B.
     """
 
     is_typed: bool
@@ -49,10 +52,11 @@ class Survey:
     default_missing: bool
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, tuple[int, str]] = field(default_factory=dict)  # (row, cell)
+    units: Counter[str] = field(default_factory=Counter)  # cells with % or a currency's sign
     time_type: pa.DataType | None = None
     has_values: bool = False
     has_real_values: bool = False  # numbers or booleans that the format itself marked as such
-    is_text: bool = False  # the upload says so
+    is_text: bool = False  # the upload says so, or its numbers are lists of choices
 
     def add(self, cells: pa.Array, first_row: int, is_mixed: bool) -> pa.Array | None:
         """Returns the cells as numbers if they were plainly that, to save parsing them again."""
@@ -88,6 +92,8 @@ class Survey:
         """Counts the cells at one stroke if they are all plain numbers, and their first few show the mark."""
         probe = [cell or "" for cell in text[: numbers.PROBE_CELLS].to_pylist()]
         mark = "," if any("," in cell for cell in probe) else "."
+        if mark == "," and all(_CHOICES.match(cell) for cell in probe if mark in cell):
+            return None
         clean = numbers.clean_numbers(text, mark)
         if clean is None:
             return None
@@ -122,37 +128,62 @@ class Survey:
             count("word", distinct.is_valid())
             return
 
-        point, comma = (matches(distinct, numbers.NUMBER[mark]) for mark in ".,")
-        is_padded = matches(distinct, numbers.LEADING_ZERO)
+        digits = distinct
+        if not self.is_typed and (amounts := numbers.split_amounts(distinct)):
+            digits = amounts.digits
+            count("scaled", pc.not_equal(amounts.exponent, ""))
+            count("with unit", pc.not_equal(amounts.unit, ""))
+            for unit in filter(None, pc.unique(amounts.unit).to_pylist()):
+                self.units[unit] += pc.sum(repeats.filter(pc.equal(amounts.unit, unit))).as_py()
+        count("with unit", matches(distinct, r"^-?[\d., ]+ \pL{1,4}$"))
+
+        point, comma = (matches(digits, numbers.NUMBER[mark]) for mark in ".,")
+        is_padded = matches(digits, numbers.LEADING_ZERO)
         count("padded", is_padded)
         count("word", pc.invert(pc.or_(point, comma)))
         if point.true_count or comma.true_count:
-            two_readings = matches(distinct, numbers.TWO_READINGS)
+            two_readings = matches(digits, numbers.TWO_READINGS)
             count("whole", pc.and_not(pc.and_not(pc.and_(point, comma), two_readings), is_padded))
             count(".", pc.and_not(point, comma))
             count(",", pc.and_not(comma, point))
-            count("1.234", pc.and_(two_readings, pc.match_substring(distinct, ".")))
-            count("1,234", pc.and_(two_readings, pc.match_substring(distinct, ",")))
-            count("exponent", pc.and_(pc.and_(point, comma), matches(distinct, "[eE]")))
-            long = keep_where(matches(distinct, rf"^{numbers.SIGN}[\d{numbers.SPACERS}]{{16,}}$"), distinct)
+            count("choices", pc.and_(comma, matches(distinct, numbers.CHOICES)))
+            count("1.234", pc.and_(two_readings, pc.match_substring(digits, ".")))
+            count("1,234", pc.and_(two_readings, pc.match_substring(digits, ",")))
+            count("exponent", pc.and_(pc.and_(point, comma), matches(digits, "[eE]")))
+            long = keep_where(matches(digits, rf"^{numbers.SIGN}[\d{numbers.SPACERS}]{{16,}}$"), digits)
             size = pc.abs(numbers.parse_numbers(long, ".").cast(pa.float64()))
             count("long", pc.greater_equal(size, float(numbers.EXACT_INTEGERS)))
-        count("with unit", matches(distinct, r"^[-(]?(?:[$€£¥] ?[\d., ]+|[\d., ]+(?:[%$€£¥]| \pL{1,4}))\)?$"))
 
-        if matches(distinct, DATE_LIKE).true_count:
+        if matches(distinct, DATE_LIKE).true_count and not are_days_without_years(distinct):
             by_day, by_month = parse_dates(distinct, day_first=True), parse_dates(distinct, day_first=False)
             count("day first", by_day.is_valid())
             count("month first", by_month.is_valid())
             count("two dates", pc.not_equal(by_day, by_month))
             self.counts["clock"] += has_clock(pc.coalesce(by_day, by_month))
 
-    def n_numbers(self, decimal: str | None = None) -> int:
-        marked = self.counts[decimal] if decimal else max(self.counts["."], self.counts[","])
-        return marked + sum(self.counts[kind] for kind in ("whole", "1.234", "1,234", "infinite"))
+    @property
+    def unit(self) -> str:
+        """The sign that most of the cells have, if there is one."""
+        unit, count = max(self.units.items(), key=lambda entry: entry[1], default=("", 0))
+        return unit if 2 * count > self.counts["filled"] else ""
+
+    @property
+    def may_be_choices(self) -> bool:
+        """Whether every decimal comma could as well separate two small whole numbers."""
+        return 0 < self.counts["choices"] == self.counts[","] and self.own_decimal() == ","
+
+    def n_numbers(self) -> int:
+        marked = max(self.counts["."], self.counts[","])
+        in_other_units = self.units.total() - self.units[self.unit]
+        return (
+            marked
+            + sum(self.counts[kind] for kind in ("whole", "1.234", "1,234", "infinite"))
+            - in_other_units
+        )
 
     def _nearly_all(self, count: int) -> bool:
         others = self.counts["filled"] - count
-        return count > 0 and others <= min(count, max(2, STRAY_SHARE * self.counts["filled"]))
+        return count > 0 and others <= min(count, max(2, INVALID_SHARE * self.counts["filled"]))
 
     def arrow_type(self) -> pa.DataType:
         counts = self.counts
@@ -168,7 +199,7 @@ class Survey:
             has_decimals = any(counts[kind] for kind in (".", ",", "1.234", "1,234"))
             is_identifier = (counts["padded"] or counts["long"]) and not has_decimals
             if self._nearly_all(self.n_numbers()) and not is_identifier:
-                return pa.float64() if has_decimals or counts["exponent"] else pa.int64()
+                return pa.float64() if has_decimals or counts["exponent"] or counts["scaled"] else pa.int64()
         if self._nearly_all(max(counts["day first"], counts["month first"])):
             return TIMESTAMP if counts["clock"] else pa.date32()
         return pa.string()

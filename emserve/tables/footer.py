@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from emserve.errors import Notice
 from emserve.tables.cells import one_array
 from emserve.tables.columns import quoted
-from emserve.tables.layout import is_value, tidy
+from emserve.tables.header import is_value, strip_row
+from emserve.tables.inference import trimmed
 from emserve.tables.source import row_group_rows
-from emserve.tables.survey import trimmed
 
 _TOTAL = re.compile(r"(?i)(?:grand )?totals?:?")
 
@@ -61,7 +61,7 @@ def _empty_rows(schema: pa.Schema, n_rows: int) -> Iterator[pa.Table]:
 
 
 def _without_total(table: pa.Table, warnings: list[Notice]) -> pa.Table:
-    last = tidy(column[-1].as_py() for column in table.columns)
+    last = strip_row(column[-1].as_py() for column in table.columns)
     place, label = next((place, cell) for place, cell in enumerate(last) if cell)
     rest = table.slice(0, table.num_rows - 1)
     if (

@@ -1,0 +1,296 @@
+"""Which of a grid's first rows name its columns, and where its data starts. The rules, in order:
+
+1. Remarks (`# …`) and export details (`Rows,272`) are not part of the table.
+2. The data starts at the first row with values in the columns that hold values further down.
+3. The fullest row of words above it names the columns. What is above that is a title.
+4. Rows under the names that are unlike their columns (units, questions, choices) belong to the header.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import takewhile, zip_longest
+
+from emserve.errors import InvalidRequest, Notice
+from emserve.tables.columns import quoted
+from emserve.tables.dates import DATE_LIKE
+from emserve.tables.inference import MISSING_WORDS, PADDING
+from emserve.tables.numbers import AMOUNT, INFINITY, NUMBER
+from emserve.tables.source import no_rows
+
+Row = list[str]
+
+HEAD_ROWS = 100  # rows looked at to find the header
+MAX_TITLE_ROWS = 30
+
+_VALUES = [
+    re.compile(pattern)
+    for pattern in (
+        *NUMBER.values(),
+        AMOUNT,
+        INFINITY,
+        "(?i)^(?:true|false)$",
+        rf"(?i)(?=\W*\d|\w+\W+\d){DATE_LIKE[4:]}[\w:.,+/()\s-]*$",
+        r"(?i)^\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?$",
+    )
+]
+_UNIT = re.compile(r"[\[(].*[\])]|[%$€£]|°\w?|[kcmµn]?(?:m|g|s|[lL]|Hz|Pa|W|V)(?:/\w+|[²³])?|min|h|USD|EUR")
+_NO_NAME = re.compile(r"#.|sep=|```|.*:$")
+
+
+def is_value(cell: str) -> bool:
+    """A number, a date, a time or a boolean: something that does not look like a column's name."""
+    return len(cell) < 50 and _is_short_value(cell)
+
+
+@lru_cache(maxsize=4096)
+def _is_short_value(cell: str) -> bool:
+    return any(pattern.match(cell) for pattern in _VALUES)
+
+
+def _is_word(cell: str) -> bool:
+    return bool(cell) and not is_value(cell) and cell not in MISSING_WORDS
+
+
+def is_remark(line: str) -> bool:
+    """Not a cell such as #1 or #ff0000."""
+    return re.match(r"#(?![0-9A-Fa-f]+(?:[,;|\t]|\s*$))|\s*$", line) is not None
+
+
+def strip_row(row: Iterable[str | None]) -> Row:
+    """Without padding, and without empty cells at its end."""
+    cells = [(cell or "").strip(PADDING) for cell in row]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+@dataclass
+class Header:
+    names: Row  # empty if there are none
+    row: int  # the row of the names
+    n_rows: int  # all the rows above the data
+    warnings: list[Notice] = field(default_factory=list)
+    other_names: dict[str, list[str]] = field(default_factory=dict)
+
+
+def find_header(first_rows: list[Row], given: range | None) -> Header:
+    """`given` has the header's rows, from 0, if the upload names them."""
+    rows = list(map(strip_row, first_rows))
+    if not any(rows):
+        raise no_rows()
+    if given is None:
+        return _detect(rows)
+    if given and (given.stop > len(rows) or not rows[given.start]):
+        raise InvalidRequest(
+            "bad_header_row",
+            f"Row {given.stop if given.stop > len(rows) else given.start + 1} is empty or past the end. Set "
+            "header_row to the row of column names, counting from 1, or to 0 if there is none.",
+            field="header_row",
+        )
+    return _header_of(rows, given) if given else Header([], 0, 0)
+
+
+def _header_of(rows: list[Row], block: range) -> Header:
+    """A grid question is named once, above the first of its choices: the others become `question - choice`."""
+    header = Header([], block.start, block.stop)
+    question, seen = "", set()
+    for place, (name, *below) in enumerate(zip_longest(*rows[block.start : block.stop], fillvalue="")):
+        question, others = name or question, list(filter(None, below))
+        if others and (not name or name in seen):
+            name = " - ".join(filter(None, (question, others[0])))
+            name = f"{name} ({place + 1})" if name in seen else name
+            others.append(f"x{place}")  # as a header of one row would name it
+        seen.add(name)
+        header.names.append(name)
+        header.other_names[name] = others
+    return header
+
+
+def _detect(rows: list[Row]) -> Header:
+    head = _Head(rows)
+    first, top = head.find_names()
+    if first is None:
+        header = Header([], top, top)
+    else:
+        n_more = len(list(takewhile(head.is_heading, range(first + 1, min(top, len(rows) - 1)))))
+        header = _header_of(rows, range(first, first + 1 + n_more))
+    row = header.row + 1
+
+    def warn(code: str, detail: str) -> None:
+        header.warnings.append(Notice(code, detail))
+
+    if title := next(filter(None, rows[: header.row]), None):
+        warn(
+            "title_skipped",
+            f"The table starts in row {row} of the file. What is above it, from "
+            f"{quoted(' '.join(title).strip())}, is left out. If that is wrong, set header_row.",
+        )
+    if first is None:
+        warn(
+            "no_header",
+            "The first row reads as values, so the columns are named x0, x1 and so on. "
+            f"If it holds their names, upload with header_row={row}.",
+        )
+    elif header.n_rows > row:
+        warn(
+            "units_skipped" if all(map(head.is_units, rows[row : header.n_rows])) else "header_rows_skipped",
+            f"Rows {row} to {header.n_rows} of the file are read as its header, and the first names the "
+            f"columns. If the others are data, upload with header_row={row}.",
+        )
+    elif repeated := head.repeated_below(first):
+        warn(
+            "header_like_data",
+            f"Row {row} is read as the columns' names, but {quoted(repeated[0])} is also a value in its column. "
+            "If the file has no header, upload with header_row=0.",
+        )
+    return header
+
+
+def _n_filled(row: Row) -> int:
+    return sum(map(bool, row))
+
+
+class _Head:
+    """The first rows. Their lower half is surely data, and shows which columns hold values."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = rows
+        numbers = [number for number, row in enumerate(rows) if row]
+        self.start = next((number for number in numbers if not is_remark(",".join(rows[number]))), numbers[0])
+        filled = [row for row in rows[self.start :] if row]
+        self.columns = [
+            list(filter(None, cells)) for cells in zip_longest(*filled[len(filled) // 2 :], fillvalue="")
+        ]
+        self.n_used = sum(map(bool, self.columns))
+        self.valued = [
+            place
+            for place, cells in enumerate(self.columns)
+            if sum(map(is_value, cells[-20:])) > sum(map(_is_word, cells[-20:]))
+        ]
+
+    def _counts(self, row: Row) -> tuple[int, int]:
+        """The values and the words that the row has in the columns of values."""
+        cells = [row[place] for place in self.valued if place < len(row)]
+        return sum(map(is_value, cells)), sum(map(_is_word, cells))
+
+    def _is_data(self, row: Row) -> bool:
+        n_values, n_words = self._counts(row)
+        return n_values > n_words and (n_values > 1 or 2 * len(row) > len(self.columns) or is_value(row[0]))
+
+    def _is_wide(self, row: Row) -> bool:
+        return 2 * _n_filled(row) > self.n_used
+
+    def is_units(self, row: Row) -> bool:
+        has_only_units = all(map(_UNIT.fullmatch, filter(_is_word, row))) and not any(map(is_value, row))
+        return has_only_units and self._counts(row)[1] > 0
+
+    def repeated_below(self, number: int) -> Row:
+        """The row's words that their own columns hold again."""
+        below = self.rows[number + 1 :]
+        return [
+            cell
+            for place, cell in enumerate(self.rows[number])
+            if _is_word(cell) and any(row[place : place + 1] == [cell] for row in below)
+        ]
+
+    def is_heading(self, number: int) -> bool:
+        """Units, or no values and two signs that the row is not data: one may be a mistyped cell."""
+        row, above = self.rows[number], self.rows[number - 1]
+        if not row or self._counts(row)[0] or self.is_units(row):
+            return self.is_units(row)
+        if self._lacks_identifier(row):
+            repeated = self.repeated_below(number)
+            return any(
+                (cell and not name)
+                or (_is_word(cell) and cell not in repeated and len(set(cells)) < len(cells))
+                for cell, name, cells in zip_longest(row, above, self.columns, fillvalue="")
+            ) or bool(self._counts(row)[1])
+        return len({row[place] for place in self.valued if place < len(row) and _is_word(row[place])}) > 1
+
+    def _lacks_identifier(self, row: Row) -> bool:
+        """Whether the first column numbers the rows, as in a survey's export, and this row has no number."""
+        first = self.columns[0]
+        return not row[0] and 1 < len(first) == len(set(first)) and all(map(str.isdigit, first))
+
+    def find_names(self) -> tuple[int | None, int]:
+        """The row of names if there is one, and the first row of values."""
+        rows, start = self.rows, self._start()
+        if not self.valued:
+            return self._names_above_text(start)
+        top = next((number for number in range(start, len(rows)) if self._is_data(rows[number])), len(rows))
+        if (names := self._fullest(start, top)) is not None:
+            return names, top
+        if top < len(rows) and _is_numbered_header(rows[top], rows[top + 1 :]):
+            return top, top
+        while top > start and not any(map(_is_word, rows[top - 1])):  # rows that are all missing
+            top -= 1
+        return None, next(number for number in range(top, len(rows)) if rows[number])
+
+    def _start(self) -> int:
+        """The first row that may be the table's. The last remark may hold the names, if it fits the columns."""
+        rows, start = self.rows, self.start
+        if start and len(rows[start - 1]) == len(self.columns) and not self._counts(rows[start])[1]:
+            return start - 1
+        # Export details can look like values. They end at names that follow a gap, or are wider than they are.
+        for number in range(start + 1, min(len(rows) - 1, start + MAX_TITLE_ROWS)):
+            above, row = rows[start:number], rows[number]
+            if above[-1] and (all(map(is_value, above[-1])) or self._counts(above[-1])[0] > 1):
+                break
+            n_values, n_words = self._counts(row)
+            if n_words > 0 == n_values and len(set(row) - {""}) >= self.n_used - (self.n_used > 2):
+                n_like_data = sum(map(self._is_data, above))
+                is_after_gap = not above[-1] and (len(self.valued) > 1 or n_like_data < 3)
+                if is_after_gap or (n_like_data and max(map(len, above)) < len(row)):
+                    start = number
+        return start
+
+    def _fullest(self, start: int, top: int) -> int | None:
+        """The best row of names above the values."""
+        rows = self.rows
+        worded = [number for number in range(start, top) if self._counts(rows[number])[1]]
+
+        def merit(number: int) -> tuple[bool, int, int]:
+            row = rows[number]
+            is_names = self._is_wide(row) and not self.is_units(row) and not _NO_NAME.match(row[0])
+            # Of equally full rows the first holds the names, but a title may be as wide as a narrow table.
+            is_narrow = self.n_used < 4 and self._counts(row)[1] > 1
+            return is_names, len(set(row) - {""}), number if is_narrow else -number
+
+        # Questions above their choices: neither row need be full, and only the first names the identifier.
+        last = top - 2
+        if last in worded and self._lacks_identifier(rows[last + 1] or ["x"]) and self.is_heading(last + 1):
+            row = rows[last]
+            if row[0] and _n_filled(row) > 1 and not any(map(is_value, row)) and not _NO_NAME.match(row[0]):
+                return last
+        if (best := max(worded, key=merit, default=None)) is None:
+            return None
+        row = rows[best]
+        # An index has no name, and R gives it no cell either.
+        is_short_by_index = _n_filled(row) == self.n_used - 1 and (not row[0] or " " not in row[0])
+        return best if self._is_wide(row) or is_short_by_index else None
+
+    def _names_above_text(self, start: int) -> tuple[int | None, int]:
+        rows = self.rows
+        candidates = range(start, min(len(rows), start + MAX_TITLE_ROWS))
+        first = next((n for n in candidates if self._is_wide(rows[n]) or rows[n][:1] == [""]), start)
+        pairs = zip(rows[first], self.columns, strict=False)
+        is_data = sum(map(bool, rows[first:])) > 5 and all(cell in cells for cell, cells in pairs)
+        return None if is_data else first, first
+
+
+def _is_numbered_header(row: Row, below: list[Row]) -> bool:
+    """Names that are numbers: the 0, 1, 2 that pandas gives an array's columns, or years in order."""
+    cells = [cell for cell in row if is_value(cell)]
+    if not below or not all(re.fullmatch(r"[0-9]{1,4}", cell) for cell in cells):
+        return False
+    numbers = list(map(int, cells))
+    if numbers == list(range(_n_filled(row))):
+        is_indexed = not row[0] and below[0][:1] == ["0"]
+        has_decimals = all("." in cell for other in below[:5] for cell in other if cell)
+        return is_indexed or has_decimals or len(numbers) > 4
+    is_years = (
+        len(numbers) > 1 and numbers == sorted(set(numbers)) and 1900 <= numbers[0] <= numbers[-1] <= 2100
+    )
+    return is_years and not any(re.fullmatch(r"(?:19|20)\d\d", other[-1]) for other in below[:3] if other)

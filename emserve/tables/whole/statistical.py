@@ -1,0 +1,90 @@
+"""SPSS, Stata and ARFF files, as JSON Lines."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TextIO
+
+import arff
+import pyreadstat
+
+from emserve.errors import Notice
+from emserve.tables.whole import Report, Request
+
+_STATA_MONTHS = {"%tm": 1, "%tq": 3, "%th": 6}  # months in a period; periods count from 1960
+# The library has no dates, and cuts the decimals off an "integer", which Weka reads as any number.
+_ARFF_TYPE = re.compile(r"""(?i)^(\s*@attribute\s+(?:'[^']*'|"[^"]*"|\S+)\s+)(date\b.*|integer\b.*)""")
+
+
+def read_spss(request: Request, output: TextIO) -> Report:
+    return _read_labelled(pyreadstat.read_sav, request, output)
+
+
+def read_stata(request: Request, output: TextIO) -> Report:
+    return _read_labelled(pyreadstat.read_dta, request, output)
+
+
+def read_arff(request: Request, output: TextIO) -> Report:
+    def retyped(found: re.Match[str]) -> str:
+        return found[1] + ("string" if found[2][0] in "dD" else "numeric")
+
+    with Path(request.path).open(encoding="utf-8-sig") as file:
+        lines = (_ARFF_TYPE.sub(retyped, line).replace("\t", " ") if "@" in line else line for line in file)
+        content = arff.load(lines, return_type=arff.DENSE_GEN)
+        _write(content["data"], output)
+    return Report([name for name, _ in content["attributes"]])
+
+
+def _write(rows: Iterable[Any], output: TextIO) -> None:
+    encode = json.JSONEncoder(default=str).encode  # dates and times in ISO 8601
+    output.writelines(encode(row) + "\n" for row in rows)
+
+
+def _read_labelled(read: Callable[..., Any], request: Request, output: TextIO) -> Report:
+    columns, metadata = read(request.path, output_format="dict", user_missing=True, encoding=request.encoding)
+    report = Report(list(columns))
+    labelled = []
+    for name, cells in columns.items():
+        cells = [None if cell == "" or cell != cell else cell for cell in cells]
+        cells = _without_missing_codes(name, cells, metadata, report.warnings)
+        labels = metadata.variable_value_labels.get(name) if request.value_labels else None
+        values = set(cells) - {None}
+        # Labels on a scale's ends alone, or one label for several values, cannot stand in for the values.
+        if labels and values and len({labels.get(value) for value in values} - {None, ""}) == len(values):
+            cells = list(map(labels.get, cells))
+            labelled.append(name)
+        elif months := _STATA_MONTHS.get((metadata.original_variable_types[name] or "")[:3]):
+            cells = [None if cell is None else _month(int(cell) * months) for cell in cells]
+        columns[name] = cells
+        if label := metadata.column_names_to_labels.get(name):
+            report.other_names[name] = [label]
+    if labelled:
+        detail = (
+            f"Value labels are read in place of the codes in {len(labelled)} of the columns, such as "
+            f"{labelled[0]!r}. To use the codes as numbers, upload with value_labels=false."
+        )
+        report.warnings.append(Notice("value_labels", detail))
+    _write(zip(*columns.values(), strict=True), output)
+    return report
+
+
+def _month(since_1960: int) -> str:
+    return f"{1960 + since_1960 // 12:04}-{since_1960 % 12 + 1:02}-01"
+
+
+def _without_missing_codes(name: str, cells: list[Any], metadata: Any, warnings: list[Notice]) -> list[Any]:
+    """SPSS declares ranges of values missing, and Stata has the codes .a to .z."""
+    ranges, letters = metadata.missing_ranges.get(name, []), metadata.missing_user_values.get(name, [])
+    if not ranges and not letters:
+        return cells
+    codes = {
+        cell: count
+        for cell, count in Counter(cells).items()
+        if cell is not None and (cell in letters or any(span["lo"] <= cell <= span["hi"] for span in ranges))
+    }
+    if codes:
+        listed = ", ".join(f"'{code}' in {count} of the rows" for code, count in list(codes.items())[:10])
+        warnings.append(Notice("missing_values", f"Column {name!r}: the file declares as missing: {listed}."))
+    return [None if cell in codes else cell for cell in cells]
