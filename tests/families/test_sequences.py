@@ -86,6 +86,63 @@ def test_bad_keys_are_refused_by_row(change, model, message):
         engine.plan(panel() | change, model)
 
 
+def csv(tmp_path, header, *columns):
+    (path := tmp_path / "data.csv").write_text(
+        "\n".join([header, *(",".join(map(str, row)) for row in zip(*columns, panel()["a"], strict=False))])
+    )
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "clock", "model"),
+    [
+        ("Time", "{}:00:00", {}),
+        ("Time", "{:02}.00.00", {"time_column": "Date"}),
+        ("Time", "{}:00", {"time_column": "Time"}),
+        ("Hour", "{}", {}),
+        ("h", "{}", {"time_of_day_column": "h"}),
+    ],
+)
+def test_a_date_and_a_time_of_day_order_rows_together(tmp_path, name, clock, model):
+    steps = np.random.default_rng(0).permutation(48)
+    days, clocks = [f"{13 + step // 24}/03/2024" for step in steps], map(clock.format, steps % 24)
+    path = csv(tmp_path, f"Date,{name},a", days, clocks)
+    fitted = engine.fit(path, ONE | model, init={"parameters": one().parameters})
+    in_order = one().predict({"a": panel()["a"][np.argsort(steps)]}, resume=False)
+    assert fitted.initial_log_likelihood == pytest.approx(sum(in_order["log_density"]))
+    assert "time_gaps" not in fitted.warnings
+    assert_allclose(fitted.predict(path, resume=False)["log_density"], fitted.predict()["log_density"])
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        {"y": np.arange(1980, 2020)},
+        {"d": np.array([int(str(day).replace("-", "")) for day in MONDAY + np.arange(40)])},
+        {"s": 1_700_000_000 + 60 * np.arange(40)},
+        {"ms": 1_700_000_000_000 + np.arange(40)},
+        {"y": 2000 + np.arange(40) // 12, "m": np.arange(40) % 12},
+        {"step": np.arange(40)},
+        {"from": MONDAY + np.arange(40), "to": MONDAY + np.arange(1, 41)},
+    ],
+    ids=lambda times: " ".join(times),
+)
+def test_newest_first_is_never_fitted_or_scored_in_silence(times):
+    data = {**times, "a": panel()["a"][:40]}
+    fitted = engine.fit(data, ONE, init={"parameters": one().parameters}, max_iterations=1)
+    backwards = rows_of(data, slice(None, None, -1))
+    assert "reverse_order" not in fitted.warnings
+    assert "reverse_order" in [notice.code for notice in engine.plan(backwards, ONE).warnings]
+    assert codes(fitted.predict(backwards, resume=False)) == ["reverse_order"]
+
+
+def test_order_is_judged_within_each_sequence():
+    data = {"unit": np.tile([1, 2], 20), "y": np.arange(2020, 2000, -1).repeat(2), "a": panel()["a"][:40]}
+    assert [notice.code for notice in engine.plan(data, MANY).warnings] == ["reverse_order"]
+    data["unit"], data["y"] = np.arange(20).repeat(2), data["y"] + np.tile([0, 1], 20)
+    assert not engine.plan(data, MANY).warnings
+
+
 def calendar(week="1111100", missing=()):
     days = MONDAY + np.arange(200)
     return np.setdiff1d(days[np.is_busday(days, week)], MONDAY + np.array(missing, dtype=int))

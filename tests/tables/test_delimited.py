@@ -3,6 +3,8 @@ from datetime import date
 
 import pytest
 
+from emserve.tables.options import ReadOptions
+
 TABLE = {"town": ["Köln", "La Paz", "a, b"], "price": [1234.5, -0.25, 3.0], "n": [1, 20, 3]}
 PLAIN = 'town,price,n\nKöln,1234.5,1\nLa Paz,-0.25,20\n"a, b",3,3\n'
 SEMICOLONS = "town;price;n\nKöln;1.234,5;1\nLa Paz;-0,25;20\na, b;3;3\n"
@@ -35,6 +37,11 @@ SAVED = {
     "group names": ",money,count\n" + PLAIN,
     "units": PLAIN.replace("n\nK", "n\n,EUR,[1]\nK"),
     "total": PLAIN + ",,\nTotal,1237.25,24\n",
+    "remarks": '# free to use, "as is\n#\n' * 70 + PLAIN,
+    "three header rows": PLAIN.replace(
+        "n\nK", "n\nYour town,What did it cost?,How many?\n{id1},{id2},{id3}\nK"
+    ),
+    "some trailing delimiters": PLAIN.replace(",20\n", ",20,,\n"),
     "gzip": gzip.compress(PLAIN.encode("utf-16")),
 }
 
@@ -76,6 +83,21 @@ def test_one_table_however_it_was_saved(upload, content):
         ("sex,size\nm,\nf,2\nm,4\n", {"sex": ["m", "f", "m"], "size": [None, 2, 4]}),
         ("a,b\n1,2\n,\n3,4\n", {"a": [1, None, 3], "b": [2, None, 4]}),
         ("a,b,c\n1,2,\n3,4,\n", {"a": [1, 3], "b": [2, 4], "c": [None, None]}),
+        ("at time,n\n1 2,a\n3 4,b\n", {"at time": ["1 2", "3 4"], "n": ["a", "b"]}),
+        ('1.5  2\t"a b"\n2.5  3\t"c d"\n', {"x0": [1.5, 2.5], "x1": [2, 3], "x2": ["a b", "c d"]}),
+        ("a b\n1,5 2\n3,5 4\n", {"a": [1.5, 3.5], "b": [2, 4]}),
+        (
+            "# free to use\n# any time\n1 2 3 4\n5 6 7 8\n",
+            {"x0": [1, 5], "x1": [2, 6], "x2": [3, 7], "x3": [4, 8]},
+        ),
+        ("#,name\n1,a\n2,b\n", {"#": [1, 2], "name": ["a", "b"]}),
+        ("#ff0000,1\n#00ff00,2\n", {"x0": ["#ff0000", "#00ff00"], "x1": [1, 2]}),
+        (
+            '"a","b","c"\n"1","2"\n"3","4","x"\n"5","6"\n',
+            {"a": [1, 3, 5], "b": [2, 4, 6], "c": [None, "x", None]},
+        ),
+        ("id,name\n,Ann\n2,Bo\n3,Cy\n4,Di\n", {"id": [None, 2, 3, 4], "name": ["Ann", "Bo", "Cy", "Di"]}),
+        ('a,b\n1, "x, ""y"", z"\n', {"a": [1], "b": ['x, "y", z']}),
         ('size,n\n5" disk,1\n3" disk,2\n', {"size": ['5" disk', '3" disk'], "n": [1, 2]}),
     ],
 )
@@ -105,6 +127,31 @@ def test_what_is_left_out_or_named_for_the_user_gets_a_warning(upload):
     assert upload("1,2\n,\n3,4\n").codes == ["no_header", "empty_rows"]
 
 
+def test_a_first_row_that_recurs_gets_a_warning(upload):
+    assert upload("w1\tp1\tspam\nw1\tp2\tfine\nw2\tp3\tspam\n").codes == ["header_like_data"]
+
+
+@pytest.mark.parametrize("options", [{}, {"header_row": "1-2"}])
+def test_a_grid_question_names_its_choices(upload, options):
+    rows = "".join(f"{100 + n},Yes,good,poor,good,{n},Red\n" for n in range(6))
+    uploaded = upload("ID,Cycle?,Rate,,,,\n,Response,Tea,Milk,Soup,Age,Red\n" + rows, **options)
+    choices = [f"Rate - {choice}" for choice in ("Milk", "Soup", "Age", "Red")]
+    assert (uploaded.table.names, uploaded.table.n_rows) == (["ID", "Cycle?", "Rate", *choices], 6)
+    assert uploaded.columns["Rate"].other_names == ["Tea"]
+
+
+@pytest.mark.parametrize("options", [{"header_row": "3-1"}, {"header_row": -1}, {"encoding": "rot13"}])
+def test_bad_options_are_refused(options):
+    with pytest.raises(ValueError, match="1 validation error"):
+        ReadOptions(**options)
+
+
+def test_an_encoding_can_be_named(upload, refusal):
+    content = "miasto,n\nŁódź,1\nŠťastná,2\n".encode("cp1250")
+    assert upload(content, encoding="windows-1250").cells["miasto"] == ["Łódź", "Šťastná"]
+    assert refusal(content).field == refusal(content, encoding="utf-8").field == "encoding"
+
+
 def test_options_overrule_what_the_file_suggests(upload):
     assert upload("400,410\n1,2\n", header_row=1).cells == {"400": [1], "410": [2]}
     assert upload("a,b\nc,d\n", header_row=0).cells == {"x0": ["a", "c"], "x1": ["b", "d"]}
@@ -121,6 +168,7 @@ def test_the_only_accent_may_be_far_down(upload, encoding):
 
 def test_a_late_irregular_line_neither_drops_nor_repeats_rows(upload):
     lines = [f"{n},{n}.5\n" for n in range(100_000)]
+    lines[20_000:80_000:2] = [line.replace("\n", ",\n") for line in lines[20_000:80_000:2]]
     uploaded = upload("".join(["a,b\n", *lines[:5], "\n", *lines[5:90_000], "   \n", *lines[90_000:]]))
     assert uploaded.cells["a"] == list(range(100_000))
 

@@ -12,10 +12,13 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pyreadstat
 import pytest
+import xlwt
 
 from emserve.limits import Limits
-from emserve.tables import json_files
+from emserve.tables import isolation, json_files
+from emserve.tables.hashing import content_hash
 
 TABLE = {
     "day": [date(2024, 1, 31), date(2024, 2, 1), date(2024, 2, 2)],
@@ -51,6 +54,18 @@ def xlsx(**sheets):
     return saved(workbook.save)
 
 
+def xls(rows):
+    workbook = xlwt.Workbook()
+    sheet, day = workbook.add_sheet("data"), xlwt.easyxf(num_format_str="yyyy-mm-dd")
+    for number, row in enumerate(rows):
+        for place, cell in enumerate(row):
+            if cell == "#DIV/0!":
+                sheet.row(number).set_cell_error(place, cell)
+            else:
+                sheet.write(number, place, cell, *[day] * isinstance(cell, date))
+    return saved(workbook.save)
+
+
 def as_json(value, **options):
     return json.dumps(value, default=str, **options)
 
@@ -64,6 +79,8 @@ SAVED = {
     "xlsx with a title": xlsx(
         blank=[], data=[[], ["Sales"], [], *([None, *r] for r in [list(TABLE), *ROWS])]
     ),
+    "xls": xls([list(TABLE), *ROWS]),
+    "ods": saved(lambda file: pd.DataFrame(TABLE).to_excel(file, engine="odf", index=False)),
     "records": as_json(RECORDS),
     "indented records in utf-16": as_json(RECORDS, indent=2, ensure_ascii=False).encode("utf-16"),
     "records in an envelope": as_json({"count": 3, "items": RECORDS}),
@@ -79,6 +96,20 @@ def test_one_table_in_every_format(upload, content):
     uploaded = upload(content, name="misleading.csv")
     assert uploaded.cells == TABLE
     assert list(uploaded.types.values()) == ["datetime", "number", "integer", "boolean", "text"]
+
+
+def test_arff(upload):
+    content = (
+        "% weather\n@RELATION w\n@ATTRIBUTE 'the day' DATE \"yyyy-MM-dd\"\n@attribute\tx\tinteger\n"
+        "@attribute sky {clear, 'grün'}\n@attribute note string\n@DATA\n2024-01-31,1.5,'grün','a, b'\n?,?,?,c\n"
+    )
+    cells = {
+        "the day": [date(2024, 1, 31), None],
+        "x": [1.5, None],
+        "sky": ["grün", None],
+        "note": ["a, b", "c"],
+    }
+    assert upload(content).cells == cells
 
 
 @pytest.mark.parametrize("save", [parquet, as_json])
@@ -103,7 +134,7 @@ def test_numbers_stored_as_strings_stay_text_with_a_warning(upload):
         (pa.array([3, 4], pa.int8()).dictionary_encode(), "integer", [3, 4]),
         (pa.nulls(2), "number", [None, None]),
         (pa.array([timedelta(minutes=1.5), None]), "integer", [90, None]),
-        (pa.array([time(3, 4), None], pa.time32("ms")), "text", ["03:04:00.000", None]),
+        (pa.array([time(3, 4), None], pa.time32("ms")), "text", ["03:04:00", None]),
         (pa.array([uuid.UUID(int=1).bytes, None], pa.uuid()), "text", [str(uuid.UUID(int=1)), None]),
         (
             pa.array([datetime(2024, 1, 2, 3, tzinfo=UTC), None], pa.timestamp("ns", "Asia/Tokyo")),
@@ -124,9 +155,9 @@ def test_a_code_matches_its_float32_neighbour(upload):
 
 
 def test_nested_parquet_columns_are_left_out_with_a_warning(upload, refusal):
-    uploaded = upload(parquet({"a": [{"b": 1}], "a.b": [2], "c": [[1]], "d": [b"\xff"]}))
+    uploaded = upload(parquet({"a": [{"b": 1}], "a.b": [2], "c": [[[1]]], "d": [b"\xff"]}))
     assert (uploaded.cells, uploaded.codes) == ({"a.b": [2]}, ["column_left_out"] * 3)
-    assert refusal(parquet({"c": [[1]]})).code == "no_columns"
+    assert refusal(parquet({"c": [[1], [1, 2]]})).code == "no_columns"
 
 
 def test_a_pandas_index_is_marked(upload):
@@ -170,6 +201,105 @@ def test_several_sheets_need_a_choice(upload, refusal):
 def test_a_spreadsheet_error_is_a_stray_and_its_na_is_missing(upload):
     found = upload(xlsx(data=[["a"], [1], ["#N/A"], ["#DIV/0!"], [2], [3]])).columns["a"]
     assert (found.n_missing, found.stray.row, found.stray.value) == (1, 3, "#DIV/0!")
+    assert upload(xls([[None, "a"], [None, 1], [None, "#DIV/0!"], [None, 2]])).columns["a"].stray.row == 2
+
+
+def test_a_far_cell_is_named(refusal):
+    workbook = openpyxl.Workbook()
+    workbook.active["A1"], workbook.active["XFD1048576"] = 1, 2
+    assert "XFD1048576" in refusal(saved(workbook.save)).detail
+
+
+def test_a_sheet_has_times_and_durations_as_parquet_has(upload):
+    table = {"at": [time(9, 30), time(0, 0)], "took": [timedelta(hours=30), timedelta(seconds=1.5)]}
+    table["until"] = [date(9999, 12, 31), date(2024, 1, 1)]
+    cells = upload(xlsx(data=[list(table), *zip(*table.values(), strict=True)])).cells
+    assert cells == upload(parquet(table)).cells
+    assert cells == {"at": ["09:30:00", "00:00:00"], "took": [108_000, 1.5], "until": table["until"]}
+
+
+def test_a_formula_without_a_value_gets_a_warning(upload):
+    (warning,) = upload(xlsx(data=[["a", "b"], [1, 2], [3, "=A3*2"]])).warnings
+    assert warning.code == "formula_without_value" and "B3" in warning.detail
+
+
+def test_far_dates_in_the_old_timestamps_stay(upload):
+    table = pa.table({"until": [datetime(9999, 12, 31), datetime(1, 1, 1)]})
+    content = saved(lambda file: pq.write_table(table, file, use_deprecated_int96_timestamps=True))
+    assert upload(content).cells == table.to_pydict()
+
+
+@pytest.mark.parametrize("frequency", ["Y", "Y-JUN", "Q", "Q-MAR", "M", "W", "W-WED", "D", "h"])
+def test_periods_are_the_dates_on_which_they_start(upload, frequency):
+    periods = pd.period_range("2021-05-05", periods=3, freq=frequency)
+    found = upload(saved(pd.DataFrame({"p": periods}).to_parquet)).cells["p"]
+    assert list(map(pd.Timestamp, found)) == list(periods.start_time)
+
+
+EMBEDDED = {"id": [1, 2, 3], "e": [None, [0.5, 1.5], [2.5, None]]}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        parquet(EMBEDDED),
+        saved(pl.DataFrame(EMBEDDED, {"id": pl.Int8, "e": pl.Array(pl.Float32, 2)}).write_parquet),
+        as_json([{"id": n, "e": e} for n, e in zip(*EMBEDDED.values(), strict=True)]),
+        as_json({"columns": ["id", "e"], "rows": list(zip(*EMBEDDED.values(), strict=True))}),
+    ],
+    ids=["list", "array", "records", "rows"],
+)
+def test_lists_of_one_length_become_columns(upload, content):
+    assert upload(content).cells == {"id": [1, 2, 3], "e[0]": [None, 0.5, 2.5], "e[1]": [None, 1.5, None]}
+
+
+@pytest.mark.parametrize(
+    ("write", "code", "declared"),
+    [
+        (pyreadstat.write_sav, 9, {"missing_ranges": {"sex": [9]}}),
+        (pyreadstat.write_dta, "a", {"missing_user_values": {"sex": ["a"]}}),
+    ],
+    ids=["spss", "stata"],
+)
+def test_value_labels_and_missing_codes(upload, tmp_path, write, code, declared):
+    frame = pd.DataFrame({"sex": [1, 2, code], "mood": [1, 3, 5], "x": [0.5, None, 2], "day": TABLE["day"]})
+    labels = {"sex": {1: "female", 2: "male"}, "mood": {1: "low", 5: "high"}}
+    write(frame, path := tmp_path / "survey", variable_value_labels=labels, **declared)
+    uploaded = upload(path.read_bytes())
+    rest = {"mood": [1, 3, 5], "x": [0.5, None, 2], "day": TABLE["day"]}
+    assert uploaded.cells == {"sex": ["female", "male", None], **rest}
+    assert uploaded.codes == ["missing_values", "value_labels"]
+    assert upload(path.read_bytes(), value_labels=False).cells["sex"] == [1, 2, None]
+
+
+def test_arff_may_be_sparse(upload):
+    content = "@relation r\n@attribute a real\n@attribute b {no,yes}\n@data\n{0 1.5}\n{1 yes}\n"
+    assert upload(content).cells == {"a": [1.5, 0], "b": ["no", "yes"]}
+
+
+def test_a_large_json_document_is_read_by_another_process(upload, refusal, monkeypatch):
+    monkeypatch.setattr(isolation, "SMALL_JSON_BYTES", 0)
+    assert upload(SAVED["columns and rows"]).cells == TABLE
+    assert refusal("[" * 100).code == "max_json_depth"
+
+
+def test_a_file_that_would_fill_the_memory_is_refused(refusal):
+    error = refusal("[" + "[[]]," * 1_900_000 + "[]]", limits=Limits(max_whole_file_bytes=10**7))
+    assert (error.status, error.code) == (413, "max_whole_file_bytes")
+
+
+def test_equal_tables_have_equal_hashes(upload, monkeypatch):
+    forms = [
+        SAVED["parquet"],
+        SAVED["parquet from pandas"],
+        SAVED["lines"],
+        pd.DataFrame(TABLE).to_csv(index=False),
+    ]
+    hashes = {content_hash(upload(content).table) for content in forms}
+    monkeypatch.setattr("emserve.tables.table.row_group_rows", lambda n_columns: 1)
+    assert hashes == {content_hash(upload(SAVED["records"]).table)}
+    others = ["a,b\n1,x\n,yz\n", "a,b\n,x\n1,yz\n", "a,b\n1,xy\n,z\n", "a,c\n1,x\n,yz\n", "a,b\n2,x\n,yz\n"]
+    assert len({content_hash(upload(content).table) for content in others}) == len(others)
 
 
 def zipped(file):
@@ -190,7 +320,11 @@ BAD = {
     "Send at least one row": "[]",
     "not valid JSON": '[{"a": 1}, {"a":',
     "Line 3": '{"a": 1}\n\n{"a": }\n',
-    "'b' has a list or an object in row 2": '[{"a": 1}, {"b": [1]}]',
+    "'b' has a list or an object in row 2": '[{"a": 1}, {"b": {"c": 1}}]',
+    "lists of length 1, but not in row 2": '[{"a": [1]}, {"a": [1, 2]}]',
+    "Feather": saved(pd.DataFrame({"a": [1]}).to_feather),
+    "R data": gzip.compress(b"X\n\0\0\0\3\0\4\3\1"),
+    "SQLite": b"SQLite format 3\0\x10\0",
     "Row 2 has 1 values": "[[1, 2], [3]]",
     "Row 2 is not an object": '{"a": 1}\n[1]\n',
     "orient": '{"a": {"0": 1}}',
@@ -211,6 +345,8 @@ PAST_A_LIMIT = {
     "npy in gzip": ("max_upload_bytes", 20_000, gzip.compress(npy(np.zeros(100_000)))),
     "xlsx": ("max_upload_bytes", 20_000, xlsx(data=[[1]] * 500)),
     "xlsx with a far cell": ("max_upload_bytes", 10**5, xlsx(data=[[1], *[[]] * 100, {"ZZ": 1}])),
+    "xlsx size": ("max_whole_file_bytes", 1000, SAVED["xlsx"]),
+    "xlsx unpacked": ("max_whole_file_bytes", 10_000, xlsx(data=[["x" * 1000]] * 200)),
     "json size": ("max_json_bytes", 100, as_json([{"a": 1}] * 20)),
     "json line": ("max_json_bytes", 100, '{"a": 1}\n' + as_json({"a": "x" * 100})),
     "json depth": ("max_json_depth", 32, "[" * 100_000),

@@ -38,6 +38,28 @@ def column(*cells):
         ),
         (["March 3, 2024", "4-Sept-24", "Jan 2024"], "datetime", ["2024-03-03", "2024-09-04", "2024-01-01"]),
         (["2024-03-31T03:00:00+02:00", "2024-02"], "datetime", ["2024-03-31T01:00:00Z", "2024-02-01"]),
+        (["0.25%", "-1 %", "0", "-"], "number", ["0.25", "-1", "0", None]),
+        (["$1,234.50", "-$3", "($4.25)", "$1.1M"], "number", ["1234.5", "-3", "-4.25", "1100000"]),
+        (["1.234,5 €", "0,5 €"], "number", ["1234.5", "0.5"]),
+        (["950", "1.005K", "2B"], "integer", ["950", "1005", "2000000000"]),
+        (["1,2", "0,5"], "number", ["1.2", "0.5"]),
+        (["1", "***", "--", "..", "—"], "integer", ["1", None, None, None, None]),
+        (["*", "***"], "text", ["*", "***"]),
+        (["Apr-21", "2021M05", "2021 JUN", "07-2021"], "datetime", [f"2021-0{m}-01" for m in (4, 5, 6, 7)]),
+        (["2021Q1", "2021-Q2", "Q3 2021", "4Q21"], "datetime", [f"2021-{m:02}-01" for m in (1, 4, 7, 10)]),
+        (
+            ["Jan-29", "Jan-30", "Jan-31", "Feb-01", "Feb-02"],
+            "text",
+            ["Jan-29", "Jan-30", "Jan-31", "Feb-01", "Feb-02"],
+        ),
+        (
+            [
+                f"2024/03/01 {clock}"
+                for clock in ("1:00:00 PM GMT+1", "7:00:00 a.m. EST", "17:30 GMT+5:30", "17:30+0530")
+            ],
+            "datetime",
+            ["2024-03-01T12:00:00Z"] * 4,
+        ),
         (["1.2.3", "1.10.0"], "text", ["1.2.3", "1.10.0"]),
     ],
     ids=str,
@@ -95,7 +117,15 @@ def test_an_impossible_date_is_a_stray(upload):
 
 
 @pytest.mark.parametrize(
-    "cells", [["1", "2", "3", "a", "b", "c"], ["5 kg", "6 kg"], ["12%", "7.5%"], ["31", "05", "47"]], ids=str
+    "cells",
+    [
+        ["1", "2", "3", "a", "b", "c"],
+        ["5 kg", "6 kg"],
+        ["$1", "€2", "£3"],
+        ["1", "1,2", "1,10"],
+        ["31", "05", "47"],
+    ],
+    ids=str,
 )
 def test_numbers_never_become_text_silently(upload, cells):
     uploaded = upload(column(*cells))
@@ -109,6 +139,32 @@ def test_warnings_count_each_missing_word_and_code(upload):
     assert "'NA' in 2 rows, '?' in 1 row, '-99.0' in 1 row" in first
     assert "'-99' in 1 row, 'unknown' in 1 row" in second
     assert [found.missing_codes for found in uploaded.columns.values()] == [["-99"], ["-99", "unknown"]]
+
+
+def test_a_unit_is_noted_and_another_unit_is_a_stray(upload):
+    uploaded = upload(column("$1", "$2", "€3", "$4"))
+    assert uploaded.codes == ["number_unit", "stray_value"]
+    assert (uploaded.columns["x"].unit, uploaded.columns["x"].stray.value) == ("$", "€3")
+
+
+def test_what_may_be_choices_is_a_decimal_on_request(upload):
+    assert upload(column("1,2", "1,10"), decimal=",").cells["x"] == [1.2, 1.1]
+
+
+def test_a_question_mark_among_words_gets_a_warning(upload):
+    assert "missing=?" in upload(column("y", "?", "n")).warnings[0].detail
+    assert upload(column("y", "?", "n"), missing=["?"]).codes == ["missing_values"]
+
+
+@pytest.mark.parametrize("code", ["-9999,9", "-9.999,90", "-9999.9", "t:-9999,9"])
+def test_a_code_is_written_as_the_file_or_a_program_writes_it(upload, code):
+    uploaded = upload("t;n\n1,5;1\n-9999,9;2\n", missing=[code])
+    assert (uploaded.cells["t"], uploaded.codes) == ([1.5, None], ["missing_values"])
+
+
+def test_a_code_that_matches_no_cell_gets_a_warning(upload):
+    warning = upload("a,b\n-99,1\nNA,2\n3,3\n", missing=["-99", "NA", "-98", "b:-99"]).warnings[-1]
+    assert warning.code == "unused_missing_code" and "code '-98' or 'b:-99'." in warning.detail
 
 
 def test_a_code_for_an_unknown_column_is_refused(upload, refusal):
@@ -140,7 +196,7 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(upload, refusal, con
 def test_other_columns_settle_the_decimal_mark(upload):
     assert upload("a;b\n1.234;0,5\n").cells == {"a": [1234], "b": [0.5]}
     assert upload('a,b\n"1,234",0.5\n').cells == {"a": [1234], "b": [0.5]}
-    assert upload('a,b\n"1,2",0.5\n').codes == ["mixed_decimals"]
+    assert upload('a,b\n"0,2",0.5\n').codes == ["mixed_decimals"]
 
 
 def test_figures_match_numpy_across_row_groups(upload):
