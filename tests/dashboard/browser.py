@@ -16,7 +16,7 @@ FLAGS = [
     "--no-first-run",
 ]
 IS_DRAWN = """() => document.querySelector(".chart")
-    && !document.querySelector(".chart:not([data-drawn]), #picture:not([data-iteration])")"""
+    && !document.querySelector(".chart:not([data-drawn]), #figure:not([data-iteration])")"""
 
 
 @contextmanager

@@ -75,8 +75,8 @@ def page_text(stack, path, status=200, /, **params):
     return reply.text
 
 
-def figures(text):
-    return [json.loads(html.unescape(figure)) for figure in re.findall(r'data-figure="([^"]*)"', text)]
+def plots(text):
+    return [json.loads(html.unescape(figure)) for figure in re.findall(r'data-plot="([^"]*)"', text)]
 
 
 def command(text, name):

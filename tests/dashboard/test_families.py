@@ -48,7 +48,7 @@ def test_a_family_is_drawn_with_its_markup_as_text_and_is_fitted_again(
     page = visit(embedded_service, f"/fits/{fit['id']}")
     page.set_viewport_size({"width": 360, "height": 740})
     wait_until_drawn(page)
-    assert set(LABELS[family]) <= set(page.locator("#picture svg text").all_text_contents())
+    assert set(LABELS[family]) <= set(page.locator("#figure svg text").all_text_contents())
     assert page.locator("h1").text_content() == NAME
     assert page.locator(INJECTED).count() == 0
     assert page.evaluate("() => document.documentElement.scrollWidth") == 360
@@ -70,7 +70,7 @@ def test_markup_is_text_when_hovered_and_copied(embedded_service, visit, dataset
     wait_until_drawn(page)
 
     def hover_text(k):
-        page.locator("#picture .point").nth(k - 2).hover(force=True)
+        page.locator("#figure .point").nth(k - 2).hover(force=True)
         return "".join(page.locator(".hovertext").all_text_contents())
 
     for k, level in enumerate(fit["result"]["parameters"]["classes"]):

@@ -15,8 +15,8 @@ DROP = """text => {
     dataTransfer.items.add(new File([text], "dropped.csv"));
     document.querySelector(".drop").dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
 }"""
-LAST_DRAWN = """() => Math.max(...document.querySelector("#climb .chart")?.data?.at(-1).x ?? [0])"""
-FIRST_MEAN = """() => document.querySelector("#picture .chart").data.at(-2).x[0]"""
+LAST_DRAWN = """() => Math.max(...document.querySelector("#trace .chart")?.data?.at(-1).x ?? [0])"""
+FIRST_MEAN = """() => document.querySelector("#figure .chart").data.at(-2).x[0]"""
 
 
 @pytest.fixture(scope="module")
@@ -45,14 +45,14 @@ def test_from_a_file_to_downloaded_predictions(embedded_service, visit, endless)
     assert "<progress" in opening.value.text()  # the one worker is busy, so the result is still to come
     page.evaluate("() => window.isSamePage = true")
     embedded_service.http.post(f"/v1/fits/{endless}/cancel")
-    expect(page.locator("#verdict")).to_contain_text(
+    expect(page.locator("#diagnostics")).to_contain_text(
         re.compile("Converged.*bound held.*starts agreed", re.DOTALL)
     )
-    expect(page.locator("#verdict")).to_contain_text("−1,130.26")
+    expect(page.locator("#diagnostics")).to_contain_text("−1,130.26")
     expect(page.locator("#candidates tbody tr").first).to_contain_text(
         re.compile(r"2 components, full\s+Winner")
     )
-    expect(page.locator("#picture .legend li")).to_have_count(2)
+    expect(page.locator("#figure .legend li")).to_have_count(2)
     wait_until_drawn(page)
     assert page.evaluate("() => window.isSamePage")
 
@@ -137,7 +137,7 @@ def test_the_slider_replays_the_snapshots_by_keyboard_in_either_theme(embedded_s
     for theme in ("dark", "light"):
         page.emulate_media(color_scheme=theme)
         colour = page.locator("#summary .swatch").first.evaluate("swatch => getComputedStyle(swatch).color")
-        expect(page.locator("#picture .point").first).to_have_css("fill", colour)
+        expect(page.locator("#figure .point").first).to_have_css("fill", colour)
 
 
 def test_a_dropped_file_shows_its_refusal_or_its_warnings(embedded_service, visit):
@@ -174,7 +174,7 @@ def test_ticked_fits_are_compared_and_every_page_fits_a_phone(embedded_service, 
     page.get_by_role("button", name="Compare").click()
     wait_until_drawn(page)
     expect(page.locator("#criteria tbody tr").first).to_contain_text(re.compile(r"2,322.19\s+Best"))
-    expect(page.locator("#obstacle")).to_have_count(0)
+    expect(page.locator("#incomparable")).to_have_count(0)
     for path in (None, "/", "/datasets", f"/datasets/{faithful['id']}", "/fits/new"):
         if path:
             page.goto(embedded_service.url + path)

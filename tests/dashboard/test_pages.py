@@ -17,10 +17,10 @@ from emserve.limits import Limits
 from emserve.store.queries import Project
 from emserve.store.schema import fits
 from emserve_service.backend import Backend, Caller
-from emserve_service.dashboard.pictures import clouds
-from emserve_service.dashboard.pictures.scene import set_scene
+from emserve_service.dashboard.figures import scatter
+from emserve_service.dashboard.figures.context import load_context
 from tests.dashboard import samples
-from tests.dashboard.samples import FAITHFUL, as_csv, command, figures, page_text, request_on
+from tests.dashboard.samples import FAITHFUL, as_csv, command, page_text, plots, request_on
 from tests.servers import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -40,42 +40,40 @@ def named(figure, name):
     return next(trace for trace in figure["data"] if trace.get("meta") == [name])
 
 
-def test_the_climb_is_the_stored_trace(service):
+def test_the_elbo_chart_is_the_stored_trace(service):
     fit = service.fit(request_on(service.upload(FAITHFUL), {"n_starts": 20}, n_components=3))
     trace = service.items(f"/v1/fits/{fit['id']}/iterations")
-    staircase, gains = figures(page_text(service, f"/fits/{fit['id']}"))
-    assert named(staircase, "ELBO")["y"] == [row["elbo"] for row in trace]
-    assert named(staircase, "ℓ")["y"][1:] == [row["log_likelihood"] for row in trace]
+    elbo_chart, gains = plots(page_text(service, f"/fits/{fit['id']}"))
+    assert named(elbo_chart, "ELBO")["y"] == [row["elbo"] for row in trace]
+    assert named(elbo_chart, "ℓ")["y"][1:] == [row["log_likelihood"] for row in trace]
     accelerated = [row["iteration"] for row in trace if row["step"] == "accelerated"]
-    assert named(staircase, "Accelerated step: ℓ")["x"] == accelerated
+    assert named(elbo_chart, "Accelerated step: ℓ")["x"] == accelerated
     assert named(gains, "KL gap")["y"][:3] == pytest.approx([row["kl"] for row in trace[:3]])
     others = {run["run"] for run in service.items(f"/v1/fits/{fit['id']}/runs")} - {trace[0]["run"]}
-    assert others and all(named(staircase, f"Run {run}: ℓ") for run in others)
+    assert others and all(named(elbo_chart, f"Run {run}: ℓ") for run in others)
     assert "<polyline" in page_text(service, "/", dataset_id=fit["dataset_id"])
 
 
 def test_long_traces_and_large_tables_are_thinned(stack, faithful):
     fit = stack.fit(request_on(faithful, {"n_starts": 1, "tol": 0, "max_iter": 600}, n_components=2))
     text = page_text(stack, f"/fits/{fit['id']}")
-    drawn = named(figures(text)[0], "ELBO")["x"]
+    drawn = named(plots(text)[0], "ELBO")["x"]
     assert drawn[:5] == [1, 2, 3, 4, 5] and drawn[-1] == 600 and len(drawn) <= 160
     assert "Did not converge" in text and "Raise options.max_iter" in text
 
     rng = np.random.default_rng(0)
     large = stack.upload(as_csv({"x": np.sort(rng.normal(size=30_000)), "y": rng.normal(size=30_000)}))
     fit = stack.fit(request_on(large, n_components=1))
-    points = named(figures(page_text(stack, f"/fits/{fit['id']}/picture"))[0], "Component 0")["x"]
+    points = named(plots(page_text(stack, f"/fits/{fit['id']}/picture"))[0], "Component 0")["x"]
     assert len(points) == 1000 and abs(np.mean(points)) < 0.15
 
 
-@pytest.mark.parametrize("freedom", [None, 3.0])
-def test_an_ellipse_holds_its_share(freedom):
-    mean, spread = np.array([1.0, 500.0]), np.array([[0.5, -30.0], [-30.0, 4000.0]])
-    offsets = clouds.ellipse(mean, spread, 0.95, freedom).T - mean
-    squares = (offsets @ np.linalg.inv(spread) * offsets).sum(axis=1)
-    assert squares == pytest.approx(
-        stats.chi2.ppf(0.95, 2) if freedom is None else 2 * stats.f.ppf(0.95, 2, freedom)
-    )
+@pytest.mark.parametrize("df", [None, 3.0])
+def test_an_ellipse_holds_its_share(df):
+    mean, covariance = np.array([1.0, 500.0]), np.array([[0.5, -30.0], [-30.0, 4000.0]])
+    offsets = scatter.ellipse(mean, covariance, 0.95, df).T - mean
+    squares = (offsets @ np.linalg.inv(covariance) * offsets).sum(axis=1)
+    assert squares == pytest.approx(stats.chi2.ppf(0.95, 2) if df is None else 2 * stats.f.ppf(0.95, 2, df))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +91,7 @@ def test_an_ellipse_holds_its_share(freedom):
 def test_one_column_is_drawn_under_the_density_that_predictions_give(stack, model):
     dataset = stack.upload(as_csv({"x": 1 + np.random.default_rng(0).poisson(np.repeat([4, 30], 60))}))
     fit = stack.fit(request_on(dataset, n_components=2, **model))
-    (figure,) = figures(page_text(stack, f"/fits/{fit['id']}/picture"))
+    (figure,) = plots(page_text(stack, f"/fits/{fit['id']}/picture"))
     bars, *_, mixture = figure["data"]
     assert np.dot(bars["y"], bars["width"]) == pytest.approx(1, abs=0.07)
     x, density = np.array(mixture["x"][1:]), np.array(mixture["y"][1:])
@@ -108,7 +106,7 @@ def test_states_bands_and_lines_agree_with_the_predictions(stack):
 
     def drawn_and_predicted(**model):
         fit = stack.fit(request_on(dataset, {"n_starts": 1, "max_iter": 10}, **model))
-        figure = figures(page_text(stack, f"/fits/{fit['id']}/picture"))[0]
+        figure = plots(page_text(stack, f"/fits/{fit['id']}/picture"))[0]
         return figure, stack.get(f"/v1/fits/{fit['id']}/predictions"), fit["result"]["parameters"]
 
     series, predicted, _ = drawn_and_predicted(family="hmm", n_components=2)
@@ -152,7 +150,7 @@ def test_bootstrap_intervals_are_shown(stack, faithful):
     )
     text = page_text(stack, f"/fits/{fit['id']}")
     assert f"{lower:.2f} to {upper:.2f}" in text and "Estimates with 95% intervals" in text
-    bars = figures(page_text(stack, f"/fits/{fit['id']}/picture"))[0]["data"][-1]["error_y"]
+    bars = plots(page_text(stack, f"/fits/{fit['id']}/picture"))[0]["data"][-1]["error_y"]
     assert bars["arrayminus"] + bars["array"] == pytest.approx([mean - lower, upper - mean])
     assert "error_y" not in page_text(stack, f"/fits/{fit['id']}/picture", iteration=0)
 
@@ -170,19 +168,19 @@ def test_the_commands_submit_the_same_fit_whatever_its_names(stack):
     )
 
 
-def test_every_family_is_shown_without_a_picture_of_its_own_and_without_its_data_set(stack):
+def test_every_family_is_shown_without_a_figure_of_its_own_and_without_its_data_set(stack):
     dataset = stack.upload(samples.marked_up_table())
     made = [stack.fit(samples.marked_up_request(dataset, family, max_iter=3)) for family in FAMILIES]
     caller = Caller(Backend(stack.settings, Limits()), Project(stack.engine, "default"), "")
     for fit in made:
-        (fallback,) = clouds.draw(set_scene(caller, caller.project.fit(fit["id"]), None, {})).charts
+        (fallback,) = scatter.draw(load_context(caller, caller.project.fit(fit["id"]), None, {})).charts
         assert len(fallback.traces[0]["x"])
     stack.http.delete(f"/v1/datasets/{dataset['id']}").raise_for_status()
     for fit in made:
         text = page_text(stack, f"/fits/{fit['id']}")
         assert "data set has been deleted" in text and "/export" in text and "/predictions" not in text
-        picture = page_text(stack, f"/fits/{fit['id']}/picture")
-        assert figures(picture) or "has been deleted" in picture
+        figure = page_text(stack, f"/fits/{fit['id']}/picture")
+        assert plots(figure) or "has been deleted" in figure
 
 
 def test_queued_running_cancelled_and_failed_fits_have_pages(stack, faithful):
@@ -190,7 +188,7 @@ def test_queued_running_cancelled_and_failed_fits_have_pages(stack, faithful):
     try:
         wait_until(lambda: stack.get(f"/v1/fits/{running}")["progress"]["iteration"])
         queued = stack.submit(request_on(faithful, samples.ENDLESS, n_components=3))
-        assert figures(page_text(stack, f"/fits/{running}/picture"))
+        assert plots(page_text(stack, f"/fits/{running}/picture"))
         for path in ("/", f"/fits/{running}", f"/fits/{queued}", f"/compare?fit={running}&fit={queued}"):
             assert "data-live" in page_text(stack, path)
         stack.http.post(f"/v1/fits/{queued}/cancel")
@@ -201,7 +199,7 @@ def test_queued_running_cancelled_and_failed_fits_have_pages(stack, faithful):
         failure = {"status": "failed", "error": {"code": "worker_lost", "detail": "It <died>."}}
         connection.execute(update(fits).where(fits.c.id == running).values(failure))
     text = page_text(stack, f"/fits/{running}")
-    assert "It &lt;died&gt;." in text and figures(text) and "data-live" not in text
+    assert "It &lt;died&gt;." in text and plots(text) and "data-live" not in text
 
 
 def test_many_components_and_columns_stay_apart_and_bounded(stack):
@@ -210,7 +208,7 @@ def test_many_components_and_columns_stay_apart_and_bounded(stack):
     dataset = stack.upload(as_csv({f"c{j}": column for j, column in enumerate(cells)}))
     fit = stack.fit(request_on(dataset, n_components=12, covariance="EII"))
     assert "Shown in part" in page_text(stack, f"/fits/{fit['id']}")
-    (figure,) = figures(page_text(stack, f"/fits/{fit['id']}/picture", x=69, y="nonsense"))
+    (figure,) = plots(page_text(stack, f"/fits/{fit['id']}/picture", x=69, y="nonsense"))
     assert figure["layout"]["xaxis"]["title"]["text"] == "c69"
     assert len({(mean["marker"]["color"], mean["marker"]["symbol"]) for mean in figure["data"][-12:]}) == 12
     assert "49 to 70 of 70" in page_text(stack, f"/datasets/{dataset['id']}", first=48)

@@ -7,10 +7,10 @@ from sqlalchemy import Row
 
 from emserve.store.queries import Rows
 from emserve_service.dashboard import charts
-from emserve_service.dashboard.charts import ACCENT, FAINT, INK, LIVELY, MUTED, Chart, Key
-from emserve_service.dashboard.wording import model_shape, part_noun, structure_of
+from emserve_service.dashboard.charts import ACCENT, FAINT, HIGHLIGHT, INK, MUTED, Chart, LegendEntry
+from emserve_service.dashboard.formatting import component_noun, model_shape, structure_of
 
-# Components own the palette, so structures are told apart by emphasis and dashes.
+# The palette is reserved for components, so structures differ in ink and dash.
 LEADING_STYLES = [(ACCENT, "solid", "━"), (INK, "dash", "╍"), (MUTED, "dot", "┅")]
 
 
@@ -45,7 +45,7 @@ def criterion_chart(fit: Row[Any], candidates: Rows) -> Chart | None:
             getattr(each, criterion) for each in some
         ]
 
-    traces: list[charts.Trace] = []
+    traces: list[charts.PlotlyTrace] = []
     legend = []
     for rank, (structure, members) in enumerate(by_structure.items()):
         ink, dash, mark = LEADING_STYLES[rank] if rank < len(LEADING_STYLES) else (FAINT, "solid", "━")
@@ -56,19 +56,21 @@ def criterion_chart(fit: Row[Any], candidates: Rows) -> Chart | None:
         texts = [model_shape(each.model) for each in members]
         traces.insert(0, trace | {"mode": "lines+markers", "marker": {"size": 5}, "text": texts})
         if structure and rank <= len(LEADING_STYLES):
-            legend.append(Key(structure if rank < len(LEADING_STYLES) else "Other structures", ink, mark))
+            legend.append(
+                LegendEntry(structure if rank < len(LEADING_STYLES) else "Other structures", ink, mark)
+            )
     if scored[0].candidate == fit.winning_candidate:
-        traces.append(charts.dots(*place(scored[:1]), LIVELY, symbol="star", size=16))
-        legend.append(Key("Winner", LIVELY, "★"))
+        traces.append(charts.dots(*place(scored[:1]), HIGHLIGHT, symbol="star", size=16))
+        legend.append(LegendEntry("Winner", HIGHLIGHT, "★"))
 
     sizes, values = place(scored)
-    # The poorest structures would flatten the rest, so the view holds what the leading ones reach.
+    # The y axis covers the leading structures only, as the worst would flatten the rest.
     leading = [each for members in list(by_structure.values())[: len(LEADING_STYLES)] for each in members]
-    if len(set(sizes)) > 3:  # and so would a single component
+    if len(set(sizes)) > 3:  # K = 1 is usually far off too
         leading = [each for each in leading if each.model["n_components"] > 1]
     in_view = charts.padded(min(values), place(leading)[1], sorted(values)[len(values) // 2])
     layout = {
-        "xaxis": charts.axis(f"K, the {part_noun(fit.family)} count", dtick=max(sizes) // 12 + 1),
+        "xaxis": charts.axis(f"K, the {component_noun(fit.family)} count", dtick=max(sizes) // 12 + 1),
         "yaxis": charts.score_axis(f"{criterion.upper()} (lower is better)", in_view),
     }
     return Chart(f"{criterion.upper()} against K", traces, layout, legend, height=300)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_json
 
-from emserve_service.dashboard.wording import shorten
+from emserve_service.dashboard.formatting import shorten
 
-Trace = dict[str, Any]
+PlotlyTrace = dict[str, Any]
 
 INK, MUTED, FAINT = "var(--ink)", "var(--muted)", "var(--faint)"
-ACCENT, LIVELY = "var(--accent)", "var(--lively)"
+ACCENT, HIGHLIGHT = "var(--accent)", "var(--highlight)"
 N_COLOURS = 8
 SYMBOLS = {"circle": "●", "diamond": "◆", "square": "■", "triangle-up": "▲", "x": "✖"}
 
@@ -24,7 +24,7 @@ class Template(str):
 
 
 def escaped(value: Any) -> Any:
-    """Plotly reads tags, entities and %{…} in text. No string escapes this, unless it is a Template."""
+    """Plotly reads tags, entities and %{…} in text. Every string but a Template is escaped."""
     if isinstance(value, str):
         return str(value) if isinstance(value, Template) else value.translate(_ENTITIES)
     if isinstance(value, dict):
@@ -37,7 +37,7 @@ def escaped(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Key:
+class LegendEntry:
     """An entry of a legend. Legends are HTML, which wraps on a phone."""
 
     label: str
@@ -48,15 +48,15 @@ class Key:
 @dataclass(frozen=True)
 class Chart:
     title: str
-    traces: list[Trace]
+    traces: list[PlotlyTrace]
     layout: dict[str, Any]
-    legend: list[Key] = field(default_factory=list)
+    legend: list[LegendEntry] = field(default_factory=list)
     height: int = 320
     is_small: bool = False  # shares its row with others
     shows_title: bool = False  # most are named well enough by their axes
 
     @property
-    def figure(self) -> str:
+    def plotly_json(self) -> str:
         return to_json(escaped({"data": self.traces, "layout": self.layout}), inf_nan_mode="null").decode()
 
 
@@ -69,23 +69,23 @@ def symbol(k: int) -> str:
     return list(SYMBOLS)[k // N_COLOURS % len(SYMBOLS)]
 
 
-def component_key(k: int, name: str) -> Key:
-    return Key(name, colour(k), SYMBOLS[symbol(k)])
+def component_entry(k: int, name: str) -> LegendEntry:
+    return LegendEntry(name, colour(k), SYMBOLS[symbol(k)])
 
 
 def tint(variable: str, opacity: float) -> str:
     return f"{variable}/{opacity}"
 
 
-def hover(template: str | None) -> Trace:
+def hover(template: str | None) -> PlotlyTrace:
     return {"hovertemplate": Template(template + "<extra></extra>")} if template else {"hoverinfo": "skip"}
 
 
-def line(x: Any, y: Any, ink: str, tip: str | None = None, **style: Any) -> Trace:
+def line(x: Any, y: Any, ink: str, tip: str | None = None, **style: Any) -> PlotlyTrace:
     return {"x": x, "y": y, "mode": "lines", "line": {"color": ink, "width": 2, **style}, **hover(tip)}
 
 
-def dots(x: Any, y: Any, ink: str, tip: str | None = None, **style: Any) -> Trace:
+def dots(x: Any, y: Any, ink: str, tip: str | None = None, **style: Any) -> PlotlyTrace:
     return {"x": x, "y": y, "mode": "markers", "marker": {"color": ink, "size": 6, **style}, **hover(tip)}
 
 
@@ -94,7 +94,7 @@ def staggered(n_rows: int, place: int, count: int) -> Any:
     return np.arange(n_rows) + min(0.15 * count, 0.7) * ((place + 0.5) / count - 0.5)
 
 
-def error_bars(estimates: Any, intervals: Any, ink: str) -> Trace:
+def error_bars(estimates: Any, intervals: Any, ink: str) -> PlotlyTrace:
     lower, upper = np.asarray(intervals).T
     return {
         "array": upper - estimates,
@@ -115,7 +115,7 @@ def score_axis(title: str, ends: list[float]) -> dict[str, Any]:
 
 
 def named_axis(title: str, names: Sequence[str], downwards: bool = False) -> dict[str, Any]:
-    """Names stand at 0, 1, …: as data, plotly would merge equal ones and read some as numbers or dates."""
+    """Names as tick labels at 0, 1, …. Given as data, plotly would merge equal names and parse some as dates."""
     ends = [-0.5, len(names) - 0.5]
     every = 1 if downwards else len(names) // 20 + 1
     return axis(

@@ -11,7 +11,7 @@ from emserve.schemas.requests import Options
 
 
 def request_of(fit: Row[Any]) -> dict[str, Any]:
-    """What submits the same fit again, without the fields that say nothing."""
+    """The request that submits the same fit again, without empty fields and default options."""
     request = {
         "name": fit.name,
         "metadata": fit.metadata,

@@ -8,13 +8,13 @@ from emserve.fitting.plan import Plan
 from emserve.store.queries import Project, Rows
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart
-from emserve_service.dashboard.traces import heights_in_view, iteration_axis, read_climbs
-from emserve_service.dashboard.wording import shorten
+from emserve_service.dashboard.formatting import shorten
+from emserve_service.dashboard.traces import heights_in_view, iteration_axis, read_traces
 
 CRITERIA = ("bic", "aic", "icl")
 
 
-def obstacle(project: Project, fits: Rows) -> str | None:
+def incomparable_reason(project: Project, fits: Rows) -> str | None:
     """Why the fits' likelihoods cannot be ranked, if they cannot."""
     if len({fit.dataset_id for fit in fits}) > 1:
         return "These fits are not on the same data set."
@@ -49,38 +49,38 @@ def lowest(fits: Rows) -> dict[str, float | None]:
 
 
 def traces_chart(project: Project, fits: Rows) -> Chart | None:
-    climbs = {k: climb for k, fit in enumerate(fits) for climb in read_climbs(project, fit, rivals=0)}
-    last = max((int(climb.iteration[-1]) for climb in climbs.values()), default=0)
+    traces = {k: trace for k, fit in enumerate(fits) for trace in read_traces(project, fit, others=0)}
+    last = max((int(trace.iteration[-1]) for trace in traces.values()), default=0)
     if not last:
         return None
     tip = "%{meta[0]}<br>Iteration %{x}<br>ℓ %{y:,.4f}"
-    traces = []
-    for k, climb in climbs.items():
-        x, y, named = climb.iteration, climb.log_likelihood, {"meta": [_name(fits[k])]}
-        traces.append(charts.line(x, y, charts.colour(k), tip) | named)
-        traces.append(
+    data = []
+    for k, trace in traces.items():
+        x, y, named = trace.iteration, trace.log_likelihood, {"meta": [_name(fits[k])]}
+        data.append(charts.line(x, y, charts.colour(k), tip) | named)
+        data.append(
             charts.dots(x[-1:], y[-1:], charts.colour(k), tip, symbol=charts.symbol(k), size=8) | named
         )
-    heights = charts.padded(*(heights_in_view(climb, last) for climb in climbs.values()))
+    heights = charts.padded(*(heights_in_view(trace, last) for trace in traces.values()))
     layout = {"xaxis": iteration_axis(last), "yaxis": charts.score_axis("Log-likelihood", heights)}
-    legend = [charts.component_key(k, _name(fits[k])) for k in climbs]
-    return Chart("Traces", traces, layout, legend)
+    legend = [charts.component_entry(k, _name(fits[k])) for k in traces]
+    return Chart("Traces", data, layout, legend)
 
 
 def criteria_chart(fits: Rows) -> Chart | None:
     scored = {k: fit for k, fit in enumerate(fits) if fit.result}
     if not scored:
         return None
-    traces, tip = [], "%{meta[0]}<br>%{text} %{x:,.2f}"
+    data, tip = [], "%{meta[0]}<br>%{text} %{x:,.2f}"
     names = [name.upper() for name in CRITERIA]
     for place, (k, fit) in enumerate(scored.items()):
         heights = charts.staggered(len(CRITERIA), place, len(scored))
         values = [fit.result[name] for name in CRITERIA]
         trace = charts.dots(values, heights, charts.colour(k), tip, symbol=charts.symbol(k), size=11)
-        traces.append(trace | {"meta": [_name(fit)], "text": names})
+        data.append(trace | {"meta": [_name(fit)], "text": names})
     layout = {"xaxis": charts.axis("Lower is better"), "yaxis": charts.named_axis("Criterion", names, True)}
-    legend = [charts.component_key(k, _name(fit)) for k, fit in scored.items()]
-    return Chart("Criteria", traces, layout, legend)
+    legend = [charts.component_entry(k, _name(fit)) for k, fit in scored.items()]
+    return Chart("Criteria", data, layout, legend)
 
 
 def _name(fit: Row[Any]) -> str:

@@ -19,7 +19,7 @@ from emserve.schemas.requests import Options
 from emserve.specs.column_selection import NUMERIC, ColumnSelector
 from emserve.tables.columns import quoted
 from emserve.tables.table import Table
-from emserve_service.dashboard.wording import humanize
+from emserve_service.dashboard.formatting import humanize
 
 OPTIONS = ("criterion", "n_starts", "bootstrap", "seed", "max_iter", "tol", "max_seconds", "accelerate")
 PER_COLUMN = ("transforms", "distributions")
@@ -77,7 +77,7 @@ def starting_model(family: str, table: Table, limits: Limits) -> dict[str, Any]:
 
 
 def values_of(request: dict[str, Any], names: list[str]) -> QueryParams:
-    """A request as the form holds it. Columns go by their places, as a browser rewrites line breaks in names."""
+    """A request as the form holds it. Columns go by index, as a browser rewrites line breaks in names."""
     model, options = dict(request["model"]), dict(request.get("options", {}))
     places = {name: str(place) for place, name in enumerate(names)}
     columns = [name for name in model.pop("columns", []) if name in places]
@@ -87,8 +87,10 @@ def values_of(request: dict[str, Any], names: list[str]) -> QueryParams:
         by_column = given if isinstance(given, dict) else dict.fromkeys(columns, given)
         values += [(f"model.{name}.{places[c]}", value) for c, value in by_column.items() if c in places]
     for name, value in model.items():
-        values.append((f"model.{name}", places.get(value, "") if name.endswith("_column") else _spell(value)))
-    values += [(f"options.{name}", _spell(options.pop(name))) for name in OPTIONS if name in options]
+        values.append(
+            (f"model.{name}", places.get(value, "") if name.endswith("_column") else _to_string(value))
+        )
+    values += [(f"options.{name}", _to_string(options.pop(name))) for name in OPTIONS if name in options]
     values.append(("options", json.dumps(options) if options else ""))
     values.append(("metadata", json.dumps(request["metadata"]) if request.get("metadata") else ""))
     # Parameters in `init` follow the order of the columns, which need not be the table's.
@@ -178,7 +180,7 @@ def _control(schema: type[BaseModel], part: str, name: str, values: QueryParams)
         if definition.is_required()
         else default
         if definition.default is None
-        else _spell(definition.default)
+        else _to_string(definition.default)
     )
     described = HELP.get(name) or (definition.description or "").replace("`", "")
     return Control(
@@ -199,9 +201,9 @@ def _literals(annotation: Any) -> Iterator[str]:
             yield from _literals(inner)
 
 
-def _spell(value: Any) -> str:
+def _to_string(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(_spell, value))
+        return ", ".join(map(_to_string, value))
     return value if isinstance(value, str) else json.dumps(value)
 
 

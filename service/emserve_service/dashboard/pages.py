@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from emserve.errors import EmserveError, InvalidRequest, Unauthorized
 from emserve.store.schema import UNFINISHED
-from emserve_service.dashboard import charts, wording
+from emserve_service.dashboard import charts, formatting
 from emserve_service.dashboard.assets import asset_url
 
 SIGN_IN_PATH, SIGN_OUT_PATH = "/sign-in", "/sign-out"
@@ -33,7 +33,7 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
-# The API's sentences point to its routes, which is no way out of a page.
+# The API's messages name API routes, which do not help on a page.
 _DETAILS = {
     "fit_not_found": "There is no such fit. It may have been deleted.",
     "dataset_not_found": "There is no such data set. It may have been deleted.",
@@ -49,16 +49,16 @@ _templates = Environment(
 )
 _templates.globals |= {
     "asset": asset_url,
-    "component_key": charts.component_key,
-    "part_name": wording.part_name,
+    "component_entry": charts.component_entry,
+    "component_name": formatting.component_name,
     "UNFINISHED": UNFINISHED,
 }
 _templates.filters |= {
     function.__name__: function
     for function in (
-        wording.ago, wording.counted, wording.duration, wording.family_title, wording.humanize,
-        wording.model_shape, wording.number, wording.part_noun, wording.percent, wording.score,
-        wording.shorten, wording.span,
+        formatting.ago, formatting.counted, formatting.duration, formatting.family_title, formatting.humanize,
+        formatting.model_shape, formatting.number, formatting.component_noun, formatting.percent, formatting.score,
+        formatting.shorten, formatting.span,
     )
 }  # fmt: skip
 

@@ -17,7 +17,7 @@ _AXES = {
 
 
 @dataclass(frozen=True)
-class Grid:
+class ParameterTable:
     title: str
     column_names: Sequence[str]
     rows: list[tuple[str | None, list[float]]]
@@ -26,7 +26,7 @@ class Grid:
 
 def parameter_grids(
     parameters: dict[str, Any], columns: list[str], components: list[str]
-) -> tuple[list[Grid], bool]:
+) -> tuple[list[ParameterTable], bool]:
     """The first few tables, and whether they show everything."""
     names = {"k": components, "d": columns, "t": parameters.get("terms", [])}
     axes = _AXES | {"mean": "d"} if "loadings" in parameters else _AXES
@@ -37,7 +37,7 @@ def parameter_grids(
     return grids[:MOST_TABLES], len(grids) <= MOST_TABLES and not any(grid.is_cut for grid in grids)
 
 
-def _grids(title: str, value: Any, axes: str | None, names: dict[str, list[str]]) -> Iterator[Grid]:
+def _grids(title: str, value: Any, axes: str | None, names: dict[str, list[str]]) -> Iterator[ParameterTable]:
     if isinstance(value, dict):
         levels = value.get("levels", [])
         for name, inner in value.items():
@@ -58,6 +58,10 @@ def _labels(names: list[str] | None, count: int) -> list[str]:
     return names if names and len(names) == count else [str(place) for place in range(count)]
 
 
-def _grid(title: str, rows: Sequence[str | None], columns: list[str], cells: list[list[float]]) -> Grid:
+def _grid(
+    title: str, rows: Sequence[str | None], columns: list[str], cells: list[list[float]]
+) -> ParameterTable:
     shown = [(name, row[:MOST_COLUMNS]) for name, row in zip(rows[:MOST_ROWS], cells, strict=False)]
-    return Grid(title, columns[:MOST_COLUMNS], shown, len(rows) > MOST_ROWS or len(columns) > MOST_COLUMNS)
+    return ParameterTable(
+        title, columns[:MOST_COLUMNS], shown, len(rows) > MOST_ROWS or len(columns) > MOST_COLUMNS
+    )

@@ -12,7 +12,7 @@ from emserve.specs.column_selection import NUMERIC
 from emserve.tables.cells import as_levels, as_numbers, as_times
 from emserve.tables.columns import Column
 from emserve.tables.table import Table
-from emserve_service.dashboard.wording import number, shorten
+from emserve_service.dashboard.formatting import number, shorten
 
 BINS, LEVELS, PREVIEW_ROWS = 24, 4, 10
 
@@ -51,18 +51,18 @@ def _profile(column: Column, cells: pa.ChunkedArray) -> Profile:
 
     is_time = column.type == "datetime"
     values = (as_times if is_time else as_numbers)(cells, column.name).astype(float)
-    spell = _date if is_time else int if column.type == "integer" else float
+    convert = _date if is_time else int if column.type == "integer" else float
     low, high = (values.min(), values.max()) if is_time else (column.minimum or 0.0, column.maximum or 0.0)
-    # Halves, as the range of two finite numbers may not be finite.
+    # Halved first, because high − low can overflow.
     places = (values / 2 - low / 2) / (high / 2 - low / 2 or 1)
     one_each = low == high or (column.type == "integer" and high - low < BINS)
     n_bins = int(high - low) + 1 if one_each else BINS
     shares = np.bincount((places * n_bins).astype(int).clip(0, n_bins - 1), minlength=n_bins) / len(values)
     steps = np.arange(n_bins) / n_bins
     starts = low + np.arange(n_bins) if one_each else low * (1 - steps) + high * steps
-    labels = [("" if one_each else "from ") + number(spell(start)) for start in starts]
+    labels = [("" if one_each else "from ") + number(convert(start)) for start in starts]
     bars = list(zip(labels, shares.tolist(), strict=True))
-    return Profile(column, bars, (number(spell(low)), number(spell(high))))
+    return Profile(column, bars, (number(convert(low)), number(convert(high))))
 
 
 def _date(microseconds: float) -> str:

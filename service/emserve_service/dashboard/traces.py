@@ -1,4 +1,4 @@
-"""Traces thinned to what a chart can show, and the charts of a run's climb."""
+"""A run's trace, thinned to what a chart can show, and its charts."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +9,11 @@ from sqlalchemy import Row
 from emserve.numerics.arrays import Array
 from emserve.store.queries import Project, leading_run
 from emserve_service.dashboard import charts
-from emserve_service.dashboard.charts import ACCENT, FAINT, INK, LIVELY, Chart, Key
+from emserve_service.dashboard.charts import ACCENT, FAINT, HIGHLIGHT, INK, Chart, LegendEntry
 
-POINTS, RIVAL_POINTS, SPARK_POINTS, REPLAY_STOPS = 160, 40, 24, 120
-RIVALS = 10
-LONG_RUN = 200  # iterations, beyond which the first few show only on a log axis
+POINTS, OTHER_RUN_POINTS, SPARK_POINTS, REPLAY_STOPS = 160, 40, 24, 120
+OTHER_RUNS = 10
+LONG_RUN = 200  # iterations. A longer run gets a log axis, so that its first steps stay visible
 
 
 def thin(last: int, most: int) -> list[int]:
@@ -25,7 +25,7 @@ def thin(last: int, most: int) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Climb:
+class Trace:
     """A run's thinned trace. Each array begins with the start, which has no ELBO."""
 
     run: Row[Any]
@@ -45,9 +45,9 @@ class Climb:
         return sorted({0, *(stride * step for step in thin(last // stride, REPLAY_STOPS)), last})
 
 
-def read_climb(project: Project, fit_id: str, run: Row[Any], most: int = POINTS) -> Climb:
+def read_trace(project: Project, fit_id: str, run: Row[Any], most: int = POINTS) -> Trace:
     rows = project.iterations_at(fit_id, run.run, thin(run.n_iterations, most))
-    return Climb(
+    return Trace(
         run,
         np.array([0, *(row.iteration for row in rows)]),
         np.array([run.initial_log_likelihood, *(row.log_likelihood for row in rows)], float),
@@ -56,11 +56,13 @@ def read_climb(project: Project, fit_id: str, run: Row[Any], most: int = POINTS)
     )
 
 
-def read_climbs(project: Project, fit: Row[Any], rivals: int = RIVALS) -> list[Climb]:
+def read_traces(project: Project, fit: Row[Any], others: int = OTHER_RUNS) -> list[Trace]:
     """The leading run, then the best others of the same candidate. Empty until there is a run."""
     leader = leading_run(fit)
-    runs = [] if leader is None else project.run_and_rivals(fit.id, leader, rivals)
-    return [read_climb(project, fit.id, run, POINTS if run.run == leader else RIVAL_POINTS) for run in runs]
+    runs = [] if leader is None else project.run_and_rivals(fit.id, leader, others)
+    return [
+        read_trace(project, fit.id, run, POINTS if run.run == leader else OTHER_RUN_POINTS) for run in runs
+    ]
 
 
 def sparkline(project: Project, fit: Row[Any]) -> str | None:
@@ -83,62 +85,66 @@ def iteration_axis(last: int) -> dict[str, Any]:
     return charts.axis("Iteration", range=[-0.02 * last, 1.02 * last], **ticks)
 
 
-def heights_in_view(climb: Climb, last: int) -> Array:
-    """The start is left below the chart where it would flatten all the rest."""
-    start, rest = climb.log_likelihood[0], np.r_[climb.elbo[1:], climb.log_likelihood[1:]]
+def heights_in_view(trace: Trace, last: int) -> Array:
+    """The values that the y axis must cover. A start far below the rest is left out, as it would flatten them."""
+    start, rest = trace.log_likelihood[0], np.r_[trace.elbo[1:], trace.log_likelihood[1:]]
     is_far = len(rest) > 4 and (last > LONG_RUN or rest.min() - start > 3 * np.ptp(rest) > 0.01)
     return rest if is_far else np.r_[start, rest]
 
 
-def climb_charts(climbs: list[Climb]) -> list[Chart]:
-    if not climbs or len(climbs[0].iteration) < 2:
+def trace_charts(traces: list[Trace]) -> list[Chart]:
+    if not traces or len(traces[0].iteration) < 2:
         return []
-    return [_staircase(climbs[0], climbs[1:]), _gains(climbs[0])]
+    return [_elbo_chart(traces[0], traces[1:]), _gain_chart(traces[0])]
 
 
-def _staircase(climb: Climb, rivals: list[Climb]) -> Chart:
-    x, last, fast = climb.iteration, int(climb.iteration[-1]), climb.accelerated
-    shape = "linear" if climb.is_thinned else "hv"
+def _elbo_chart(trace: Trace, others: list[Trace]) -> Chart:
+    x, last, fast = trace.iteration, int(trace.iteration[-1]), trace.accelerated
+    shape = "linear" if trace.is_thinned else "hv"
     tip = "Iteration %{x}<br>%{meta[0]} %{y:,.4f}"
-    traces = [
-        charts.line(rival.iteration, rival.log_likelihood, FAINT, tip, width=1, shape=shape)
-        | {"meta": [f"Run {rival.run.run}: ℓ"]}
-        for rival in rivals
+    data = [
+        charts.line(other.iteration, other.log_likelihood, FAINT, tip, width=1, shape=shape)
+        | {"meta": [f"Run {other.run.run}: ℓ"]}
+        for other in others
     ]
-    traces += [
-        charts.line(x[1:], climb.log_likelihood[1:], INK, width=0, shape=shape),
-        charts.line(x[1:], climb.elbo[1:], ACCENT, tip, shape=shape)
+    data += [
+        charts.line(x[1:], trace.log_likelihood[1:], INK, width=0, shape=shape),
+        charts.line(x[1:], trace.elbo[1:], ACCENT, tip, shape=shape)
         | {"meta": ["ELBO"], "fill": "tonexty", "fillcolor": charts.tint(ACCENT, 0.22)},
-        charts.line(x, climb.log_likelihood, INK, tip, shape=shape, width=1.5) | {"meta": ["ℓ"]},
+        charts.line(x, trace.log_likelihood, INK, tip, shape=shape, width=1.5) | {"meta": ["ℓ"]},
     ]
-    legend = [Key("Log-likelihood ℓ", INK, "━"), Key("ELBO", ACCENT, "━"), Key("KL gap", "var(--gap)", "■")]
+    legend = [
+        LegendEntry("Log-likelihood ℓ", INK, "━"),
+        LegendEntry("ELBO", ACCENT, "━"),
+        LegendEntry("KL gap", "var(--gap)", "■"),
+    ]
     if fast.any():
-        steps = charts.dots(x[fast], climb.log_likelihood[fast], LIVELY, tip, symbol="triangle-up", size=8)
-        traces.append(steps | {"meta": ["Accelerated step: ℓ"]})
-        legend.append(Key("Accelerated", LIVELY, "▲"))
-    if rivals:
-        legend.append(Key("Other runs", FAINT, "━"))
-    heights = charts.padded(heights_in_view(climb, last))
+        steps = charts.dots(x[fast], trace.log_likelihood[fast], HIGHLIGHT, tip, symbol="triangle-up", size=8)
+        data.append(steps | {"meta": ["Accelerated step: ℓ"]})
+        legend.append(LegendEntry("Accelerated", HIGHLIGHT, "▲"))
+    if others:
+        legend.append(LegendEntry("Other runs", FAINT, "━"))
+    heights = charts.padded(heights_in_view(trace, last))
     layout = {"xaxis": iteration_axis(last), "yaxis": charts.score_axis("Log-likelihood", heights)}
-    return Chart("Bound and likelihood", traces, layout, legend, height=270)
+    return Chart("Bound and likelihood", data, layout, legend, height=270)
 
 
-def _gains(climb: Climb) -> Chart:
-    x, fast = climb.iteration[1:], climb.accelerated[1:]
-    gains = np.diff(climb.log_likelihood) / np.diff(climb.iteration)
-    gaps = (climb.log_likelihood - climb.elbo)[1:]
-    rounding = 1e-15 * abs(climb.log_likelihood[-1])  # which a log axis would blow up into a pattern
+def _gain_chart(trace: Trace) -> Chart:
+    x, fast = trace.iteration[1:], trace.accelerated[1:]
+    gains = np.diff(trace.log_likelihood) / np.diff(trace.iteration)
+    gaps = (trace.log_likelihood - trace.elbo)[1:]
+    rounding = 1e-15 * abs(trace.log_likelihood[-1])  # a log axis would magnify rounding error
     gains, gaps = (np.where(each > rounding, each, np.nan) for each in (gains, gaps))
     tip = "Iteration %{x}<br>%{meta[0]} %{y:.3g}"
     marked = {"mode": "lines+markers", "marker": {"size": 4 if len(x) < 30 else 2}}
-    traces = [
+    data = [
         charts.line(x, gaps, ACCENT, tip, width=1.5) | marked | {"meta": ["KL gap"]},
         charts.line(x, gains, INK, tip, width=1.5) | marked | {"meta": ["Gain"]},
-        charts.dots(x[fast], gains[fast], LIVELY, symbol="triangle-up", size=8),
+        charts.dots(x[fast], gains[fast], HIGHLIGHT, symbol="triangle-up", size=8),
     ]
     layout = {
         "xaxis": iteration_axis(int(x[-1])),
         "yaxis": charts.axis("Nats (log scale)", type="log", tickformat=".0e", nticks=5),
     }
-    legend = [Key("Gain in ℓ", INK, "━"), Key("KL gap", ACCENT, "━")]
-    return Chart("Gain per iteration", traces, layout, legend, height=170)
+    legend = [LegendEntry("Gain in ℓ", INK, "━"), LegendEntry("KL gap", ACCENT, "━")]
+    return Chart("Gain per iteration", data, layout, legend, height=170)

@@ -12,11 +12,11 @@ from emserve.schemas.responses import Status
 from emserve.store.queries import Project
 from emserve_service.backend import Caller, CurrentCaller
 from emserve_service.dashboard import candidates, commands, comparison, traces
+from emserve_service.dashboard.diagnostics import diagnose
+from emserve_service.dashboard.figures import draw
+from emserve_service.dashboard.figures.context import component_names, load_context
 from emserve_service.dashboard.pages import needs_key, page_router, render
 from emserve_service.dashboard.parameters import parameter_grids
-from emserve_service.dashboard.pictures import draw
-from emserve_service.dashboard.pictures.scene import component_names, set_scene
-from emserve_service.dashboard.verdict import judge
 from emserve_service.fitted import find_fitted
 
 router = page_router()
@@ -58,7 +58,7 @@ def list_fits(
 def show_fit(caller: CurrentCaller, request: Request, fit_id: str) -> Response:
     project, base_url = caller.project, str(request.base_url)
     fit = project.fit(fit_id)
-    climbs, asked = traces.read_climbs(project, fit), commands.request_of(fit)
+    run_traces, asked = traces.read_traces(project, fit), commands.request_of(fit)
     tried = project.candidates(fit.id, None, caller.backend.limits.max_candidates)
     workers, _ = project.workers()
     return render(
@@ -67,28 +67,28 @@ def show_fit(caller: CurrentCaller, request: Request, fit_id: str) -> Response:
         fit=fit,
         dataset=_dataset_if_kept(project, fit.dataset_id),
         has_workers=bool(workers),
-        verdict=judge(fit),
-        climb=climbs[0] if climbs else None,
-        climb_charts=traces.climb_charts(climbs),
+        diagnostics=diagnose(fit),
+        trace=run_traces[0] if run_traces else None,
+        trace_charts=traces.trace_charts(run_traces),
         candidates=candidates.ranked(fit, tried),
         criterion=candidates.criterion_of(fit, tried),
         criterion_chart=candidates.criterion_chart(fit, tried),
-        found=_findings(caller, fit) if fit.status == "succeeded" else None,
+        fitted=_fitted_tables(caller, fit) if fit.status == "succeeded" else None,
         curl=commands.as_curl(base_url, asked, needs_key(request)),
         python=commands.as_python(base_url, asked),
     )
 
 
 @router.get("/fits/{fit_id}/picture")
-def show_picture(
+def show_figure(
     caller: CurrentCaller,
     request: Request,
     fit_id: str,
     iteration: Annotated[int | None, Query(ge=0)] = None,
 ) -> Response:
     """A part of the fit's page: the model at one iteration. The rest of the query holds the viewer's choices."""
-    scene = set_scene(caller, caller.project.fit(fit_id), iteration, request.query_params)
-    return render(request, "picture.html", scene=scene, picture=scene and draw(scene))
+    context = load_context(caller, caller.project.fit(fit_id), iteration, request.query_params)
+    return render(request, "figure.html", context=context, figure=context and draw(context))
 
 
 @router.get("/compare")
@@ -104,7 +104,7 @@ def compare_fits(
         request,
         "compare.html",
         fits=fits,
-        obstacle=comparison.obstacle(project, fits),
+        incomparable=comparison.incomparable_reason(project, fits),
         lowest=comparison.lowest(fits),
         charts=[chart for chart in drawn if chart],
     )
@@ -116,7 +116,7 @@ def _dataset_if_kept(project: Project, dataset_id: str) -> Row[Any] | None:
     return None
 
 
-def _findings(caller: Caller, fit: Row[Any]) -> dict[str, Any]:
+def _fitted_tables(caller: Caller, fit: Row[Any]) -> dict[str, Any]:
     model = find_fitted(caller, fit.id).model
     names = component_names(model.document["model"], model.parameters)
     grids, is_whole = parameter_grids(model.parameters, model.columns, names)

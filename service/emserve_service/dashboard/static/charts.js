@@ -73,11 +73,11 @@ export async function drawCharts() {
     Plotly.purge(element);
   }
   for (const element of document.querySelectorAll(".chart")) {
-    const source = [darkness.matches, element.clientWidth, element.clientHeight, element.dataset.figure].join();
+    const source = [darkness.matches, element.clientWidth, element.clientHeight, element.dataset.plot].join();
     if (drawn.get(element) === source) continue;
     if (!drawn.has(element)) resizing.observe(element);
     drawn.set(element, source);
-    const { data, layout } = themed(element.dataset.figure);
+    const { data, layout } = themed(element.dataset.plot);
     await Plotly.react(element, data, layoutOf(layout, element), CONFIG);
     element.dataset.drawn = "";
   }

@@ -15,7 +15,7 @@ export function patch(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
   } else if (old.matches(".chart")) {
-    for (const name of ["data-figure", "aria-label", "style"]) old.setAttribute(name, fresh.getAttribute(name));
+    for (const name of ["data-plot", "aria-label", "style"]) old.setAttribute(name, fresh.getAttribute(name));
   } else {
     patchAttributes(old, fresh);
     patchChildren(old, fresh);

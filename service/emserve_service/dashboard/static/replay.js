@@ -1,4 +1,4 @@
-// The picture of the model, with the slider that replays its snapshots.
+// The figure of the model, with the slider that replays its snapshots.
 
 import { drawCharts } from "./charts.js";
 import { fetchPage, patch } from "./patch.js";
@@ -14,7 +14,7 @@ export function setUpReplay() {
   const form = document.getElementById("replay");
   if (!form) return () => {};
   const { stop: slider, play, shown } = form.elements;
-  const picture = document.getElementById("picture");
+  const figure = document.getElementById("figure");
   const query = new URLSearchParams(); // the viewer's choices
   let stops = [];
   let showing = null;
@@ -25,7 +25,7 @@ export function setUpReplay() {
 
   function wanted() {
     query.set("iteration", stops[slider.valueAsNumber] ?? 0);
-    return `${form.getAttribute("action")}?${query}#${form.dataset.run}`; // a new leader is a new picture
+    return `${form.getAttribute("action")}?${query}#${form.dataset.run}`; // a new leader is a new figure
   }
 
   // One request at a time: however fast the slider moves, the next one is for where it then stands.
@@ -36,11 +36,11 @@ export function setUpReplay() {
         await pause(RETRY_MS);
         continue;
       }
-      const fresh = page.getElementById("picture");
-      if (fresh) patch(picture, fresh);
-      else picture.textContent = "The model could not be drawn.";
+      const fresh = page.getElementById("figure");
+      if (fresh) patch(figure, fresh);
+      else figure.textContent = "The model could not be drawn.";
       showing = url;
-      shown.value = `Iteration ${Number(picture.dataset.iteration ?? 0).toLocaleString("en")}`;
+      shown.value = `Iteration ${Number(figure.dataset.iteration ?? 0).toLocaleString("en")}`;
       slider.ariaValueText = shown.value;
       await drawCharts();
     }

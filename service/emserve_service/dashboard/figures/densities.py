@@ -10,8 +10,8 @@ from scipy.special import gammaln, xlogy
 from emserve.numerics.arrays import Array
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart
-from emserve_service.dashboard.pictures.scene import Scene, title_of
-from emserve_service.dashboard.wording import shorten
+from emserve_service.dashboard.figures.context import PlotContext, title_of
+from emserve_service.dashboard.formatting import shorten
 
 CURVE_POINTS, MOST_BINS = 200, 40
 
@@ -20,9 +20,9 @@ def _gaussian(x: Array, mean: Array, variance: Array) -> Array:
     return -0.5 * (np.log(2 * np.pi * variance) + (x - mean) ** 2 / variance)
 
 
-def _student_t(x: Array, mean: Array, scale: Array, freedom: Array) -> Array:
-    constant = gammaln((freedom + 1) / 2) - gammaln(freedom / 2) - 0.5 * np.log(np.pi * freedom * scale)
-    return constant - (freedom + 1) / 2 * np.log1p((x - mean) ** 2 / (freedom * scale))
+def _student_t(x: Array, mean: Array, scale: Array, df: Array) -> Array:
+    constant = gammaln((df + 1) / 2) - gammaln(df / 2) - 0.5 * np.log(np.pi * df * scale)
+    return constant - (df + 1) / 2 * np.log1p((x - mean) ** 2 / (df * scale))
 
 
 # Of x [points] and parameters [K, 1], by the parameters' public names.
@@ -38,14 +38,16 @@ LOG_DENSITIES: dict[str, Callable[..., Array]] = {
 }
 
 
-def density_chart(scene: Scene, j: int, distribution: dict[str, Any] | None, is_small: bool = False) -> Chart:
+def density_chart(
+    context: PlotContext, j: int, distribution: dict[str, Any] | None, is_small: bool = False
+) -> Chart:
     """`distribution` has a "type" and that type's parameters, each [K]."""
-    variable, rows = scene.variables[j], scene.sample
-    low, high = scene.extent(rows, j)
+    variable, rows = context.variables[j], context.sample
+    low, high = context.extent(rows, j)
     is_count = distribution is not None and distribution["type"] == "poisson"
     x = np.linspace(low if variable.domain == "real" else max(low, 0), high, CURVE_POINTS)
     x = np.unique(x.round()) if is_count else x
-    cells = scene.cells(rows, j)
+    cells = context.cells(rows, j)
     seen = ~np.isnan(cells)
 
     traces, top = [], 0.0
@@ -65,12 +67,12 @@ def density_chart(scene: Scene, j: int, distribution: dict[str, Any] | None, is_
         with np.errstate(all="ignore"):
             curves = np.exp(LOG_DENSITIES[distribution["type"]](x, **fields))
         curves = (
-            np.where(np.isfinite(curves), curves, np.nan) * np.array(scene.parameters["weights"])[:, None]
+            np.where(np.isfinite(curves), curves, np.nan) * np.array(context.parameters["weights"])[:, None]
         )
         for k, curve in enumerate(curves):
             filled = {"fill": "tozeroy", "fillcolor": charts.tint(charts.colour(k), 0.14)}
             trace = charts.line(x, curve, charts.colour(k), "%{meta[0]}<br>%{x:.4~g}: %{y:.3~g}")
-            traces.append(trace | filled | {"meta": [shorten(scene.names[k], 60)]})
+            traces.append(trace | filled | {"meta": [shorten(context.names[k], 60)]})
         total = curves.sum(axis=0)
         traces.append(charts.line(x, total, charts.INK, width=1.25, dash="dot"))
         top = min(

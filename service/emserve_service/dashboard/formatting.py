@@ -12,7 +12,9 @@ _FAMILY_TITLES = {
     "hmm": "Hidden Markov model",
     "dawid_skene": "Dawid–Skene",
 }
-_PART_NOUNS = {
+# These names are fixed by the API. Pages use the standard terms.
+_TERMS = {"climbing": "Running EM", "heap_of_values": "Point mass"}
+_COMPONENT_NOUNS = {
     "latent_class": "class",
     "dawid_skene": "class",
     "hmm": "state",
@@ -73,19 +75,19 @@ def ago(time: datetime) -> str:
 
 
 def humanize(name: str) -> str:
-    return name.replace("_", " ").capitalize()
+    return _TERMS.get(name) or name.replace("_", " ").capitalize()
 
 
 def family_title(family: str) -> str:
     return _FAMILY_TITLES.get(family) or humanize(family)
 
 
-def part_noun(family: str) -> str:
-    return _PART_NOUNS.get(family, "component")
+def component_noun(family: str) -> str:
+    return _COMPONENT_NOUNS.get(family, "component")
 
 
-def part_name(family: str, k: int, name: str | None = None) -> str:
-    return f"{part_noun(family).capitalize()} {k}" if name is None else name
+def component_name(family: str, k: int, name: str | None = None) -> str:
+    return f"{component_noun(family).capitalize()} {k}" if name is None else name
 
 
 def structure_of(model: dict[str, Any]) -> str | None:
@@ -96,5 +98,5 @@ def structure_of(model: dict[str, Any]) -> str | None:
 def model_shape(model: dict[str, Any]) -> str:
     """Such as "3 components, VEV". What is still to be chosen is left out."""
     size = model.get("n_components")
-    parts = counted(size, part_noun(model["family"])) if isinstance(size, int) else None
-    return ", ".join(filter(None, [parts, structure_of(model), model.get("distribution")]))
+    count = counted(size, component_noun(model["family"])) if isinstance(size, int) else None
+    return ", ".join(filter(None, [count, structure_of(model), model.get("distribution")]))

@@ -1,4 +1,4 @@
-"""What a picture is drawn from: one snapshot of a model, and a bounded part of the data."""
+"""What a figure is drawn from: one snapshot of a model, and a bounded part of the data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,8 +21,8 @@ from emserve.store.queries import leading_run
 from emserve.tables.table import Table
 from emserve_service.backend import Caller
 from emserve_service.dashboard import charts
-from emserve_service.dashboard.charts import Chart, Key
-from emserve_service.dashboard.wording import part_name, shorten
+from emserve_service.dashboard.charts import Chart, LegendEntry
+from emserve_service.dashboard.formatting import component_name, shorten
 from emserve_service.data import stored_table
 from emserve_service.fitted import find_fitted
 
@@ -31,7 +31,7 @@ POINTS = 1000
 
 @dataclass(frozen=True)
 class Picker:
-    """A choice that the viewer has, such as the column on an axis. It travels as a place in `options`."""
+    """A choice that the viewer has, such as the column on an axis. The query holds an index into `options`."""
 
     name: str
     label: str
@@ -40,14 +40,14 @@ class Picker:
 
 
 @dataclass(frozen=True)
-class Picture:
+class Figure:
     charts: list[Chart]
     caption: str
-    legend: list[Key] = field(default_factory=list)
+    legend: list[LegendEntry] = field(default_factory=list)
 
 
 @dataclass
-class Scene:
+class PlotContext:
     plan: Plan
     model: dict[str, Any]  # the candidate's, with nothing left to choose
     family: Family
@@ -66,7 +66,7 @@ class Scene:
         return chosen
 
     def pick_page(self, label: str, count: int, size: int) -> slice:
-        """Offer `count` things in stretches of `size`."""
+        """Offer `count` things in pages of `size`."""
         firsts = range(0, count, size)
         first = firsts[self.pick("page", label, [f"{at + 1} to {min(at + size, count)}" for at in firsts])]
         return slice(first, first + size)
@@ -80,8 +80,8 @@ class Scene:
         return component_names(self.model, self.parameters)
 
     @property
-    def legend(self) -> list[Key]:
-        return [charts.component_key(k, name) for k, name in enumerate(self.names)]
+    def legend(self) -> list[LegendEntry]:
+        return [charts.component_entry(k, name) for k, name in enumerate(self.names)]
 
     @cached_property
     def sample(self) -> Rows:
@@ -123,7 +123,7 @@ class Scene:
         except InvalidRequest:  # a run may pass through a point that is no valid start, such as a weight of 0
             return {}
 
-    def scatter(self, x: Array, y: Array, labels: Array | None) -> list[charts.Trace]:
+    def scatter(self, x: Array, y: Array, labels: Array | None) -> list[charts.PlotlyTrace]:
         """Rows in the colour of their likeliest component."""
         style = {"size": 6 if len(x) < 500 else 4.5, "opacity": 0.6}
         tip = "%{x:.5~g}, %{y:.5~g}"
@@ -144,10 +144,12 @@ def title_of(variable: Variable) -> str:
 
 def component_names(model: dict[str, Any], parameters: dict[str, Any]) -> list[str]:
     classes = parameters.get("classes") or [None] * model.get("n_components", 0)
-    return [part_name(model["family"], k, name) for k, name in enumerate(classes)]
+    return [component_name(model["family"], k, name) for k, name in enumerate(classes)]
 
 
-def set_scene(caller: Caller, fit: Row[Any], iteration: int | None, query: Mapping[str, str]) -> Scene | None:
+def load_context(
+    caller: Caller, fit: Row[Any], iteration: int | None, query: Mapping[str, str]
+) -> PlotContext | None:
     """At the leading run's latest snapshot up to `iteration`. None while there is none."""
     project, run = caller.project, leading_run(fit)
     snapshot = None if run is None else project.snapshot(fit.id, run, iteration)
@@ -166,4 +168,6 @@ def set_scene(caller: Caller, fit: Row[Any], iteration: int | None, query: Mappi
     except NotFound:
         table = None
     model = plan.spec.for_candidate(choice).model_dump(mode="json")
-    return Scene(plan, model, plan.build(choice), snapshot.iteration, parameters, intervals, table, query)
+    return PlotContext(
+        plan, model, plan.build(choice), snapshot.iteration, parameters, intervals, table, query
+    )
