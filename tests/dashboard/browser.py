@@ -17,6 +17,12 @@ FLAGS = [
 ]
 IS_DRAWN = """() => document.querySelector(".chart")
     && !document.querySelector(".chart:not([data-drawn]), #figure:not([data-iteration])")"""
+DROP = """text => {
+    const dataTransfer = new DataTransfer();
+    dataTransfer.items.add(new File([text], "dropped.csv"));
+    document.querySelector(".drop").dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
+}"""
+PHONE = {"width": 360, "height": 740}
 
 
 @contextmanager
@@ -25,6 +31,14 @@ def chromium():
         raise MissingProgram("chromium is not installed")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=FLAGS)
+
+
+def drop_file(page, text):
+    page.evaluate(DROP, text)
+
+
+def fits_the_screen(page):
+    return page.evaluate("() => document.documentElement.scrollWidth") == page.viewport_size["width"]
 
 
 def wait_until_drawn(page):

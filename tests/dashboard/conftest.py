@@ -5,8 +5,21 @@ from playwright.sync_api import expect
 
 from tests.conftest import require
 from tests.dashboard.browser import chromium
+from tests.dashboard.samples import ENDLESS, FAITHFUL, request_on
 
 PATIENCE_MS = 60_000
+
+
+@pytest.fixture(scope="module")
+def faithful(embedded_service):
+    return embedded_service.upload(FAITHFUL, name="faithful.csv")
+
+
+@pytest.fixture
+def endless(embedded_service, faithful):
+    fit_id = embedded_service.submit(request_on(faithful, ENDLESS, "endless", n_components=2))
+    yield fit_id
+    embedded_service.http.delete(f"/v1/fits/{fit_id}")
 
 
 @pytest.fixture(scope="module")

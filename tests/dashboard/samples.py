@@ -60,6 +60,31 @@ def marked_up_request(dataset, family, **options):
     }
 
 
+QUESTIONS = [
+    f"How satisfied are you with the {aspect} of the product?" for aspect in ("price", "quality", "look")
+]
+ANSWERS = ["Very dissatisfied", "Dissatisfied", "Neutral", "Satisfied", "Very satisfied"]
+
+
+def survey_table():
+    """Two classes of respondents, which never give each other's extreme answers, a few streets apart."""
+    rng = np.random.default_rng(0)
+    group = (np.arange(150) % 3 == 0).astype(int)
+    return as_csv({
+        "respondent": [f"r{row}" for row in range(150)],
+        **{question: np.take(ANSWERS, 2 * group + rng.integers(3, size=150)) for question in QUESTIONS},
+        "latitude": (40.751 + 0.002 * group + 0.0002 * rng.normal(size=150)).round(6),
+        "year": 2013 + 4 * group + rng.integers(5, size=150),
+    })  # fmt: skip
+
+
+def table_with_repeats():
+    """Two clusters and one row many times over, on which a third component collapses."""
+    rng = np.random.default_rng(0)
+    cells = np.r_[rng.normal(size=(60, 2)), 6 + rng.normal(size=(60, 2)), np.full((12, 2), 3.0)].round(3)
+    return as_csv({"x": cells[:, 0], "y": cells[:, 1]})
+
+
 def request_on(dataset, options=None, name=None, **model):
     return {
         "name": name,

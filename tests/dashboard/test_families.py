@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from emserve.families.registry import FAMILIES
-from tests.dashboard.browser import wait_until_drawn
+from tests.dashboard.browser import PHONE, fits_the_screen, wait_until_drawn
 from tests.dashboard.samples import (
     KIND,
     LEVELS,
@@ -22,7 +22,7 @@ from tests.servers import wait_until
 LABELS = {
     "gaussian_mixture": [X, Y],
     "student_t_mixture": [X, Y],
-    "latent_class": [X, f"{KIND} = {LEVELS[0]}"],
+    "latent_class": [X, KIND, *LEVELS],
     "regression_mixture": [X, Y, f"{KIND}[{LEVELS[0]}]"],
     "hmm": [X, "From state"],
     "factor_analysis": [X, Y],
@@ -46,12 +46,12 @@ def test_a_family_is_drawn_with_its_markup_as_text_and_is_fitted_again(
         marked_up_request(dataset, family, bootstrap=bootstrap, max_iter=200, tol=1e-4)
     )
     page = visit(embedded_service, f"/fits/{fit['id']}")
-    page.set_viewport_size({"width": 360, "height": 740})
+    page.set_viewport_size(PHONE)
     wait_until_drawn(page)
-    assert set(LABELS[family]) <= set(page.locator("#figure svg text").all_text_contents())
+    assert set(LABELS[family]) <= set(page.locator("#figure :is(svg text, figcaption)").all_text_contents())
     assert page.locator("h1").text_content() == NAME
     assert page.locator(INJECTED).count() == 0
-    assert page.evaluate("() => document.documentElement.scrollWidth") == 360
+    assert fits_the_screen(page)
     page.get_by_label("Iteration shown").press("Home")
     expect(page.locator("output")).to_have_text("Iteration 0")
 

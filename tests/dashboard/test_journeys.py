@@ -3,32 +3,14 @@
 import csv
 import re
 
-import pytest
 from playwright.sync_api import expect
 
 from emserve.store.keys import create_key, revoke_key
-from tests.dashboard.browser import wait_until_drawn
-from tests.dashboard.samples import ENDLESS, FAITHFUL, request_on
+from tests.dashboard.browser import PHONE, drop_file, fits_the_screen, wait_until_drawn
+from tests.dashboard.samples import FAITHFUL, request_on
 
-DROP = """text => {
-    const dataTransfer = new DataTransfer();
-    dataTransfer.items.add(new File([text], "dropped.csv"));
-    document.querySelector(".drop").dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
-}"""
 LAST_DRAWN = """() => Math.max(...document.querySelector("#trace .chart")?.data?.at(-1).x ?? [0])"""
 FIRST_MEAN = """() => document.querySelector("#figure .chart").data.at(-2).x[0]"""
-
-
-@pytest.fixture(scope="module")
-def faithful(embedded_service):
-    return embedded_service.upload(FAITHFUL, name="faithful.csv")
-
-
-@pytest.fixture
-def endless(embedded_service, faithful):
-    fit_id = embedded_service.submit(request_on(faithful, ENDLESS, "endless", n_components=2))
-    yield fit_id
-    embedded_service.http.delete(f"/v1/fits/{fit_id}")
 
 
 def test_from_a_file_to_downloaded_predictions(embedded_service, visit, endless):
@@ -90,8 +72,11 @@ def test_a_new_service_offers_the_demo_warns_of_no_worker_and_then_asks_for_a_ke
     stack = make_stack().start(workers=0)
     page = visit(stack, "/", refusals=["401"])
     expect(page.locator("#example")).to_contain_text(f"curl '{stack.url}/v1/datasets")
-    page.get_by_role("button", name="Run the demo").click()
+    with page.expect_request("**/demo?*") as sent:
+        page.get_by_role("button", name="Run the demo").click()
     expect(page.locator("#no-workers")).to_be_visible()
+    assert stack.http.post(sent.value.url).status_code == 303  # as the second half of a double click
+    assert len(stack.items("/v1/fits")) == 1
     fit_url = page.url
     page.get_by_role("link", name="Fits").click()
     expect(page.locator("#no-workers")).to_be_visible()
@@ -114,6 +99,12 @@ def test_a_new_service_offers_the_demo_warns_of_no_worker_and_then_asks_for_a_ke
     wait_until_drawn(page)
     assert page.evaluate("() => document.cookie") == ""
     assert key not in page.content()
+    other_tab, key = visit(stack, "/sign-in"), create_key(stack.engine, "rival")
+    other_tab.get_by_label("API key").fill(key)
+    page.goto(stack.url + "/datasets")
+    expect(page.locator(".top")).to_contain_text("default")
+    other_tab.keyboard.press("Enter")
+    expect(page.locator(".top")).to_contain_text("rival")
     revoke_key(stack.engine, key)
     page.reload()
     expect(page.get_by_label("API key")).to_be_visible()
@@ -142,10 +133,10 @@ def test_the_slider_replays_the_snapshots_by_keyboard_in_either_theme(embedded_s
 
 def test_a_dropped_file_shows_its_refusal_or_its_warnings(embedded_service, visit):
     page = visit(embedded_service, "/datasets", refusals=["422"])
-    page.evaluate(DROP, "a,a\n1,2\n3,4\n")
+    drop_file(page, "a,a\n1,2\n3,4\n")
     expect(page.locator("#refusal")).to_contain_text("both named 'a'")
-    page.get_by_label("Codes for missing").fill("-99, -98")
-    page.evaluate(DROP, "a,b\n1,2\n-99,4\n-98,7\n5,5\n")
+    page.get_by_label("Codes for missing").fill("-99\n-98")
+    drop_file(page, "a,b\n1,2\n-99,4\n-98,7\n5,5\n")
     expect(page.locator("h1")).to_have_text("dropped.csv")
     expect(page.locator(".warnings")).to_contain_text("-99")
     expect(page.locator(".profiles > li").first).to_contain_text("2 missing")
@@ -159,7 +150,7 @@ def test_an_error_stands_beside_its_field_and_keeps_what_was_typed(embedded_serv
     page.get_by_label("Components (K)").fill("many")
     page.keyboard.press("Enter")
     expect(page.get_by_label("Components (K)")).to_have_accessible_description(
-        re.compile("n_components.*integer")
+        re.compile("Enter a whole number")
     )
     expect(page.get_by_label("Components (K)")).to_be_focused()
     expect(page.get_by_label("Name")).to_have_value("mine")
@@ -168,7 +159,7 @@ def test_an_error_stands_beside_its_field_and_keeps_what_was_typed(embedded_serv
 def test_ticked_fits_are_compared_and_every_page_fits_a_phone(embedded_service, visit, faithful):
     one, two = (embedded_service.fit(request_on(faithful, None, "k" * 90, n_components=k)) for k in (1, 2))
     page = visit(embedded_service, f"/?dataset_id={faithful['id']}")
-    page.set_viewport_size({"width": 360, "height": 740})
+    page.set_viewport_size(PHONE)
     for fit in (one, two):
         page.locator(f"#{fit['id']} input").check()
     page.get_by_role("button", name="Compare").click()
@@ -178,4 +169,4 @@ def test_ticked_fits_are_compared_and_every_page_fits_a_phone(embedded_service, 
     for path in (None, "/", "/datasets", f"/datasets/{faithful['id']}", "/fits/new"):
         if path:
             page.goto(embedded_service.url + path)
-        assert page.evaluate("() => document.documentElement.scrollWidth") == 360, path
+        assert fits_the_screen(page), path

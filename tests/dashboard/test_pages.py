@@ -17,7 +17,7 @@ from emserve.limits import Limits
 from emserve.store.queries import Project
 from emserve.store.schema import fits
 from emserve_service.backend import Backend, Caller
-from emserve_service.dashboard.figures import scatter
+from emserve_service.dashboard.figures import draw, scatter
 from emserve_service.dashboard.figures.context import load_context
 from tests.dashboard import samples
 from tests.dashboard.samples import FAITHFUL, as_csv, command, page_text, plots, request_on
@@ -32,8 +32,13 @@ def stack(embedded_service):
 
 
 @pytest.fixture(scope="module")
-def faithful(stack):
-    return stack.upload(FAITHFUL)
+def marked_up(stack):
+    return stack.upload(samples.marked_up_table())
+
+
+def context_of(stack, fit, candidate=None):
+    caller = Caller(Backend(stack.settings, Limits()), Project(stack.engine, "default"), "")
+    return load_context(caller, caller.project.fit(fit["id"]), candidate, None, {})
 
 
 def named(figure, name):
@@ -44,7 +49,7 @@ def test_the_elbo_chart_is_the_stored_trace(service):
     fit = service.fit(request_on(service.upload(FAITHFUL), {"n_starts": 20}, n_components=3))
     trace = service.items(f"/v1/fits/{fit['id']}/iterations")
     elbo_chart, gains = plots(page_text(service, f"/fits/{fit['id']}"))
-    assert named(elbo_chart, "ELBO")["y"] == [row["elbo"] for row in trace]
+    assert named(elbo_chart, "ELBO")["y"] == pytest.approx([row["elbo"] for row in trace], rel=1e-13)
     assert named(elbo_chart, "ℓ")["y"][1:] == [row["log_likelihood"] for row in trace]
     accelerated = [row["iteration"] for row in trace if row["step"] == "accelerated"]
     assert named(elbo_chart, "Accelerated step: ℓ")["x"] == accelerated
@@ -101,6 +106,40 @@ def test_one_column_is_drawn_under_the_density_that_predictions_give(stack, mode
     assert np.log(density) == pytest.approx(reply.json()["log_density"])
 
 
+def test_each_components_curve_is_its_weighted_marginal_whatever_the_distribution_is_called(stack, faithful):
+    fit = stack.fit(request_on(faithful, family="student_t_mixture", n_components=2))
+    parameters = fit["result"]["parameters"]
+    (plot,) = plots(page_text(stack, f"/fits/{fit['id']}/picture", x=1, y=1))
+    for k, weight in enumerate(parameters["weights"]):
+        curve, scale = named(plot, f"Component {k}"), parameters["scales"][k][1][1] ** 0.5
+        density = stats.t.pdf(
+            curve["x"], parameters["degrees_of_freedom"][k], parameters["means"][k][1], scale
+        )
+        assert curve["y"] == pytest.approx(weight * density)
+
+    context = context_of(stack, stack.fit(request_on(faithful, family="latent_class", n_components=2)))
+    parsed = context.family.parse(context.parameters)
+    context.family.parse = lambda _: parsed  # stands in for a plug-in that knows these names
+    context.parameters = {
+        "distributions": {v.name: {"type": "von_mises", "direction": [0, 1]} for v in context.variables}
+    }
+    assert [len(chart.traces) for chart in draw(context).charts] == [4, 4]  # bars, two classes, the mixture
+
+
+def test_the_time_left_is_shown_where_there_is_one(stack, faithful):
+    queued = stack.submit(request_on(faithful, samples.ENDLESS, n_components=3))
+    stack.http.post(f"/v1/fits/{queued}/cancel")
+    progress = stack.wait(queued)["progress"] | {"seconds_remaining": 125}
+    with stack.engine.begin() as connection:
+        connection.execute(
+            update(fits).where(fits.c.id == queued).values(status="running", progress=progress)
+        )
+    pages = [page_text(stack, path) for path in ("/", f"/fits/{queued}")]
+    with stack.engine.begin() as connection:
+        connection.execute(update(fits).where(fits.c.id == queued).values(status="cancelled"))
+    assert all("About 2 min 5 s left" in text for text in pages)
+
+
 def test_states_bands_and_lines_agree_with_the_predictions(stack):
     dataset = stack.upload(FAITHFUL)
 
@@ -125,21 +164,28 @@ def test_states_bands_and_lines_agree_with_the_predictions(stack):
 
 
 @pytest.mark.parametrize(
-    ("form", "place"),
+    ("form", "place", "words"),
     [
-        ({"model.columns": "5"}, "model.columns"),  # text
-        ({"model.weight_column": "6"}, "model.weight_column"),
-        ({"options.max_iter": "0"}, "options.max_iter"),
-        ({"options": "[1"}, "options"),
-        ({"name": "n" * 501}, "name"),
+        ({"model.columns": "5"}, "model.columns", "<u>k"),  # text
+        ({"model.columns": [], "order": ""}, "model.columns", "Tick at least one"),
+        ({"model.weight_column": "6"}, "model.weight_column", "<s>who"),
+        ({"model.weight_column": "1"}, "model.columns", "in “Weight column” and in “Columns”"),
+        ({"model.n_components": "5-2"}, "model.n_components", "a range such as 2-5"),
+        ({"model.n_components": "200"}, "model.n_components", "“Components (K)” is 200"),
+        ({"options.max_iter": "0"}, "options.max_iter", "Enter 1 or more"),
+        ({"options.n_starts": "99999"}, "options.n_starts", "“Starts” is 99,999"),
+        ({"options": "[1"}, "options", "JSON object"),
+        ({"options": '{"seed": -1}'}, "options", "'seed': Enter 0 or more"),
+        ({"name": "n" * 501}, "name", "at most 500 characters"),
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_an_error_is_put_beside_its_field(stack, form, place):
-    choice = {"dataset_id": stack.upload(samples.marked_up_table())["id"], "family": "gaussian_mixture"}
-    reply = stack.http.post("/fits/new", params=choice, data=form)
-    assert reply.status_code == 422
-    assert re.findall(r'id="([\w.]+)-help">\s*<p class="error"', reply.text) == [place]
+def test_an_error_is_put_beside_its_field_in_the_forms_words(stack, marked_up, form, place, words):
+    choice = {"dataset_id": marked_up["id"], "family": "gaussian_mixture"}
+    reply = stack.http.post("/fits/new", params=choice, data={"model.columns": "1"} | form)
+    assert reply.status_code in (413, 422)
+    ((found, message),) = re.findall(r'id="([\w.]+)-help">\s*<p class="error"[^>]*>(.*?)</p>', reply.text)
+    assert found == place and words in html.unescape(message)
 
 
 def test_bootstrap_intervals_are_shown(stack, faithful):
@@ -150,6 +196,7 @@ def test_bootstrap_intervals_are_shown(stack, faithful):
     )
     text = page_text(stack, f"/fits/{fit['id']}")
     assert f"{lower:.2f} to {upper:.2f}" in text and "Estimates with 95% intervals" in text
+    assert "Component 1 · waiting" in text and "means[" not in text
     bars = plots(page_text(stack, f"/fits/{fit['id']}/picture"))[0]["data"][-1]["error_y"]
     assert bars["arrayminus"] + bars["array"] == pytest.approx([mean - lower, upper - mean])
     assert "error_y" not in page_text(stack, f"/fits/{fit['id']}/picture", iteration=0)
@@ -171,14 +218,14 @@ def test_the_commands_submit_the_same_fit_whatever_its_names(stack):
 def test_every_family_is_shown_without_a_figure_of_its_own_and_without_its_data_set(stack):
     dataset = stack.upload(samples.marked_up_table())
     made = [stack.fit(samples.marked_up_request(dataset, family, max_iter=3)) for family in FAMILIES]
-    caller = Caller(Backend(stack.settings, Limits()), Project(stack.engine, "default"), "")
     for fit in made:
-        (fallback,) = scatter.draw(load_context(caller, caller.project.fit(fit["id"]), None, {})).charts
+        (fallback,) = scatter.draw(context_of(stack, fit)).charts
         assert len(fallback.traces[0]["x"])
     stack.http.delete(f"/v1/datasets/{dataset['id']}").raise_for_status()
     for fit in made:
         text = page_text(stack, f"/fits/{fit['id']}")
         assert "data set has been deleted" in text and "/export" in text and "/predictions" not in text
+        assert dataset["id"] not in text and "curl" not in text
         figure = page_text(stack, f"/fits/{fit['id']}/picture")
         assert plots(figure) or "has been deleted" in figure
 
@@ -251,18 +298,32 @@ def test_fits_on_other_data_or_columns_are_not_ranked(stack, faithful):
     )
     for other, notice in [(narrower, "do not use the same columns"), (elsewhere, "not on the same data set")]:
         text = page_text(stack, "/compare", fit=[first, other])
-        assert notice in text and "Best" not in text
+        assert notice in text and "Best" not in text and "Lower is better" not in text
 
 
 def test_the_list_is_filtered_and_paged(stack):
     dataset = stack.upload(FAITHFUL)
-    made = [stack.submit(request_on(dataset, name=f"paged {n % 2}", n_components=1)) for n in range(27)]
+    made = [stack.submit(request_on(dataset, name=f"paged-{n % 2}", n_components=1)) for n in range(27)]
     stack.wait(made[-1])
     first = page_text(stack, "/", dataset_id=dataset["id"])
     second = stack.http.get(html.unescape(re.search('href="([^"]*)">Older', first)[1])).text
     assert re.findall('href="/fits/(fit_.*?)"', first + second) == made[::-1]
-    assert page_text(stack, "/", name="paged 1").count('href="/fits/fit_') == 13
+    assert page_text(stack, "/", name="PAGED-1").count('href="/fits/fit_') == 13
     assert "No fit matches" in page_text(stack, "/", dataset_id=dataset["id"], status="failed")
+
+
+def test_a_search_takes_any_part_of_a_name_or_id_as_plain_text(service):
+    fit = service.fit(request_on(service.upload(FAITHFUL), name="Old Faithful 100%", n_components=1))
+    for text, is_found in [
+        ("old", 1),
+        ("faith OLD", 1),
+        (fit["id"][6:16], 1),
+        ("0%", 1),
+        ("O_d", 0),
+        ("O%l", 0),
+    ]:
+        listed = page_text(service, "/", name=text, dataset_id=fit["dataset_id"])
+        assert listed.count(f'href="/fits/{fit["id"]}"') == is_found, text
 
 
 def test_bad_addresses_get_a_page_that_says_why(stack):

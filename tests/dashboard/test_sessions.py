@@ -54,7 +54,7 @@ def test_every_page_demands_a_session_and_hides_other_projects(team, client):
     for method, url in private:
         replies = [client.request(method, url, params=params) for params in ({}, query, {"like": fit_id})]
         assert all("secret" not in reply.text and reply.status_code < 500 for reply in replies)
-        assert (replies[1].status_code == 404) == (url not in ("/", "/datasets", "/demo")), url
+        assert (replies[1].status_code == 404) == (url not in ("/", "/datasets", "/demo", "/compare")), url
     sign_in(client, team.key)
     for method, url in private:
         assert client.request(method, url, params=query).status_code < 400, url
@@ -77,13 +77,15 @@ def test_the_cookie_is_guarded_and_holds_no_key(team, client):
     assert token not in team.log() and team.key not in team.log()
 
 
-@pytest.mark.parametrize("ending", ["revocation", "signing out", "expiry"])
+@pytest.mark.parametrize("ending", ["revocation", "signing out", "signing in again", "expiry"])
 def test_a_session_ends(team, client, ending):
     sign_in(client, key := create_key(team.engine, "default"))
     copied = {"Cookie": f"emserve_session={client.cookies['emserve_session']}"}
     assert team.http.get("/v1/fits", headers=copied).status_code == 200
     if ending == "revocation":
         revoke_key(team.engine, key)
+    elif ending == "signing in again":
+        sign_in(client, create_key(team.engine, "rival"))
     elif ending == "signing out":
         client.post("/sign-out")
     else:

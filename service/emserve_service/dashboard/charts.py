@@ -1,5 +1,6 @@
 """Figures for plotly. Colours are CSS variables, which the script resolves for the theme in use."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +13,10 @@ from emserve_service.dashboard.formatting import shorten
 PlotlyTrace = dict[str, Any]
 
 INK, MUTED, FAINT = "var(--ink)", "var(--muted)", "var(--faint)"
-ACCENT, HIGHLIGHT = "var(--accent)", "var(--highlight)"
+ACCENT, HIGHLIGHT, WARN = "var(--accent)", "var(--highlight)", "var(--warn)"
 N_COLOURS = 8
+TITLE_WIDTH, TICK_WIDTH = 38, 22  # characters in a line, so that a chart fits a phone
+LINE_HEIGHT = 15  # pixels
 SYMBOLS = {"circle": "●", "diamond": "◆", "square": "■", "triangle-up": "▲", "x": "✖"}
 
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "{": "&#123;"})
@@ -34,6 +37,17 @@ def escaped(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return escaped(value.tolist()) if value.dtype.kind in "OU" else value.tolist()
     return value
+
+
+def wrapped(text: str, width: int = TITLE_WIDTH) -> Template:
+    """Users' text, escaped and broken into lines. Plotly does not wrap by itself."""
+    return Template("<br>".join(escaped(textwrap.wrap(shorten(text), width))))
+
+
+def rows_height(names: Sequence[str], least: int) -> int:
+    """The pixels that a named y axis needs: its rows are evenly spaced, so the tallest name sets them all."""
+    n_lines = max(wrapped(name, TICK_WIDTH).count("<br>") + 1 for name in names)
+    return len(names) * max(least, LINE_HEIGHT * n_lines + 3)
 
 
 @dataclass(frozen=True)
@@ -106,11 +120,17 @@ def error_bars(estimates: Any, intervals: Any, ink: str) -> PlotlyTrace:
 
 
 def axis(title: str, **settings: Any) -> dict[str, Any]:
-    return {"title": {"text": shorten(title, 44)}, **settings}
+    return {"title": {"text": wrapped(title)}, **settings}
 
 
-def score_axis(title: str, ends: list[float]) -> dict[str, Any]:
+def is_flat(scores: Any) -> bool:
+    """Whether log-likelihoods or criteria differ by no more than rounding."""
+    return bool(np.nanmax(scores) - np.nanmin(scores) <= 1e-10 * max(np.nanmax(np.abs(scores)), 1))
+
+
+def score_axis(title: str, scores: Any) -> dict[str, Any]:
     """Likelihoods and criteria differ in their last digits, so their ticks are written out."""
+    ends = padded(np.nanmax(scores) + np.array([-1, 1]) if is_flat(scores) else scores)
     return axis(title, range=ends, exponentformat="none", separatethousands=True)
 
 
@@ -121,16 +141,16 @@ def named_axis(title: str, names: Sequence[str], downwards: bool = False) -> dic
     return axis(
         title,
         tickvals=list(range(0, len(names), every)),
-        ticktext=[shorten(name, 22) for name in names[::every]],
+        ticktext=[wrapped(name, TICK_WIDTH) for name in names[::every]],
         range=ends[::-1] if downwards else ends,
         showgrid=downwards,
         fixedrange=True,
     )
 
 
-def padded(*values: Any, share: float = 0.06) -> list[float]:
+def padded(values: Any, share: float = 0.06) -> list[float]:
     """An axis's range around the values."""
-    cells = np.concatenate([np.ravel(each) for each in values])
+    cells = np.ravel(values)
     cells = cells[np.isfinite(cells)]
     low, high = (float(cells.min()), float(cells.max())) if len(cells) else (0.0, 1.0)
     margin = share * (high - low) or 1e-3 * abs(high) or 1.0
@@ -159,11 +179,11 @@ def heatmap(
         "colorbar": {"thickness": 10, "outlinewidth": 0},
         "xgap": 2 if has_room else 1,
         "ygap": 2 if has_room else 1,
-        "text": [[f"{shorten(row, 40)} · {shorten(each, 40)}" for each in columns[1]] for row in rows[1]],
+        "text": [[wrapped(f"{row} · {each}") for each in columns[1]] for row in rows[1]],
         "texttemplate": Template("%{z:.2f}" if has_room else ""),
         "textfont": {"color": INK},
         **hover("%{text}: %{z:.3f}"),
     }
     bare = {"showgrid": False, "ticks": ""}
     layout = {"xaxis": named_axis(*columns) | bare, "yaxis": named_axis(*rows, downwards=True) | bare}
-    return Chart(title, [trace], layout, height=max(180, 80 + 18 * len(rows[1])), shows_title=True)
+    return Chart(title, [trace], layout, height=max(180, 80 + rows_height(rows[1], 18)), shows_title=True)

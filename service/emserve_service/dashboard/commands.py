@@ -22,12 +22,19 @@ def request_of(fit: Row[Any]) -> dict[str, Any]:
     return {name: value for name, value in request.items() if value}
 
 
+def without_data(request: dict[str, Any]) -> str:
+    return _as_json({name: value for name, value in request.items() if name != "data"})
+
+
 def as_curl(base_url: str, request: dict[str, Any], needs_key: bool) -> str:
+    return f"{_curl(base_url + 'v1/fits?wait=60', needs_key)} --json {shlex.quote(_as_json(request))}"
+
+
+def _as_json(request: dict[str, Any]) -> str:
     fields = (
         f"  {json.dumps(name)}: {json.dumps(value, ensure_ascii=False)}" for name, value in request.items()
     )
-    body = "{\n" + ",\n".join(fields) + "\n}"
-    return f"{_curl(base_url + 'v1/fits?wait=60', needs_key)} --json {shlex.quote(body)}"
+    return "{\n" + ",\n".join(fields) + "\n}"
 
 
 def upload_as_curl(base_url: str, needs_key: bool) -> str:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 from sqlalchemy import Row
 
 from emserve.fitting.plan import Plan
 from emserve.store.queries import Project, Rows
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart
-from emserve_service.dashboard.formatting import shorten
 from emserve_service.dashboard.traces import heights_in_view, iteration_axis, read_traces
 
 CRITERIA = ("bic", "aic", "icl")
@@ -43,9 +43,10 @@ def _discrete_columns(plan: Plan) -> frozenset[str]:
 
 
 def lowest(fits: Rows) -> dict[str, float | None]:
-    """Of each criterion, among the fits that have it."""
+    """Of each criterion that at least two of the fits have."""
     results = [fit.result for fit in fits if fit.result]
-    return {name: min((r[name] for r in results if r[name] is not None), default=None) for name in CRITERIA}
+    values = {name: [result[name] for result in results if result[name] is not None] for name in CRITERIA}
+    return {name: min(found) if len(found) > 1 else None for name, found in values.items()}
 
 
 def traces_chart(project: Project, fits: Rows) -> Chart | None:
@@ -56,12 +57,12 @@ def traces_chart(project: Project, fits: Rows) -> Chart | None:
     tip = "%{meta[0]}<br>Iteration %{x}<br>ℓ %{y:,.4f}"
     data = []
     for k, trace in traces.items():
-        x, y, named = trace.iteration, trace.log_likelihood, {"meta": [_name(fits[k])]}
+        x, y, named = trace.iteration, trace.log_likelihood, {"meta": [charts.wrapped(_name(fits[k]))]}
         data.append(charts.line(x, y, charts.colour(k), tip) | named)
         data.append(
             charts.dots(x[-1:], y[-1:], charts.colour(k), tip, symbol=charts.symbol(k), size=8) | named
         )
-    heights = charts.padded(*(heights_in_view(trace, last) for trace in traces.values()))
+    heights = np.concatenate([heights_in_view(trace, last) for trace in traces.values()])
     layout = {"xaxis": iteration_axis(last), "yaxis": charts.score_axis("Log-likelihood", heights)}
     legend = [charts.component_entry(k, _name(fits[k])) for k in traces]
     return Chart("Traces", data, layout, legend)
@@ -69,7 +70,7 @@ def traces_chart(project: Project, fits: Rows) -> Chart | None:
 
 def criteria_chart(fits: Rows) -> Chart | None:
     scored = {k: fit for k, fit in enumerate(fits) if fit.result}
-    if not scored:
+    if len(scored) < 2:
         return None
     data, tip = [], "%{meta[0]}<br>%{text} %{x:,.2f}"
     names = [name.upper() for name in CRITERIA]
@@ -77,11 +78,11 @@ def criteria_chart(fits: Rows) -> Chart | None:
         heights = charts.staggered(len(CRITERIA), place, len(scored))
         values = [fit.result[name] for name in CRITERIA]
         trace = charts.dots(values, heights, charts.colour(k), tip, symbol=charts.symbol(k), size=11)
-        data.append(trace | {"meta": [_name(fit)], "text": names})
+        data.append(trace | {"meta": [charts.wrapped(_name(fit))], "text": names})
     layout = {"xaxis": charts.axis("Lower is better"), "yaxis": charts.named_axis("Criterion", names, True)}
     legend = [charts.component_entry(k, _name(fit)) for k, fit in scored.items()]
     return Chart("Criteria", data, layout, legend)
 
 
 def _name(fit: Row[Any]) -> str:
-    return shorten(fit.name or fit.id, 40)
+    return str(fit.name or fit.id)

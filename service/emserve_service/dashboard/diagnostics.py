@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from sqlalchemy import Row
 
-from emserve_service.dashboard.formatting import counted, humanize
+from emserve_service.dashboard.formatting import counted
 
 Tone = Literal["good", "warn", "bad", "note"]
 
@@ -23,22 +23,15 @@ class Diagnostic:
     detail: str
 
 
-@dataclass(frozen=True)
-class Diagnostics:
-    checks: list[Diagnostic]
-    warnings: list[Diagnostic]
-
-
-def diagnose(fit: Row[Any]) -> Diagnostics:
-    warnings = [Diagnostic("warn", humanize(each["code"]), each["detail"]) for each in fit.warnings]
+def diagnose(fit: Row[Any]) -> list[Diagnostic]:
     if fit.status == "failed":
-        return Diagnostics([Diagnostic("bad", "The fit failed", fit.error["detail"])], warnings)
+        return [Diagnostic("bad", "The fit failed", fit.error["detail"])]
     if fit.status == "cancelled":
         detail = "There is no result. Whatever it had reached is shown below."
-        return Diagnostics([Diagnostic("note", "The fit was cancelled", detail)], warnings)
+        return [Diagnostic("note", "The fit was cancelled", detail)]
     if fit.result is None:
-        return Diagnostics([], warnings)
-    return Diagnostics([_convergence(fit), _bound(fit.result), _agreement(fit.result)], warnings)
+        return []
+    return [_convergence(fit), _bound(fit.result), _agreement(fit.result)]
 
 
 def _convergence(fit: Row[Any]) -> Diagnostic:

@@ -12,14 +12,14 @@ from pydantic import BaseModel
 from pydantic_core import from_json
 from starlette.datastructures import QueryParams
 
-from emserve.errors import EmserveError, InvalidRequest
+from emserve.errors import EmserveError
 from emserve.families.registry import FAMILIES, parse_model
 from emserve.limits import Limits
 from emserve.schemas.requests import Options
 from emserve.specs.column_selection import NUMERIC, ColumnSelector
-from emserve.tables.columns import quoted
+from emserve.specs.covariance import StructureName
 from emserve.tables.table import Table
-from emserve_service.dashboard.formatting import humanize
+from emserve_service.dashboard.formatting import describe_structure, humanize
 
 OPTIONS = ("criterion", "n_starts", "bootstrap", "seed", "max_iter", "tol", "max_seconds", "accelerate")
 PER_COLUMN = ("transforms", "distributions")
@@ -28,7 +28,7 @@ LABELS = {
     "max_iter": "Most iterations", "tol": "Tolerance", "max_seconds": "Time limit in seconds",
 }  # fmt: skip
 HELP = {
-    "n_components": "A number, several such as 2, 3, 4, or auto. The best by the criterion wins.",
+    "n_components": "A number, several such as 2, 4, a range such as 2-5, or auto. The best by the criterion wins.",
     "covariance": "By default, full for one K, and otherwise the best of all.",
     "criterion": "Chooses among the candidates.",
     "seed": "The same seed gives the same result.",
@@ -42,6 +42,7 @@ ROLE_HINTS = {
     "vote_column": "vote|rating|label|answer",
     "response_column": "^y$|response|target|outcome",
 }
+_RANGE = re.compile(r"(?<![\w.-])(\d{1,4}) *[-–] *(\d{1,4})(?![\w.-])")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Control:
     help: str
     value: str
     blank: str | None  # what leaving it empty means; None if it is required
-    choices: list[str] = field(default_factory=list)  # none for a text box
+    choices: dict[str, str] = field(default_factory=dict)  # value → text; none for a text box
 
 
 def family_blurb(family: str) -> str:
@@ -73,6 +74,7 @@ def starting_model(family: str, table: Table, limits: Limits) -> dict[str, Any]:
     with suppress(EmserveError, ValueError), np.errstate(all="ignore"):
         resolved, _ = parse_model(model).resolve(ColumnSelector(table, limits, {}))
         model["columns"] = getattr(resolved, "columns", None) or []
+        model |= {name: value for name, value in resolved if name.endswith("_column") and value is not None}
     return model
 
 
@@ -106,12 +108,9 @@ def request_from(values: QueryParams, family: str, dataset_id: str, names: list[
         if text := values.get(f"model.{name}", "").strip():
             model[name] = named.get(text, text) if name.endswith("_column") else _read(text)
     if "columns" in fields:
-        roles = [value for name, value in model.items() if name.endswith("_column")]
-        ticked = dict.fromkeys(
-            p for p in values.getlist("model.columns") if p in named and named[p] not in roles
-        )
-        places = [*{**{p: None for p in values.get("order", "").split() if p in ticked}, **ticked}]
-        if places or values.get("order"):  # unticking every column asks for none, not for the default
+        ticked = [place for place in values.getlist("model.columns") if place in named]
+        places = [*dict.fromkeys([*(p for p in values.get("order", "").split() if p in ticked), *ticked])]
+        if places or "order" in values:  # the form always sends `order`: no tick means none, not the default
             model["columns"] = [named[place] for place in places]
         for name in per_column_choices(family):
             if chosen := {named[p]: value for p in places if (value := values.get(f"model.{name}.{p}"))}:
@@ -119,10 +118,10 @@ def request_from(values: QueryParams, family: str, dataset_id: str, names: list[
     options = {name: text for name in OPTIONS if (text := values.get(f"options.{name}", "").strip())}
     return {
         "name": values.get("name") or None,
-        "metadata": _json_object(values, "metadata"),
+        "metadata": json_object(values, "metadata") or {},
         "data": {"dataset_id": dataset_id},
         "model": model,
-        "options": _json_object(values, "options") | options,
+        "options": (json_object(values, "options") or {}) | options,
     }
 
 
@@ -143,24 +142,12 @@ def per_column_choices(family: str) -> dict[str, list[str]]:
     }
 
 
-def place_of_error(error: EmserveError, family: str, values: QueryParams, names: list[str]) -> str:
-    """The path of the control beside which the error belongs, or "" for the top of the form."""
-    path = ".".join((error.field or _field_of_column(error.detail, values, names)).split(".")[:2])
-    part, _, name = path.partition(".")
-    if part == "model" and name in FAMILIES[family].model_fields.keys() - {"family"}:
-        return "model.columns" if name in PER_COLUMN else path
-    if part == "options":
-        return path if name in OPTIONS else part
-    return part if part in ("name", "metadata") else ""
+def label_of(name: str) -> str:
+    return LABELS.get(name) or humanize(name)
 
 
-def _field_of_column(detail: str, values: QueryParams, names: list[str]) -> str:
-    """An error about a cell has no field, but opens with its column's name."""
-    at_fault = {
-        str(place) for place, name in enumerate(names) if detail.startswith(f"Column {quoted(name)} ")
-    }
-    roles = (path for path, place in values.items() if path.endswith("_column") and place in at_fault)
-    return next(roles, "model.columns" if at_fault else "")
+def columns_label(family: str) -> str:
+    return "Predictors" if "response_column" in FAMILIES[family].model_fields else "Columns"
 
 
 def _plain_fields(family: str) -> list[str]:
@@ -185,12 +172,17 @@ def _control(schema: type[BaseModel], part: str, name: str, values: QueryParams)
     described = HELP.get(name) or (definition.description or "").replace("`", "")
     return Control(
         f"{part}.{name}",
-        LABELS.get(name) or humanize(name),
+        label_of(name),
         described,
         value,
         blank,
-        [*dict.fromkeys(choices)],
+        {choice: _choice_text(name, choice) for choice in choices},
     )
+
+
+def _choice_text(name: str, choice: str) -> str:
+    is_structure = name == "covariance" and choice in get_args(StructureName)
+    return f"{choice}: {describe_structure(choice)}" if is_structure else choice
 
 
 def _literals(annotation: Any) -> Iterator[str]:
@@ -208,13 +200,18 @@ def _to_string(value: Any) -> str:
 
 
 def _read(text: str) -> str | list[str]:
-    """Numbers stay text, which the request's schema converts or refuses."""
-    words = text.replace(",", " ").split()
+    """A word or a list, with ranges written out. Numbers stay text, which the schema converts or refuses."""
+    words = _RANGE.sub(_write_out, text).replace(",", " ").split()
     return words[0] if len(words) == 1 else words
 
 
-def _json_object(values: QueryParams, name: str) -> dict[str, Any]:
+def _write_out(span: re.Match[str]) -> str:
+    return " ".join(map(str, range(int(span[1]), int(span[2]) + 1))) or span[0]
+
+
+def json_object(values: QueryParams, name: str) -> dict[str, Any] | None:
+    """None if the field holds anything else."""
     with suppress(ValueError):
         if isinstance(document := from_json(values.get(name, "").strip() or "{}"), dict):
             return document
-    raise InvalidRequest("invalid_json", "Write a JSON object here, or leave it empty.", field=name)
+    return None

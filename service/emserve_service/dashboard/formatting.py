@@ -1,12 +1,18 @@
 """Numbers, times and names as the pages write them."""
 
 import math
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from sqlalchemy import Row
 
+from emserve.distributions.gaussian.covariance_structures import Structure
+
 NOTHING = "–"
+DIGITS, MOST_DIGITS = 4, 8
+NEGLIGIBLE = 1e-6  # the engine keeps probabilities and rates just above 0
+LONGEST_NAME = 300  # characters. Names are wrapped, and only beyond this are they cut
 _FAMILY_TITLES = {
     "student_t_mixture": "Student-t mixture",
     "hmm": "Hidden Markov model",
@@ -23,17 +29,41 @@ _COMPONENT_NOUNS = {
 }
 
 
-def number(value: Any, digits: int = 4) -> str:
+def number(value: Any, digits: int = DIGITS) -> str:
     """At least `digits` significant figures, and all those before the point. Text stays as it is."""
     if value is None or isinstance(value, str):
         return NOTHING if value is None else value
+    comma = "," if abs(value) >= 10_000 else ""  # four digits may be a year
     if isinstance(value, int) or value == 0:
-        text = f"{int(value):,}"
+        text = f"{int(value):{comma}}"
     elif 1e-3 <= abs(value) < 1e15:
-        text = f"{value:,.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
+        text = f"{value:{comma}.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
     else:
         text = f"{value:.{digits - 2}e}"
     return text.replace("-", "−")
+
+
+def numbers(values: Sequence[Any]) -> list[str]:
+    """Values that are read side by side, with enough digits to tell them apart."""
+
+    def written(digits: int) -> list[str]:
+        return [number(value, digits) for value in values]
+
+    n_distinct = len(set(written(MOST_DIGITS)))
+    return next(
+        texts for texts in map(written, range(DIGITS, MOST_DIGITS + 1)) if len(set(texts)) >= n_distinct
+    )
+
+
+def probabilities(values: Sequence[float | None]) -> list[str]:
+    return [number(0 if value and value < NEGLIGIBLE else value) for value in values]
+
+
+def amounts(values: Sequence[Any]) -> list[str]:
+    """`numbers` that may be probabilities or rates. One that is negligible beside both 1 and the largest is 0."""
+    largest = max((abs(value) for value in values if isinstance(value, float)), default=0)
+    tiny = NEGLIGIBLE * min(largest, 1)
+    return numbers([0 if isinstance(value, float) and abs(value) < tiny else value for value in values])
 
 
 def score(value: float | None) -> str:
@@ -49,7 +79,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
-def shorten(text: str, width: int) -> str:
+def shorten(text: str, width: int = LONGEST_NAME) -> str:
     """Cut in the middle: long names tend to differ at their ends."""
     return text if len(text) <= width else f"{text[: width // 2]}…{text[1 - (width + 1) // 2 :]}"
 
@@ -86,13 +116,33 @@ def component_noun(family: str) -> str:
     return _COMPONENT_NOUNS.get(family, "component")
 
 
-def component_name(family: str, k: int, name: str | None = None) -> str:
-    return f"{component_noun(family).capitalize()} {k}" if name is None else name
+def component_names(model: dict[str, Any], parameters: dict[str, Any]) -> list[str]:
+    classes = parameters.get("classes") or [None] * model.get("n_components", 0)
+    noun = component_noun(model["family"]).capitalize()
+    return [f"{noun} {k}" if name is None else name for k, name in enumerate(classes)]
 
 
 def structure_of(model: dict[str, Any]) -> str | None:
     structure = model.get("covariance")
     return structure if isinstance(structure, str) and structure != "auto" else None
+
+
+def describe_structure(name: str | None) -> str:
+    """Such as "axis-aligned ellipsoids of varying volume and shape" for VVI."""
+    if name is None:
+        return ""
+    code = Structure.named(name).code
+    body = "spheres" if code[1] == "I" else "axis-aligned ellipsoids" if code[2] == "I" else "ellipsoids"
+    clauses = []
+    for letter, adjective in (("E", "equal"), ("V", "varying")):
+        aspects = [
+            a for a, each in zip(("volume", "shape", "orientation"), code, strict=True) if each == letter
+        ]
+        if aspects:
+            clauses.append(
+                f"{adjective} {', '.join(aspects[:-1])}{' and ' * (len(aspects) > 1)}{aspects[-1]}"
+            )
+    return f"{body} of {', but '.join(clauses)}"
 
 
 def model_shape(model: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """From a template to a reply, errors included."""
 
+import secrets
 from collections.abc import Callable, Coroutine
 from http import HTTPStatus
 from typing import Any
@@ -36,6 +37,9 @@ HEADERS = {
 # The API's messages name API routes, which do not help on a page.
 _DETAILS = {
     "fit_not_found": "There is no such fit. It may have been deleted.",
+    "candidate_not_found": "This fit has no such candidate.",
+    "candidate_has_no_model": "This candidate ended without a model.",
+    "fit_not_succeeded": "A candidate can be opened only once its fit has succeeded.",
     "dataset_not_found": "There is no such data set. It may have been deleted.",
 }
 
@@ -50,15 +54,15 @@ _templates = Environment(
 _templates.globals |= {
     "asset": asset_url,
     "component_entry": charts.component_entry,
-    "component_name": formatting.component_name,
+    "form_token": secrets.token_urlsafe,
     "UNFINISHED": UNFINISHED,
 }
 _templates.filters |= {
     function.__name__: function
     for function in (
-        formatting.ago, formatting.counted, formatting.duration, formatting.family_title, formatting.humanize,
-        formatting.model_shape, formatting.number, formatting.component_noun, formatting.percent, formatting.score,
-        formatting.shorten, formatting.span,
+        formatting.ago, formatting.counted, formatting.describe_structure, formatting.duration,
+        formatting.family_title, formatting.humanize, formatting.model_shape, formatting.number,
+        formatting.percent, formatting.score, formatting.shorten, formatting.span, formatting.structure_of,
     )
 }  # fmt: skip
 

@@ -2,8 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any
+
+from emserve.prediction.model import FittedModel
+from emserve_service.dashboard.formatting import (
+    amounts,
+    component_names,
+    humanize,
+    number,
+    numbers,
+    probabilities,
+)
+from emserve_service.dashboard.levels import natural_order
 
 MOST_TABLES, MOST_ROWS, MOST_COLUMNS = 18, 16, 12
 
@@ -14,54 +26,90 @@ _AXES = {
     "transition_matrix": "kk", "transition_covariance": "kk", "initial_covariance": "kk",
     "observation_matrix": "dk", "observation_covariance": "dd",
 }  # fmt: skip
+_PROBABILITIES = {"weights", "initial", "transitions", "probabilities", "confusions"}
 
 
 @dataclass(frozen=True)
 class ParameterTable:
+    """A matrix, or a vector as one row without a name."""
+
+    path: str  # as the API writes it, such as covariances[0]
     title: str
+    axes: str
+    row_names: Sequence[str] | None
     column_names: Sequence[str]
-    rows: list[tuple[str | None, list[float]]]
-    is_cut: bool
+    cells: list[list[float]]
+
+    def write(self, values: Sequence[float]) -> list[str]:
+        names = {*self.path.split(".")}
+        return (probabilities if names & _PROBABILITIES else amounts if "rate" in names else numbers)(values)
+
+    @property
+    def is_cut(self) -> bool:
+        return len(self.cells) > MOST_ROWS or len(self.column_names) > MOST_COLUMNS
+
+    @cached_property
+    def column_order(self) -> Sequence[int]:
+        return natural_order(self.column_names) if "l" in self.axes else range(len(self.column_names))
+
+    @property
+    def shown_columns(self) -> Sequence[int]:
+        return self.column_order[:MOST_COLUMNS]
+
+    @property
+    def shown_rows(self) -> list[Sequence[str]]:
+        """Numbers are written to differ between components. Other cells may have unlike units."""
+        rows = [[row[j] for j in self.shown_columns] for row in self.cells[:MOST_ROWS]]
+        if not self.axes.startswith("k"):
+            return [[number(cell) for cell in row] for row in rows]
+        if self.row_names is None:
+            return [self.write(rows[0])]
+        return list(zip(*map(self.write, zip(*rows, strict=True)), strict=True))
+
+    def labels(self) -> Iterator[tuple[str, str]]:
+        """Each cell's path, and its place in words."""
+        for i in range(len(self.cells)):
+            path, row = (
+                (f"{self.path}[{i}]", f"{self.row_names[i]} · ") if self.row_names else (self.path, "")
+            )
+            yield from ((f"{path}[{j}]", row + self.column_names[j]) for j in self.column_order)
 
 
-def parameter_grids(
-    parameters: dict[str, Any], columns: list[str], components: list[str]
-) -> tuple[list[ParameterTable], bool]:
-    """The first few tables, and whether they show everything."""
-    names = {"k": components, "d": columns, "t": parameters.get("terms", [])}
+def parameter_tables(model: FittedModel) -> Iterator[ParameterTable]:
+    parameters = model.parameters
+    components = component_names(model.document["model"], parameters)
+    names = {"k": components, "d": model.columns, "t": parameters.get("terms", [])}
     axes = _AXES | {"mean": "d"} if "loadings" in parameters else _AXES
-    every = (
-        grid for name, value in parameters.items() for grid in _grids(name, value, axes.get(name), names)
-    )
-    grids = list(islice(every, MOST_TABLES + 1))
-    return grids[:MOST_TABLES], len(grids) <= MOST_TABLES and not any(grid.is_cut for grid in grids)
+    for name, value in parameters.items():
+        title = "" if name == "distributions" else humanize(name)  # those go by their columns' names
+        yield from _tables(name, title, value, axes.get(name), names)
 
 
-def _grids(title: str, value: Any, axes: str | None, names: dict[str, list[str]]) -> Iterator[ParameterTable]:
+def first_tables(model: FittedModel) -> tuple[list[ParameterTable], bool]:
+    """The first few tables, and whether they show everything."""
+    tables = list(islice(parameter_tables(model), MOST_TABLES + 1))
+    return tables[:MOST_TABLES], len(tables) <= MOST_TABLES and not any(table.is_cut for table in tables)
+
+
+def _tables(
+    path: str, title: str, value: Any, axes: str | None, names: dict[str, list[str]]
+) -> Iterator[ParameterTable]:
     if isinstance(value, dict):
-        levels = value.get("levels", [])
+        names = names | {"l": value.get("levels", [])}
         for name, inner in value.items():
-            yield from _grids(f"{title} · {name}", inner, axes or _AXES.get(name), names | {"l": levels})
+            inner_title = f"{title} · {name}" if title else name
+            yield from _tables(f"{path}.{name}", inner_title, inner, axes or _AXES.get(name), names)
     elif isinstance(value, list) and value and not isinstance(value[0], str | None):
         axes = (axes or "k").ljust(3)
         labels = _labels(names.get(axes[0]), len(value))
         if not isinstance(value[0], list):
-            yield _grid(title, [None], labels, [value])
+            yield ParameterTable(path, title, axes[0], None, labels, [value])
         elif value[0] and isinstance(value[0][0], list):
-            for label, matrix in zip(labels, value, strict=True):
-                yield from _grids(f"{title} · {label}", matrix, axes[1:], names)
+            for k, (label, matrix) in enumerate(zip(labels, value, strict=True)):
+                yield from _tables(f"{path}[{k}]", f"{title} · {label}", matrix, axes[1:], names)
         else:
-            yield _grid(title, labels, _labels(names.get(axes[1]), len(value[0])), value)
+            yield ParameterTable(path, title, axes, labels, _labels(names.get(axes[1]), len(value[0])), value)
 
 
 def _labels(names: list[str] | None, count: int) -> list[str]:
     return names if names and len(names) == count else [str(place) for place in range(count)]
-
-
-def _grid(
-    title: str, rows: Sequence[str | None], columns: list[str], cells: list[list[float]]
-) -> ParameterTable:
-    shown = [(name, row[:MOST_COLUMNS]) for name, row in zip(rows[:MOST_ROWS], cells, strict=False)]
-    return ParameterTable(
-        title, columns[:MOST_COLUMNS], shown, len(rows) > MOST_ROWS or len(columns) > MOST_COLUMNS
-    )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from emserve.specs.column_selection import NUMERIC
 from emserve.tables.cells import as_levels, as_numbers, as_times
 from emserve.tables.columns import Column
 from emserve.tables.table import Table
-from emserve_service.dashboard.formatting import number, shorten
+from emserve_service.dashboard.formatting import number
 
 BINS, LEVELS, PREVIEW_ROWS = 24, 4, 10
 
@@ -35,9 +35,31 @@ def profile_columns(table: Table, columns: list[Column]) -> list[Profile]:
     ]
 
 
-def preview(table: Table, columns: list[Column]) -> list[tuple[Any, ...]]:
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    kind: Literal["value", "missing", "invalid"] = "value"
+
+
+def preview(table: Table, columns: list[Column]) -> list[tuple[Cell, ...]]:
     head = table.read([column.name for column in columns], 0, PREVIEW_ROWS)
-    return list(zip(*(as_levels(cells).to_pylist() for cells in head.columns), strict=True))
+    by_column = (
+        [_cell(column, row, text) for row, text in enumerate(as_levels(cells).to_pylist(), 1)]
+        for column, cells in zip(columns, head.columns, strict=True)
+    )
+    return list(zip(*by_column, strict=True))
+
+
+def _cell(column: Column, row: int, text: str | None) -> Cell:
+    """Invalid cells are stored as null, like missing ones, and only a column's first is on record."""
+    stray = column.stray
+    if text is not None:
+        return Cell(text)
+    if stray is None or row < stray.row:
+        return Cell("missing", "missing")
+    if row > stray.row and column.n_missing:
+        return Cell("missing or invalid", "invalid")
+    return Cell(stray.value if row == stray.row or stray.is_only_word else "invalid", "invalid")
 
 
 def _profile(column: Column, cells: pa.ChunkedArray) -> Profile:
@@ -46,7 +68,7 @@ def _profile(column: Column, cells: pa.ChunkedArray) -> Profile:
     if column.type in ("text", "boolean"):
         counts = pc.value_counts(as_levels(cells))
         commonest = counts.take(pc.array_sort_indices(counts.field("counts"), "descending")[:LEVELS])
-        bars = [(shorten(each["values"], 60), each["counts"] / len(cells)) for each in commonest.to_pylist()]
+        bars = [(each["values"], each["counts"] / len(cells)) for each in commonest.to_pylist()]
         return Profile(column, bars, None)
 
     is_time = column.type == "datetime"

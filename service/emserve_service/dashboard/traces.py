@@ -51,7 +51,7 @@ def read_trace(project: Project, fit_id: str, run: Row[Any], most: int = POINTS)
         run,
         np.array([0, *(row.iteration for row in rows)]),
         np.array([run.initial_log_likelihood, *(row.log_likelihood for row in rows)], float),
-        np.array([np.nan, *(row.elbo for row in rows)]),
+        np.array([np.nan, *(min(row.elbo, row.log_likelihood) for row in rows)]),  # above ℓ only by rounding
         np.array([False, *(row.step == "accelerated" for row in rows)]),
     )
 
@@ -72,7 +72,7 @@ def sparkline(project: Project, fit: Row[Any]) -> str | None:
     if not rows:
         return None
     x, y = np.array([(row.iteration, row.elbo) for row in rows]).T
-    if len(rows) == 1 or np.ptp(y) == 0:
+    if charts.is_flat(y):
         return "0,12 100,12"
     x, y = 100 * (x - x[0]) / np.ptp(x), 24 * (y.max() - y) / np.ptp(y)
     return " ".join(f"{across:.1f},{down:.1f}" for across, down in zip(x, y, strict=True))
@@ -95,7 +95,9 @@ def heights_in_view(trace: Trace, last: int) -> Array:
 def trace_charts(traces: list[Trace]) -> list[Chart]:
     if not traces or len(traces[0].iteration) < 2:
         return []
-    return [_elbo_chart(traces[0], traces[1:]), _gain_chart(traces[0])]
+    leader, *others = traces
+    gains = [] if charts.is_flat(leader.log_likelihood) else [_gain_chart(leader)]
+    return [_elbo_chart(leader, others), *gains]
 
 
 def _elbo_chart(trace: Trace, others: list[Trace]) -> Chart:
@@ -118,13 +120,15 @@ def _elbo_chart(trace: Trace, others: list[Trace]) -> Chart:
         LegendEntry("ELBO", ACCENT, "━"),
         LegendEntry("KL gap", "var(--gap)", "■"),
     ]
+    if len(x) == 2:  # one iteration gives the ELBO no line
+        data.append(charts.dots(x[1:], trace.elbo[1:], ACCENT))
     if fast.any():
         steps = charts.dots(x[fast], trace.log_likelihood[fast], HIGHLIGHT, tip, symbol="triangle-up", size=8)
         data.append(steps | {"meta": ["Accelerated step: ℓ"]})
         legend.append(LegendEntry("Accelerated", HIGHLIGHT, "▲"))
     if others:
         legend.append(LegendEntry("Other runs", FAINT, "━"))
-    heights = charts.padded(heights_in_view(trace, last))
+    heights = heights_in_view(trace, last)
     layout = {"xaxis": iteration_axis(last), "yaxis": charts.score_axis("Log-likelihood", heights)}
     return Chart("Bound and likelihood", data, layout, legend, height=270)
 
@@ -133,7 +137,7 @@ def _gain_chart(trace: Trace) -> Chart:
     x, fast = trace.iteration[1:], trace.accelerated[1:]
     gains = np.diff(trace.log_likelihood) / np.diff(trace.iteration)
     gaps = (trace.log_likelihood - trace.elbo)[1:]
-    rounding = 1e-15 * abs(trace.log_likelihood[-1])  # a log axis would magnify rounding error
+    rounding = 1e-14 * abs(trace.log_likelihood[-1])  # a log axis would magnify rounding error
     gains, gaps = (np.where(each > rounding, each, np.nan) for each in (gains, gaps))
     tip = "Iteration %{x}<br>%{meta[0]} %{y:.3g}"
     marked = {"mode": "lines+markers", "marker": {"size": 4 if len(x) < 30 else 2}}

@@ -1,7 +1,8 @@
-"""What a figure is drawn from: one snapshot of a model, and a bounded part of the data."""
+"""What a figure is drawn from: a model at one iteration, and a bounded part of the data."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,12 +18,12 @@ from emserve.numerics.arrays import Array
 from emserve.search.family import Family
 from emserve.search.selection import Candidate
 from emserve.specs.encoding import Encoder
-from emserve.store.queries import leading_run
+from emserve.store.queries import Project, leading_run
 from emserve.tables.table import Table
 from emserve_service.backend import Caller
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart, LegendEntry
-from emserve_service.dashboard.formatting import component_name, shorten
+from emserve_service.dashboard.formatting import component_names
 from emserve_service.data import stored_table
 from emserve_service.fitted import find_fitted
 
@@ -53,6 +54,10 @@ class PlotContext:
     family: Family
     iteration: int
     parameters: dict[str, Any]
+    latest: Callable[[], dict[str, Any]]  # the run's last parameters so far
+    # [K] each component's number within its run, which picks its colour. A finished model renumbers its
+    # components by size, and their colours must not change with that.
+    palette: Sequence[int]
     intervals: dict[str, Any] | None  # of the final parameters only
     table: Table | None  # None once the data set is deleted
     query: Mapping[str, str]
@@ -81,7 +86,21 @@ class PlotContext:
 
     @property
     def legend(self) -> list[LegendEntry]:
-        return [charts.component_entry(k, name) for k, name in enumerate(self.names)]
+        return [charts.component_entry(self.palette[k], name) for k, name in enumerate(self.names)]
+
+    def colour(self, k: int) -> str:
+        return charts.colour(self.palette[k])
+
+    def symbol(self, k: int) -> str:
+        return charts.symbol(self.palette[k])
+
+    def aligned(self) -> "PlotContext":
+        """The same model, rotated to lie nearest to the run's latest, so that axes hold still in a replay."""
+        if (latest := self.latest()) != self.parameters:
+            with suppress(InvalidRequest):  # as in `infer`
+                aligned = self.family.align(self.family.parse(self.parameters), self.family.parse(latest))
+                return replace(self, parameters=self.family.export(aligned))
+        return self
 
     @cached_property
     def sample(self) -> Rows:
@@ -114,7 +133,7 @@ class PlotContext:
         return charts.padded(cells, share=0.1)
 
     def infer(self, rows: Rows) -> dict[str, Array]:
-        """The prediction fields under this snapshot, or none where they cannot be had."""
+        """The prediction fields under these parameters, or none where they cannot be had."""
         if not len(rows):
             return {}
         try:
@@ -126,14 +145,14 @@ class PlotContext:
     def scatter(self, x: Array, y: Array, labels: Array | None) -> list[charts.PlotlyTrace]:
         """Rows in the colour of their likeliest component."""
         style = {"size": 6 if len(x) < 500 else 4.5, "opacity": 0.6}
-        tip = "%{x:.5~g}, %{y:.5~g}"
+        tip = "%{x:.7~g}, %{y:.7~g}"
         if labels is None:
             return [charts.dots(x, y, charts.MUTED, tip, **style)]
         return [
             charts.dots(
-                x[labels == k], y[labels == k], charts.colour(k), "%{meta[0]}<br>" + tip,
-                symbol=charts.symbol(k), **style,
-            ) | {"meta": [shorten(name, 60)]}
+                x[labels == k], y[labels == k], self.colour(k), "%{meta[0]}<br>" + tip,
+                symbol=self.symbol(k), **style,
+            ) | {"meta": [charts.wrapped(name)]}
             for k, name in enumerate(self.names)
         ]  # fmt: skip
 
@@ -142,32 +161,49 @@ def title_of(variable: Variable) -> str:
     return f"{variable.transform}({variable.name})" if variable.transform else variable.name
 
 
-def component_names(model: dict[str, Any], parameters: dict[str, Any]) -> list[str]:
-    classes = parameters.get("classes") or [None] * model.get("n_components", 0)
-    return [component_name(model["family"], k, name) for k, name in enumerate(classes)]
+def table_if_kept(caller: Caller, fit: Row[Any]) -> Table | None:
+    with suppress(NotFound):
+        return stored_table(caller, fit.dataset_id)
+    return None
 
 
 def load_context(
-    caller: Caller, fit: Row[Any], iteration: int | None, query: Mapping[str, str]
+    caller: Caller, fit: Row[Any], candidate: int | None, iteration: int | None, query: Mapping[str, str]
 ) -> PlotContext | None:
-    """At the leading run's latest snapshot up to `iteration`. None while there is none."""
+    """A candidate's model, or else the leading run at its last snapshot up to `iteration`, if it has one yet."""
     project, run = caller.project, leading_run(fit)
-    snapshot = None if run is None else project.snapshot(fit.id, run, iteration)
-    if snapshot is None:
-        return None
+    model = None
+    if fit.status == "succeeded" or candidate is not None:
+        model = find_fitted(caller, fit.id, candidate).model
+    last = fit.result["n_iterations"] if fit.result else 0
+    is_final = model is not None and (candidate is not None or iteration is None or iteration >= last)
+    snapshot = None if is_final or run is None else project.snapshot(fit.id, run, iteration)
     plan = Plan.model_validate(project.plan(fit.id))
-    choices = (Candidate(k, structure) for k in plan.grid.sizes for structure in plan.grid.structures)
-    choice = next(each for each in choices if snapshot.parameters.startswith(snapshot_header(plan, each)))
-    winner = find_fitted(caller, fit.id).model if fit.status == "succeeded" else None
-    if winner and snapshot.iteration >= fit.result["n_iterations"]:
-        parameters, intervals = winner.parameters, fit.result.get("intervals")
+    if snapshot is not None:
+        choices = (Candidate(k, structure) for k in plan.grid.sizes for structure in plan.grid.structures)
+        choice = next(each for each in choices if snapshot.parameters.startswith(snapshot_header(plan, each)))
+        shown, parameters = snapshot.iteration, snapshot_parameters(plan, snapshot.parameters, model)
+    elif model is not None:
+        chosen = model.document["model"]
+        choice = Candidate(chosen.get("n_components", 1), chosen.get("covariance"))
+        shown, parameters = last, model.parameters
     else:
-        parameters, intervals = snapshot_parameters(plan, snapshot.parameters, winner), None
-    try:
-        table = stored_table(caller, fit.dataset_id)
-    except NotFound:
-        table = None
-    model = plan.spec.for_candidate(choice).model_dump(mode="json")
+        return None
+    family = plan.build(choice)
     return PlotContext(
-        plan, model, plan.build(choice), snapshot.iteration, parameters, intervals, table, query
+        plan,
+        plan.spec.for_candidate(choice).model_dump(mode="json"),
+        family,
+        shown,
+        parameters,
+        latest=lambda: model.parameters if model else _latest(project, fit, plan) or parameters,
+        palette=model.document["order"] if model else range(family.n_components),
+        intervals=fit.result.get("intervals") if snapshot is None and candidate is None else None,
+        table=table_if_kept(caller, fit),
+        query=query,
     )
+
+
+def _latest(project: Project, fit: Row[Any], plan: Plan) -> dict[str, Any] | None:
+    snapshot = project.snapshot(fit.id, fit.progress["run"], None)
+    return None if snapshot is None else snapshot_parameters(plan, snapshot.parameters, None)

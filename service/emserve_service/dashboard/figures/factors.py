@@ -12,6 +12,7 @@ COLUMNS_AT_ONCE, MOST_FACTORS = 30, 32
 
 
 def draw(context: PlotContext) -> Figure:
+    context = context.aligned()
     loadings = np.array(context.parameters["loadings"])
     # Divided by each column's standard deviation under the model, a loading is a correlation with the factor.
     loadings /= np.sqrt((loadings**2).sum(axis=1) + context.parameters["noise_variances"])[:, None]

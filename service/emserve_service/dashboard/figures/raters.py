@@ -6,7 +6,6 @@ import numpy as np
 
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.figures.context import Figure, PlotContext
-from emserve_service.dashboard.formatting import shorten
 
 RATERS_AT_ONCE, MOST_CLASSES = 6, 24
 
@@ -17,7 +16,7 @@ def draw(context: PlotContext) -> Figure:
     for rater in list(confusions)[context.pick_page("Raters", len(confusions), RATERS_AT_ONCE)]:
         matrix = np.array(confusions[rater])
         accuracy = matrix.diagonal() @ context.parameters["weights"]
-        title = f"Rater {shorten(rater, 30)}: {accuracy:.0%} right"
+        title = f"Rater {rater}: {accuracy:.0%} right"
         shown = matrix[: len(classes), : len(classes)]
         chart = charts.heatmap(title, shown, ("True class", classes), ("Vote", classes))
         drawn.append(replace(chart, is_small=len(classes) <= 5))

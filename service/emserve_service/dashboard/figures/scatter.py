@@ -9,7 +9,6 @@ from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart
 from emserve_service.dashboard.figures.context import Figure, PlotContext, title_of
 from emserve_service.dashboard.figures.densities import density_chart
-from emserve_service.dashboard.formatting import shorten
 
 COVERAGES = (0.5, 0.95)
 _ANGLES = np.linspace(0, 2 * np.pi, 65)
@@ -20,7 +19,7 @@ def draw(context: PlotContext) -> Figure:
     across = context.pick("x", "Across", titles)
     up = context.pick("y", "Up", [*titles, "(density)"], default=1) if len(titles) > 1 else across
     if up in (across, len(titles)):
-        chart = density_chart(context, across, _marginal(context, across))
+        chart = density_chart(context, across)
         return Figure(
             [chart],
             f"Bars are the data, and the dotted line is the mixture. {context.sample_note}",
@@ -55,16 +54,6 @@ def _covariances(parameters: dict[str, Any], places: list[int]) -> Array | None:
     return np.array([np.diag([variances[j] for j in places]) for variances in parameters["variances"]])
 
 
-def _marginal(context: PlotContext, j: int) -> dict[str, Any] | None:
-    parameters = context.parameters
-    if (covariances := _covariances(parameters, [j])) is None or "weights" not in parameters:
-        return None
-    mean = [means[j] for means in parameters["means"]]
-    if df := parameters.get("degrees_of_freedom"):
-        return {"type": "student_t", "mean": mean, "scale": covariances[:, 0, 0], "df": df}
-    return {"type": "gaussian", "mean": mean, "variance": covariances[:, 0, 0]}
-
-
 def ellipse(mean: Array, covariance: Array, coverage: float, df: float | None = None) -> Array:
     """[2, points]. In two dimensions, P(r² > c) is exp(−c/2) for a Gaussian and (1 + c/ν)^(−ν/2) for a t."""
     c = -2 * np.log1p(-coverage)
@@ -81,16 +70,16 @@ def _components(context: PlotContext, pair: list[int], covariances: Array) -> li
     dfs = context.parameters.get("degrees_of_freedom") or [None] * len(means)
     outlines, centres = [], []
     for k, (mean, covariance, df) in enumerate(zip(means, covariances, dfs, strict=True)):
-        ink = charts.colour(k)
+        ink = context.colour(k)
         for coverage, width in zip(COVERAGES, (2, 1), strict=True):
             x, y = ellipse(mean, covariance, coverage, df)
             outlines.append(
                 charts.line(x, y, ink, width=width) | {"fill": "toself", "fillcolor": charts.tint(ink, 0.07)}
             )
         rim = {"color": charts.INK, "width": 1.5}
-        tip = "Mean of %{meta[0]}<br>%{x:.5~g}, %{y:.5~g}"
-        centre = charts.dots(mean[:1], mean[1:], ink, tip, size=9, symbol=charts.symbol(k), line=rim)
-        centre["meta"] = [shorten(context.names[k], 60)]
+        tip = "Mean of %{meta[0]}<br>%{x:.7~g}, %{y:.7~g}"
+        centre = charts.dots(mean[:1], mean[1:], ink, tip, size=9, symbol=context.symbol(k), line=rim)
+        centre["meta"] = [charts.wrapped(context.names[k])]
         if context.intervals:
             for name, j, estimate in zip(("error_x", "error_y"), pair, mean, strict=True):
                 centre[name] = charts.error_bars(estimate, [context.intervals["means"][k][j]], charts.INK)

@@ -40,12 +40,12 @@ def draw_states(context: PlotContext) -> Figure:
     y, labels = context.cells(window.rows, window.j), context.infer(window.rows).get("label")
     traces = [charts.line(window.times, y, FAINT, width=1)]
     for k, name in enumerate(context.names if labels is not None else ()):
-        tip, size = "%{meta[0]}<br>%{x}: %{y:.5~g}", 6 if len(y) < 400 else 4
+        tip, size = "%{meta[0]}<br>%{x}: %{y:.7~g}", 6 if len(y) < 400 else 4
         here = labels == k
         trace = charts.dots(
-            window.times[here], y[here], charts.colour(k), tip, size=size, symbol=charts.symbol(k)
+            window.times[here], y[here], context.colour(k), tip, size=size, symbol=context.symbol(k)
         )
-        traces.append(trace | {"meta": [name]})
+        traces.append(trace | {"meta": [charts.wrapped(name)]})
     series = Chart(title_of(context.variables[window.j]), traces, window.layout, height=280)
     return Figure(
         [series, matrix],
@@ -57,7 +57,7 @@ def draw_states(context: PlotContext) -> Figure:
 def draw_smoothed(context: PlotContext) -> Figure:
     if (window := _window(context)) is None:
         return Figure([], "The data set has been deleted, so there is no series to smooth.")
-    times, fields, tip = window.times, context.infer(window.rows), "%{x}: %{y:.5~g}"
+    times, fields, tip = window.times, context.infer(window.rows), "%{x}: %{y:.7~g}"
     traces = [
         charts.dots(
             times, context.cells(window.rows, window.j), MUTED, tip, size=5 if len(times) < 400 else 3

@@ -1,5 +1,6 @@
 """The list of fits, one fit, and several compared."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, get_args
 
@@ -9,15 +10,14 @@ from sqlalchemy import Row
 from emserve.errors import NotFound
 from emserve.families.registry import FAMILIES
 from emserve.schemas.responses import Status
-from emserve.store.queries import Project
-from emserve_service.backend import Caller, CurrentCaller
+from emserve.store.search import search_fits
+from emserve_service.backend import CurrentCaller
 from emserve_service.dashboard import candidates, commands, comparison, traces
 from emserve_service.dashboard.diagnostics import diagnose
 from emserve_service.dashboard.figures import draw
-from emserve_service.dashboard.figures.context import component_names, load_context
+from emserve_service.dashboard.figures.context import load_context, table_if_kept
+from emserve_service.dashboard.model_view import view_model
 from emserve_service.dashboard.pages import needs_key, page_router, render
-from emserve_service.dashboard.parameters import parameter_grids
-from emserve_service.fitted import find_fitted
 
 router = page_router()
 
@@ -31,13 +31,13 @@ def list_fits(
     request: Request,
     status: str = "",
     family: str = "",
-    name: str = "",
+    name: Annotated[str, Query(max_length=500)] = "",
     dataset_id: str = "",
     before: int | None = None,
 ) -> Response:
     project, base_url, keyed = caller.project, str(request.base_url), needs_key(request)
-    filters = {"status": status, "family": family, "name": name, "dataset_id": dataset_id}
-    fits = project.fits({key: value or None for key, value in filters.items()}, before, PAGE + 1)
+    filters = {"status": status, "family": family, "dataset_id": dataset_id}
+    fits = search_fits(project, name, filters, before, PAGE + 1)
     workers, queue = project.workers()
     return render(
         request,
@@ -45,7 +45,7 @@ def list_fits(
         fits=[(fit, traces.sparkline(project, fit)) for fit in fits[:PAGE]],
         before=before,
         older=fits[PAGE - 1].seq if len(fits) > PAGE else None,
-        filters=filters,
+        filters=filters | {"name": name},
         statuses=get_args(Status),
         families=FAMILIES,
         workers=workers,
@@ -55,27 +55,36 @@ def list_fits(
 
 
 @router.get("/fits/{fit_id}")
-def show_fit(caller: CurrentCaller, request: Request, fit_id: str) -> Response:
+def show_fit(caller: CurrentCaller, request: Request, fit_id: str, candidate: int | None = None) -> Response:
+    """With `candidate`, one of the models that did not win."""
     project, base_url = caller.project, str(request.base_url)
     fit = project.fit(fit_id)
-    run_traces, asked = traces.read_traces(project, fit), commands.request_of(fit)
     tried = project.candidates(fit.id, None, caller.backend.limits.max_candidates)
+    selection = candidates.select(fit, tried)
+    has_model = fit.status == "succeeded" or candidate is not None
+    shared: dict[str, Any] = {
+        "fit": fit,
+        "dataset": _if_found(project.dataset, fit.dataset_id),
+        "fitted": view_model(caller, fit, candidate, table_if_kept(caller, fit)) if has_model else None,
+        "selection": selection,
+        "criterion_chart": candidates.criterion_chart(fit, selection),
+    }
+    for other in tried:
+        if other.candidate == candidate != fit.winning_candidate:
+            return render(request, "candidate.html", candidate=other, **shared)
+    run_traces, asked = traces.read_traces(project, fit), commands.request_of(fit)
     workers, _ = project.workers()
     return render(
         request,
         "fit.html",
-        fit=fit,
-        dataset=_dataset_if_kept(project, fit.dataset_id),
         has_workers=bool(workers),
-        diagnostics=diagnose(fit),
+        checks=diagnose(fit),
         trace=run_traces[0] if run_traces else None,
         trace_charts=traces.trace_charts(run_traces),
-        candidates=candidates.ranked(fit, tried),
-        criterion=candidates.criterion_of(fit, tried),
-        criterion_chart=candidates.criterion_chart(fit, tried),
-        fitted=_fitted_tables(caller, fit) if fit.status == "succeeded" else None,
         curl=commands.as_curl(base_url, asked, needs_key(request)),
         python=commands.as_python(base_url, asked),
+        without_data=commands.without_data(asked),
+        **shared,
     )
 
 
@@ -84,10 +93,11 @@ def show_figure(
     caller: CurrentCaller,
     request: Request,
     fit_id: str,
+    candidate: int | None = None,
     iteration: Annotated[int | None, Query(ge=0)] = None,
 ) -> Response:
     """A part of the fit's page: the model at one iteration. The rest of the query holds the viewer's choices."""
-    context = load_context(caller, caller.project.fit(fit_id), iteration, request.query_params)
+    context = load_context(caller, caller.project.fit(fit_id), candidate, iteration, request.query_params)
     return render(request, "figure.html", context=context, figure=context and draw(context))
 
 
@@ -95,29 +105,29 @@ def show_figure(
 def compare_fits(
     caller: CurrentCaller,
     request: Request,
-    fit: Annotated[list[str], Query(default_factory=list, max_length=MOST_COMPARED)],
+    fit: Annotated[list[str], Query(default_factory=list)],
 ) -> Response:
     project = caller.project
-    fits = list({row.id: row for row in map(project.fit, fit)}.values())
-    drawn = [comparison.criteria_chart(fits), comparison.traces_chart(project, fits)]
+    found = [_if_found(project.fit, each) for each in fit[:MOST_COMPARED]]
+    fits = list({row.id: row for row in found if row}.values())
+    incomparable = comparison.incomparable_reason(project, fits)
+    drawn = [
+        None if incomparable else comparison.criteria_chart(fits),
+        comparison.traces_chart(project, fits),
+    ]
     return render(
         request,
         "compare.html",
         fits=fits,
-        incomparable=comparison.incomparable_reason(project, fits),
+        n_gone=found.count(None),
+        n_over=len(fit[MOST_COMPARED:]),
+        incomparable=incomparable,
         lowest=comparison.lowest(fits),
         charts=[chart for chart in drawn if chart],
     )
 
 
-def _dataset_if_kept(project: Project, dataset_id: str) -> Row[Any] | None:
+def _if_found(read: Callable[[str], Row[Any]], key: str) -> Row[Any] | None:
     with suppress(NotFound):
-        return project.dataset(dataset_id)
+        return read(key)
     return None
-
-
-def _fitted_tables(caller: Caller, fit: Row[Any]) -> dict[str, Any]:
-    model = find_fitted(caller, fit.id).model
-    names = component_names(model.document["model"], model.parameters)
-    grids, is_whole = parameter_grids(model.parameters, model.columns, names)
-    return {"summary": model.summary(), "grids": grids, "is_whole": is_whole}

@@ -1,8 +1,10 @@
 """Starting a fit: the form, and the demo."""
 
+import hashlib
 from typing import Any
 
 from fastapi import Request, Response
+from pydantic import ValidationError
 from starlette.datastructures import QueryParams
 
 from emserve.demo import demo_request
@@ -12,7 +14,7 @@ from emserve.schemas.requests import FitRequest
 from emserve.tables.table import Table
 from emserve_service.backend import Caller, CurrentCaller
 from emserve_service.bodies import read_json, validate
-from emserve_service.dashboard import fit_form
+from emserve_service.dashboard import fit_form, form_errors
 from emserve_service.dashboard.commands import request_of
 from emserve_service.dashboard.pages import page_router, redirect, render
 from emserve_service.data import stored_table
@@ -46,28 +48,41 @@ def show_form(
         "name": caller.project.dataset(dataset_id).name or "",
         "model": fit_form.starting_model(family, table, caller.backend.limits),
     }
-    return _form(caller, request, dataset_id, table, family, fit_form.values_of(asked, table.names))
+    return _form(caller, request, dataset_id, table, family, fit_form.values_of(asked, table.names), {})
 
 
 @router.post("/fits/new")
-async def submit_form(caller: CurrentCaller, request: Request, dataset_id: str, family: str) -> Response:
+async def submit_form(
+    caller: CurrentCaller, request: Request, dataset_id: str, family: str, token: str = ""
+) -> Response:
     _check_family(family)
     body = await read_json(request, caller.backend.limits)
 
     def submit() -> Response:
         values, table = QueryParams(body), stored_table(caller, dataset_id)
+        errors, status = form_errors.json_errors(values), InvalidRequest.status
         try:
-            asked = fit_form.request_from(values, family, dataset_id, table.names)
-            return redirect(f"/fits/{submit_fit(caller, validate(asked, FitRequest))}")
+            asked = FitRequest.model_validate(fit_form.request_from(values, family, dataset_id, table.names))
+            if not errors:
+                return _start(caller, asked, token)
+        except ValidationError as invalid:
+            errors |= form_errors.schema_errors(invalid, family, values)
         except EmserveError as error:
-            return _form(caller, request, dataset_id, table, family, values, error)
+            errors, status = form_errors.refusal_errors(error, family, values, table.names), error.status
+        return _form(caller, request, dataset_id, table, family, values, errors, status)
 
     return await caller.backend.run(submit)
 
 
 @router.post("/demo")
-def run_demo(caller: CurrentCaller) -> Response:
-    return redirect(f"/fits/{submit_fit(caller, validate(demo_request(), FitRequest))}")
+def run_demo(caller: CurrentCaller, token: str = "") -> Response:
+    return _start(caller, validate(demo_request(), FitRequest), token)
+
+
+def _start(caller: Caller, asked: FitRequest, token: str) -> Response:
+    """Each rendering of a form has its own token. The same request from the same rendering is one fit."""
+    key = token and hashlib.sha256(f"{token}{asked!r}".encode()).hexdigest()
+    return redirect(f"/fits/{submit_fit(caller, asked, key)}")
 
 
 def _check_family(family: str) -> None:
@@ -82,7 +97,8 @@ def _form(
     table: Table,
     family: str,
     values: QueryParams,
-    error: EmserveError | None = None,
+    errors: dict[str, str],
+    status: int = 200,
 ) -> Response:
     datasets = list(caller.project.dataset_names(DATASETS_OFFERED))
     if all(dataset.id != dataset_id for dataset in datasets):
@@ -90,7 +106,7 @@ def _form(
     return render(
         request,
         "new_fit.html",
-        error.status if error else 200,
+        status,
         datasets=datasets,
         dataset_id=dataset_id,
         families={name: fit_form.family_blurb(name) for name in FAMILIES},
@@ -103,5 +119,6 @@ def _form(
         per_column=fit_form.per_column_choices(family),
         model_controls=fit_form.model_controls(family, values),
         option_controls=fit_form.option_controls(values),
-        errors={fit_form.place_of_error(error, family, values, table.names): error.detail} if error else {},
+        columns_label=fit_form.columns_label(family),
+        errors=errors,
     )

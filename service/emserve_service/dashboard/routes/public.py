@@ -43,6 +43,8 @@ async def sign_in(request: Request) -> Response:
     token = await backend.run(keys.open_session, backend.engine, form.get("key", "").strip())
     if token is None:
         return render(request, "sign_in.html", 401, next=destination, refused=True)
+    # The new cookie replaces the browser's old one, whose session would otherwise stay valid.
+    await backend.run(keys.close_session, backend.engine, request.cookies.get(SESSION_COOKIE, ""))
     reply = redirect(destination if OUR_PATH.fullmatch(destination) else "/")
     # Behind a proxy, only the browser's Origin tells that the page came over TLS.
     secure = request.headers.get("origin", request.url.scheme).startswith("https")

@@ -1,7 +1,6 @@
-// Buttons that call the API or copy a command, and the small conveniences of forms.
+// Buttons that call the API or copy a command, and the download menu.
 
 import { UNREACHABLE, detailOf, showNotice } from "./notice.js";
-import { fetchPage } from "./patch.js";
 
 const COPIED_MS = 1500;
 
@@ -23,23 +22,20 @@ async function copy(button) {
   setTimeout(() => (button.textContent = "Copy"), COPIED_MS);
 }
 
-// Another data set or family has other fields. Only those are replaced, so the arrow keys go on working.
-async function reloadFields(choice, changed) {
-  if (changed.name === "family") choice.elements.like?.remove();
-  const address = () => `/fits/new?${new URLSearchParams(new FormData(choice))}`;
-  const url = address();
-  document.getElementById("start").disabled = true;
-  const fresh = (await fetchPage(url).catch(() => null))?.getElementById("fit");
-  if (url !== address()) return;
-  if (!fresh) return location.assign(url);
-  document.getElementById("fit").replaceWith(fresh);
-  history.replaceState(null, "", url);
+// Links, not a form: a browser rewrites the line breaks in a form's values, and a column's name may have some.
+function keepTickedColumns(menu) {
+  for (const link of menu.querySelectorAll("[data-keeps]")) {
+    const url = new URL(link.href);
+    url.searchParams.delete("keep");
+    for (const box of menu.querySelectorAll(":checked")) url.searchParams.append("keep", box.value);
+    link.href = url;
+  }
 }
 
 export function listenForActions() {
   document.addEventListener("click", ({ target }) => {
     for (const menu of document.querySelectorAll(".menu[open]")) {
-      if (!menu.firstElementChild.contains(target)) menu.open = false;
+      if (!menu.contains(target) || target.closest("a")) menu.open = false;
     }
     if (target.dataset.url) callApi(target);
     if (target.dataset.copy) copy(target);
@@ -48,9 +44,6 @@ export function listenForActions() {
     if (key === "Escape") document.querySelector(".menu[open]")?.removeAttribute("open");
   });
   document.addEventListener("change", ({ target }) => {
-    if (target.form?.id === "choice") reloadFields(target.form, target);
-    if (target.dataset.ticks) {
-      for (const box of document.getElementsByName(target.dataset.ticks)) box.checked = target.checked;
-    }
+    if (target.name === "keep") keepTickedColumns(target.closest(".menu"));
   });
 }

@@ -1,11 +1,11 @@
 // Draws the figures that the server has put in the page. Their text is already escaped for plotly.
 
-const CONFIG = { displayModeBar: false, showSendToCloud: false, showTips: false };
+const CONFIG = { displayModeBar: false, showSendToCloud: false, showTips: false, doubleClick: false };
 const COLOUR = /^var\((--[\w-]+)\)(?:\/([\d.]+))?$/; // such as var(--c0), or with an opacity var(--c0)/0.2
 
 const darkness = matchMedia("(prefers-color-scheme: dark)");
 const hasMouse = matchMedia("(pointer: fine)").matches;
-const drawn = new Map(); // element → what it was last drawn from
+const drawn = new Map(); // element → the source and the view that it was last drawn with
 let plotly;
 
 function loadPlotly() {
@@ -59,7 +59,7 @@ function layoutOf(own, element) {
     height: element.clientHeight,
     xaxis: merged(own.xaxis),
     yaxis: merged(own.yaxis),
-    uirevision: `${element.ariaLabel} ${own.xaxis.type}`, // a zoom outlasts updates of the same chart
+    uirevision: true, // a zoom outlasts Plotly.react
   };
 }
 
@@ -74,13 +74,27 @@ export async function drawCharts() {
   }
   for (const element of document.querySelectorAll(".chart")) {
     const source = [darkness.matches, element.clientWidth, element.clientHeight, element.dataset.plot].join();
-    if (drawn.get(element) === source) continue;
-    if (!drawn.has(element)) resizing.observe(element);
-    drawn.set(element, source);
+    const last = drawn.get(element);
+    if (last?.source === source) continue;
+    if (!last) resizing.observe(element);
     const { data, layout } = themed(element.dataset.plot);
-    await Plotly.react(element, data, layoutOf(layout, element), CONFIG);
+    // A zoom is kept while the chart shows the same things, and dropped once it shows others.
+    const view = [element.ariaLabel, layout.xaxis.type, element.closest("[data-view]")?.dataset.view].join();
+    drawn.set(element, { source, view });
+    if (last?.view === view) {
+      await Plotly.react(element, data, layoutOf(layout, element), CONFIG);
+    } else {
+      await Plotly.newPlot(element, data, layoutOf(layout, element), CONFIG);
+      element.on("plotly_doubleclick", () => zoomOut(element));
+    }
     element.dataset.drawn = "";
   }
+}
+
+// Plotly's own reset returns to the ranges of the first drawing, which the data may have left since.
+function zoomOut(element) {
+  drawn.set(element, {});
+  requestAnimationFrame(drawCharts);
 }
 
 const resizing = new ResizeObserver(() => requestAnimationFrame(drawCharts));

@@ -7,6 +7,15 @@ const FIRST_PAUSE_MS = 250;
 const LONGEST_PAUSE_MS = 1500;
 const RETRYING = `${UNREACHABLE} Trying again…`;
 
+// Tabs share one cookie. When one signs in to another project, the others load again as that project.
+export function followProject() {
+  const { project } = document.body.dataset;
+  if (!project) return;
+  const tabs = new BroadcastChannel("project");
+  tabs.onmessage = ({ data }) => data !== project && location.reload();
+  tabs.postMessage(project);
+}
+
 export async function stayLive(pageChanged) {
   const main = document.querySelector("main");
   // Most fits end within a second or two, so the first refreshes come quickly.

@@ -15,7 +15,8 @@ export function setUpReplay() {
   if (!form) return () => {};
   const { stop: slider, play, shown } = form.elements;
   const figure = document.getElementById("figure");
-  const query = new URLSearchParams(); // the viewer's choices
+  const address = new URL(form.getAttribute("action"), location.href);
+  const query = address.searchParams; // gains the viewer's choices
   let stops = [];
   let showing = null;
   let loading = null;
@@ -25,7 +26,7 @@ export function setUpReplay() {
 
   function wanted() {
     query.set("iteration", stops[slider.valueAsNumber] ?? 0);
-    return `${form.getAttribute("action")}?${query}#${form.dataset.run}`; // a new leader is a new figure
+    return `${address}#${form.dataset.version}`;
   }
 
   // One request at a time: however fast the slider moves, the next one is for where it then stands.

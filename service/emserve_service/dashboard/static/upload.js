@@ -2,6 +2,12 @@
 
 import { detailOf } from "./notice.js";
 
+// A browser refuses to read a file that has changed since it was chosen, and fails the upload as in an outage.
+const isReadable = (file) => file.slice(0, 1).arrayBuffer().then(() => true, () => false);
+
+// Sheets of one workbook would otherwise be data sets of the same name.
+const datasetName = (file, sheet) => (sheet && /\.xls[xm]$/i.test(file.name) ? `${file.name}, sheet ${sheet}` : file.name);
+
 export function setUpUpload() {
   const form = document.getElementById("upload");
   if (!form) return;
@@ -9,11 +15,15 @@ export function setUpUpload() {
   const [stage, progress] = working.children;
   let file;
 
+  function refuse(reason) {
+    refusal.firstElementChild.textContent = reason;
+    [working.hidden, refusal.hidden] = [true, false];
+  }
+
   function send() {
-    const query = new URLSearchParams({ name: file.name });
+    const query = new URLSearchParams({ name: datasetName(file, form.elements.sheet.value.trim()) });
     for (const [name, value] of new FormData(form)) {
-      const values = ["missing", "text"].includes(name) ? value.split(",") : [value];
-      for (const each of values) if (each.trim()) query.append(name, each.trim());
+      for (const line of value.split("\n")) if (line.trim()) query.append(name, line.trim());
     }
     const request = new XMLHttpRequest();
     request.upload.onprogress = ({ loaded, total }) => (progress.value = total ? loaded / total : 0);
@@ -21,12 +31,13 @@ export function setUpUpload() {
       stage.textContent = `Reading ${file.name}…`;
       progress.removeAttribute("value");
     };
-    request.onloadend = () => {
-      working.hidden = true;
+    request.onloadend = async () => {
       if (request.status === 201) return location.assign(`/datasets/${JSON.parse(request.responseText).id}`);
       if (request.status === 401) return location.reload();
-      refusal.firstElementChild.textContent = detailOf(request.status, request.responseText);
-      refusal.hidden = false;
+      if (!request.status && !(await isReadable(file))) {
+        return refuse(`${file.name} has changed or moved since it was chosen. Choose it again, or drop it here.`);
+      }
+      refuse(detailOf(request.status, request.responseText));
       form.querySelector("details").open = true;
     };
     stage.textContent = `Uploading ${file.name}…`;
@@ -49,6 +60,12 @@ export function setUpUpload() {
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     take(file);
+  });
+  // After Back, the options of the last file would apply to the next, out of sight.
+  addEventListener("pageshow", ({ persisted }) => {
+    if (!persisted) return;
+    form.reset();
+    working.hidden = true;
   });
   // The whole page takes the drop: a near miss would make the browser leave it for the file.
   for (const name of ["dragover", "dragleave", "drop"]) {

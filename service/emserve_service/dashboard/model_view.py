@@ -1,0 +1,75 @@
+"""What a page shows of one fitted model: its tables and its downloads."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlencode
+
+from sqlalchemy import Row
+
+from emserve.fitting.plan import Plan
+from emserve.tables.columns import Column
+from emserve.tables.table import Table
+from emserve_service.backend import Caller
+from emserve_service.dashboard.parameters import ParameterTable, first_tables
+from emserve_service.dashboard.summary import Summary, summarize
+from emserve_service.fitted import find_fitted
+
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|key)($|[\W_]))|[a-z](Id|ID)$")
+
+
+@dataclass(frozen=True)
+class ModelView:
+    fit_id: str
+    candidate: int
+    palette: list[int]  # see PlotContext
+    summary: Summary
+    parameters: list[ParameterTable]
+    is_whole: bool  # whether `parameters` shows them all
+    intervals: dict[str, Any] | None
+    keep: dict[str, bool]  # the columns that predictions can carry, and whether they do by default
+
+    def url(self, route: str, **query: Any) -> str:
+        return (
+            f"/v1/fits/{self.fit_id}/{route}?{urlencode({'candidate': self.candidate, **query}, doseq=True)}"
+        )
+
+    def predictions_url(self, format: str) -> str:
+        return self.url("predictions", format=format, keep=[name for name, on in self.keep.items() if on])
+
+
+def view_model(caller: Caller, fit: Row[Any], candidate: int | None, table: Table | None) -> ModelView:
+    fitted = find_fitted(caller, fit.id, candidate)
+    model, plan = fitted.model, Plan.model_validate(caller.project.plan(fit.id))
+    intervals = fit.result.get("intervals") if fitted.candidate == fit.winning_candidate else None
+    keep = {} if table is None else _columns_to_keep(table, plan)
+    return ModelView(
+        fit.id,
+        fitted.candidate,
+        model.document["order"],
+        summarize(model),
+        *first_tables(model),
+        intervals,
+        keep,
+    )
+
+
+def _columns_to_keep(table: Table, plan: Plan) -> dict[str, bool]:
+    """The defaults come first. A column with invalid cells cannot be kept, as they were stored as null."""
+    if plan.spec.unit == "item":  # a prediction is then of many rows, and names its item already
+        return {}
+    keys, modelled = set(plan.layout.keys), set(plan.layout.names)
+    is_default = {
+        column.name: column.name in keys
+        or (column.name not in modelled and _names_rows(column, table.n_rows))
+        for column in table.columns
+        if column.stray is None
+    }
+    return dict(sorted(is_default.items(), key=lambda item: not item[1]))
+
+
+def _names_rows(column: Column, n_rows: int) -> bool:
+    """An id, a date, or a value that differs in each row. `n_distinct` is None where there are very many."""
+    if column.is_row_number or column.type == "datetime" or _ID_NAME.search(column.name):
+        return True
+    return column.type in ("text", "integer") and column.n_distinct in (None, n_rows)

@@ -1,0 +1,78 @@
+// The form for a new fit. It keeps what was typed when its fields are replaced, and shows which columns will be used.
+
+import { fetchPage } from "./patch.js";
+
+const fitForm = () => document.getElementById("fit");
+const columnBoxes = () => [...document.getElementsByName("model.columns")];
+const typed = new Map(); // a control's key → its value, from every family that the form has shown
+
+const isBox = (control) => control.type === "checkbox";
+const namedControls = (form) => [...form.elements].filter((control) => control.name);
+
+// Columns go by their index, which means nothing in another data set.
+function keyOf(control) {
+  const isAboutColumns = /^order$|_column$|^model\.columns$|\.\d+$/.test(control.name);
+  return [control.name, isBox(control) && control.value, isAboutColumns && control.form.dataset.dataset].join();
+}
+
+function remember(controls) {
+  for (const control of controls) typed.set(keyOf(control), isBox(control) ? control.checked : control.value);
+}
+
+function restore(form) {
+  for (const control of namedControls(form)) {
+    const value = typed.get(keyOf(control));
+    if (value === undefined) continue;
+    if (isBox(control)) control.checked = value;
+    else if (!control.options || [...control.options].some((option) => option.value === value)) control.value = value;
+    if (control.value) control.closest("details")?.setAttribute("open", "");
+  }
+}
+
+// A column with a role, such as the response, cannot be ticked as well.
+function showRoles() {
+  const roles = new Map([...fitForm().querySelectorAll("select[name$=_column]")].map((role) => [role.value, role]));
+  for (const box of columnBoxes()) {
+    const role = roles.get(box.value);
+    box.disabled = Boolean(role);
+    box.checked &&= !role;
+    box.closest("td").querySelector(".role").textContent = role?.labels[0].textContent ?? "";
+  }
+  document.getElementById("none-ticked")?.toggleAttribute("hidden", columnBoxes().some((box) => box.checked));
+}
+
+// Another data set or family has other fields. Only those are replaced, so the arrow keys go on working.
+async function reloadFields(choice, changed) {
+  if (changed.name === "family") choice.elements.like?.remove();
+  const address = () => `/fits/new?${new URLSearchParams(new FormData(choice))}`;
+  const url = address();
+  document.getElementById("start").disabled = true;
+  const fresh = (await fetchPage(url).catch(() => null))?.getElementById("fit");
+  if (url !== address()) return;
+  if (!fresh) return location.assign(url);
+  fitForm().replaceWith(fresh);
+  restore(fresh);
+  adopt(fresh);
+  history.replaceState(null, "", url);
+}
+
+// Values from an earlier fit or a refused submission count as typed.
+function adopt(form) {
+  if ("filled" in form.dataset) remember(namedControls(form));
+  showRoles();
+}
+
+export function setUpFitForm() {
+  if (!fitForm()) return;
+  adopt(fitForm());
+  addEventListener("pageshow", () => setTimeout(showRoles)); // after Back, the browser restores values late
+  document.addEventListener("change", ({ target }) => {
+    if (target.form?.id === "choice") reloadFields(target.form, target);
+  });
+  document.addEventListener("input", ({ target }) => {
+    if (target.form !== fitForm()) return;
+    if (target.id === "every-column") for (const box of columnBoxes()) box.checked = target.checked;
+    showRoles();
+    remember(isBox(target) ? columnBoxes() : [target]);
+  });
+}

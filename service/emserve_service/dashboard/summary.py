@@ -1,0 +1,108 @@
+"""A model's summary, in the page's names for components and parameters."""
+
+from dataclasses import dataclass
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import Any
+
+from emserve.prediction.model import FittedModel
+from emserve_service.dashboard.formatting import amounts, component_names, numbers, probabilities
+from emserve_service.dashboard.levels import natural_order
+from emserve_service.dashboard.parameters import parameter_tables
+
+MOST_ROWS, MOST_COLUMNS = 120, 24
+
+Groups = list[tuple[str | None, list[list[str]]]]  # rows of text, under a heading if they have one
+
+
+@dataclass(frozen=True)
+class TypicalRow:
+    column: str
+    cells: list[tuple[str, str]]  # each component's value, and its interval if it has one
+    overall: str
+
+
+@dataclass(frozen=True)
+class SummaryTable:
+    title: str
+    columns: list[str]
+    groups: Groups
+    is_cut: bool
+
+
+@dataclass(frozen=True)
+class Summary:
+    components: list[dict[str, Any]]  # as in the API, and each with a `name`
+    total_size: int
+    typical: list[TypicalRow]
+    is_cut: bool
+    tables: list[SummaryTable]
+
+
+def summarize(model: FittedModel) -> Summary:
+    summary, names = model.summary(), component_names(model.document["model"], model.parameters)
+    every = summary["components"]
+    components = [each | {"name": name} for each, name in zip(every[:MOST_COLUMNS], names, strict=False)]
+    overall = summary["overall"] if components and components[0]["typical"] else {}
+    return Summary(
+        components,
+        round(sum(each["size"] for each in every)),
+        [_typical_row(components, *item) for item in islice(overall.items(), MOST_ROWS)],
+        len(every) > MOST_COLUMNS or len(overall) > MOST_ROWS,
+        [_table(table, model, names) for table in summary["tables"]],
+    )
+
+
+def _typical_row(components: list[dict[str, Any]], column: str, overall: Any) -> TypicalRow:
+    values = [each["typical"].get(column) for each in components]
+    intervals = [" to ".join(numbers((each.get("intervals") or {}).get(column) or [])) for each in components]
+    return TypicalRow(
+        column, list(zip(amounts(values), intervals, strict=True)), numbers([*values, overall])[-1]
+    )
+
+
+def _table(table: dict[str, Any], model: FittedModel, names: list[str]) -> SummaryTable:
+    columns, rows = table["columns"][:MOST_COLUMNS], [row[:MOST_COLUMNS] for row in table["rows"][:MOST_ROWS]]
+    is_cut = len(table["rows"]) > MOST_ROWS or len(table["columns"]) > MOST_COLUMNS
+    renamed = {f"{noun} {k}": name for noun in ("component", "factor") for k, name in enumerate(names)}
+    groups: Groups
+    if columns[0] == "parameter":
+        groups = _estimates(rows, model)
+    elif columns[:2] == ["column", "level"]:
+        columns, groups = columns[1:], _levels(rows)
+    elif columns[0] in ("component", "state", "factor"):
+        groups = [(None, [[name, *amounts(row[1:])] for name, row in zip(names, rows, strict=False)])]
+    else:
+        groups = [(None, [amounts(row) for row in rows])]
+    headings = [renamed.get(name) or name[:1].upper() + name[1:] for name in columns]
+    return SummaryTable(table["title"], headings, groups, is_cut)
+
+
+def _levels(rows: list[list[Any]]) -> Groups:
+    """Rows of [column, level, …] under their column."""
+    groups = [(column, list(members)) for column, members in groupby(rows, itemgetter(0))]
+    return [
+        (
+            column,
+            [
+                [members[i][1], *probabilities(members[i][2:])]
+                for i in natural_order([row[1] for row in members])
+            ],
+        )
+        for column, members in groups
+    ]
+
+
+def _estimates(rows: list[list[Any]], model: FittedModel) -> Groups:
+    """Rows of [path, …] under their parameter, with a path such as means[0][2] put into words."""
+    unplaced = {path: values for path, *values in rows}
+    groups: Groups = []
+    for table in parameter_tables(model):
+        if not unplaced:
+            return groups
+        labels = [(path, label) for path, label in table.labels() if path in unplaced]
+        if labels:
+            groups.append(
+                (table.title, [[label, *table.write(unplaced.pop(path))] for path, label in labels])
+            )
+    return [*groups, (None, [[path, *numbers(values)] for path, values in unplaced.items()])]

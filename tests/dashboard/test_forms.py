@@ -1,0 +1,146 @@
+"""Giving input in a real browser: the form for a fit, uploads, and ticks in the list."""
+
+import os
+import re
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.dashboard.browser import drop_file
+from tests.dashboard.samples import FAITHFUL, request_on
+
+
+@pytest.fixture(scope="module")
+def stack(embedded_service):
+    return embedded_service
+
+
+def start(stack, page):
+    page.get_by_role("button", name="Start the fit").click()
+    page.wait_for_url("**/fits/fit_*", wait_until="commit")
+    return stack.wait(page.url.rpartition("/")[2])
+
+
+def choose_family(page, title):
+    page.get_by_role("radio", name=title).check()
+    expect(page.locator("#start")).to_be_enabled()
+
+
+def test_what_the_form_shows_is_what_is_fitted(stack, visit, faithful):
+    page = visit(stack, f"/fits/new?dataset_id={faithful['id']}&family=regression_mixture", refusals=["422"])
+    page.get_by_label("Components (K)").fill("1")
+    page.get_by_label("Response column").select_option(label="eruptions")
+    expect(page.get_by_role("checkbox", name="eruptions")).to_be_disabled()
+    expect(page.locator("[name='model.columns']:checked")).to_have_count(0)
+    expect(page.get_by_text("No predictor is ticked")).to_be_visible()
+    fit = start(stack, page)
+    assert fit["model"]["columns"] == []
+    page.goto(f"{stack.url}/fits/new?like={fit['id']}")
+    assert start(stack, page)["model"] == fit["model"]
+
+    page.goto(f"{stack.url}/fits/new?dataset_id={faithful['id']}")
+    page.get_by_label("Every column").check()
+    page.get_by_label("Every column").uncheck()
+    page.get_by_role("button", name="Start the fit").click()
+    expect(page.get_by_role("group", name="Columns")).to_contain_text("Tick at least one column")
+
+
+def test_each_mistake_has_its_message_nothing_typed_is_lost_and_one_fit_results(stack, visit):
+    dataset = stack.upload(FAITHFUL)
+    page = visit(stack, f"/fits/new?dataset_id={dataset['id']}", refusals=["422"])
+    page.get_by_label("Name").fill("mine")
+    page.get_by_label("Covariance").select_option("diag")
+    page.get_by_role("checkbox", name="eruptions").uncheck()
+    page.locator("#more summary").click()
+    mistakes = {
+        "Components (K)": ("0", "Enter a whole number from 1", "2-3"),
+        "Starts": ("1.5", "Enter a whole number", "1"),
+        "Tolerance": ("tiny", "Enter a number", "1e-4"),
+        "Metadata": ("{", "Write a JSON object", ""),
+    }
+    for label, (wrong, _, _) in mistakes.items():
+        page.get_by_label(label).fill(wrong)
+    page.get_by_role("button", name="Start the fit").click()
+    for label, (_, message, right) in mistakes.items():
+        expect(page.get_by_label(label)).to_have_accessible_description(re.compile(f"^{message}"))
+        page.get_by_label(label).fill(right)
+
+    choose_family(page, "Latent class")
+    expect(page.get_by_label("Covariance")).to_have_count(0)
+    expect(page.get_by_label("Starts")).to_be_visible()
+    choose_family(page, "Student-t mixture")
+    with page.expect_request("**/fits/new?*token=*") as sent:
+        fit = start(stack, page)
+    assert (fit["name"], fit["options"]["n_starts"], fit["options"]["tol"]) == ("mine", 1, 1e-4)
+    chosen = {
+        "family": "student_t_mixture",
+        "n_components": [2, 3],
+        "covariance": "diag",
+        "columns": ["waiting"],
+    }
+    assert chosen.items() <= fit["model"].items()
+
+    again = stack.http.post(sent.value.url, content=sent.value.post_data)  # as a double click sends it
+    assert again.headers["location"] == f"/fits/{fit['id']}"
+    changed = stack.http.post(sent.value.url, content=sent.value.post_data.replace("mine", "other"))
+    assert stack.wait(changed.headers["location"].rpartition("/")[2])["name"] == "other"
+
+
+def test_an_upload_is_read_as_typed_and_its_options_do_not_outlast_it(stack, visit):
+    page = visit(stack, "/datasets")
+    page.get_by_text("How to read the file").click()
+    page.get_by_label("Codes for missing").fill("-99,9")
+    rows = "".join(f"{row},5;{row}\n" for row in range(30))
+    drop_file(page, f"t;mark\n-99,9;9\n9,0;oops\n{rows}")
+    expect(page.locator("#preview tbody tr").nth(0)).to_have_text(re.compile(r"missing\s+9"))
+    expect(page.locator("#preview tbody tr").nth(1)).to_have_text(re.compile(r"9\s+oops"))
+    page.go_back()
+    with page.expect_request("**/v1/datasets?*") as sent:
+        page.locator("#file").set_input_files(str(FAITHFUL))
+    assert parse_qs(urlsplit(sent.value.url).query) == {"name": ["faithful.csv"]}
+    page.wait_for_url("**/datasets/ds_*")
+
+
+def test_a_file_mended_after_its_refusal_is_no_outage(stack, visit, tmp_path):
+    page = visit(stack, "/datasets", refusals=["422", "ERR_UPLOAD_FILE_CHANGED"])
+    (path := tmp_path / "book.xlsx").write_text("a,a\n1,2\n3,4\n")
+    page.get_by_text("How to read the file").click()
+    typed = {"Sheet": "2", "Header row": "1-3", "Encoding": "shift_jis"}
+    for label, text in typed.items():
+        page.get_by_label(label).fill(text)
+    with page.expect_request("**/v1/datasets?*") as sent:
+        page.locator("#file").set_input_files(path)
+    assert parse_qs(urlsplit(sent.value.url).query) == {
+        "name": ["book.xlsx, sheet 2"], "sheet": ["2"], "header_row": ["1-3"], "encoding": ["shift_jis"],
+    }  # fmt: skip
+    expect(page.locator("#refusal")).to_be_visible()
+    path.write_text("a,b\n1,2\n3,4\n5,7\n")
+    os.utime(path, (0, 1))  # the browser compares times to the second
+    page.get_by_role("button", name="Try again").click()
+    expect(page.locator("#refusal")).to_contain_text("has changed or moved")
+
+
+def test_ticks_follow_their_fits(stack, visit):
+    dataset = stack.upload(FAITHFUL)
+    first, second = (
+        stack.fit(request_on(dataset, name=name, n_components=1)) for name in ("tick one", "tick two")
+    )
+    page = visit(stack, f"/?dataset_id={dataset['id']}")
+    ticked = page.locator("tr:has(input:checked) .name")
+    page.get_by_label("Compare tick one").check()
+    page.get_by_role("link", name="Data sets").click()
+    stack.fit(request_on(dataset, name="arrival", n_components=1))
+    page.go_back()
+    expect(page.locator(".fits tbody tr")).to_have_count(3)
+    expect(ticked).to_have_text(["tick one"])
+
+    page.get_by_label("Name or id").fill("TWO")
+    page.keyboard.press("Enter")
+    expect(page.locator(".fits .name")).to_have_text(["tick two"])
+    page.get_by_label("Compare tick two").check()
+    page.get_by_role("button", name="Compare ticked (2)").click()
+    page.wait_for_url(f"**/compare?fit={second['id']}&fit={first['id']}")
+    page.go_back()
+    page.get_by_role("button", name="Clear ticks").click()
+    expect(ticked).to_have_count(0)
