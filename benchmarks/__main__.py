@@ -1,4 +1,4 @@
-"""RunBatch the named benchmarks, or all but the long ones. They need the machine to themselves."""
+"""Runs the named benchmarks, or all but the long ones. They need the machine to themselves."""
 
 import importlib
 import sys

@@ -14,7 +14,7 @@ from emserve.client.validation import validate
 from emserve.errors import InvalidRequest, Notice
 from emserve.limits import Limits
 from emserve.prediction.model import FittedModel
-from emserve.schemas.requests import ForecastRequest, SampleRequest
+from emserve.schemas.predictions import ForecastRequest, SampleRequest
 from emserve.tables.table import MemoryTable
 from emserve.tables.writing import json_rows, parquet_chunks
 

@@ -1,4 +1,4 @@
-"""Request bodies."""
+"""The request for a fit."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -77,26 +77,3 @@ class FitRequest(Body):
     @classmethod
     def _default_family(cls, model: Any) -> Any:
         return {"family": DEFAULT_FAMILY, **model} if isinstance(model, dict) else model
-
-
-class PredictRequest(Body):
-    """Rows to score, or to fill."""
-
-    data: Data
-    resume: bool | None = Field(None, alias="continue")
-    """Sequence families: true carries on from the end of the training sequence of the same name."""
-
-
-class SampleRequest(Body):
-    n: Count
-    seed: Seed = 0
-
-
-class ForecastRequest(Body):
-    """Steps to forecast after the training data, or after `data`."""
-
-    steps: Count
-    data: Data | None = None
-    resume: bool | None = Field(None, alias="continue")
-    coverage: float = Field(0.95, gt=0, lt=1)
-    """The probability that each interval holds."""

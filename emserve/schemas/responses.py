@@ -1,11 +1,12 @@
-"""Replies about data sets, fits and the service. What a fitted model says is in results.py."""
+"""Replies about data sets, fits and the service."""
 
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from emserve.errors import Notice
+from emserve.schemas.reply import Reply
 from emserve.schemas.results import FitResult, StopReason
 from emserve.tables.columns import Column
 
@@ -13,11 +14,7 @@ Item = TypeVar("Item")
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 
-class _Reply(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
-
-
-class Problem(_Reply):
+class Problem(Reply):
     """An error, as RFC 9457 lays it out."""
 
     type: str
@@ -31,13 +28,13 @@ class Problem(_Reply):
     """The dotted path of the request field at fault, where one is."""
 
 
-class Page(_Reply, Generic[Item]):
+class Page(Reply, Generic[Item]):
     items: list[Item]
     next_cursor: str | None
     """Pass it as `cursor` for the next page. Null on the last one."""
 
 
-class Dataset(_Reply):
+class Dataset(Reply):
     id: str
     name: str | None
     n_rows: int
@@ -46,7 +43,7 @@ class Dataset(_Reply):
     created_at: datetime
 
 
-class Progress(_Reply):
+class Progress(Reply):
     """The last four are of the leading run, and null until there is one."""
 
     fraction: float
@@ -60,14 +57,14 @@ class Progress(_Reply):
     log_likelihood: float | None
 
 
-class Webhook(_Reply):
+class Webhook(Reply):
     url: str
     status: Literal["pending", "delivered", "failed"]
     attempts: int
     last_error: str | None
 
 
-class Fit(_Reply):
+class Fit(Reply):
     id: str
     name: str | None
     metadata: dict[str, str]
@@ -88,7 +85,7 @@ class Fit(_Reply):
     finished_at: datetime | None
 
 
-class Iteration(_Reply):
+class Iteration(Reply):
     """One step from the posterior q to new parameters θ."""
 
     run: int
@@ -113,7 +110,7 @@ class Trace(Page[Iteration]):
     initial_log_likelihood: float | None
 
 
-class Run(_Reply):
+class Run(Reply):
     run: int
     candidate: int
     initial_log_likelihood: float | None
@@ -123,7 +120,7 @@ class Run(_Reply):
     """Null for a run that has not come to its end."""
 
 
-class Candidate(_Reply):
+class Candidate(Reply):
     """One model that was tried. If no start had a finite likelihood, `run` and the figures are null."""
 
     candidate: int
@@ -145,26 +142,26 @@ def candidate_view(record: dict[str, Any], winner: int | None) -> dict[str, Any]
     return record | {"selected": record["candidate"] == winner, "screened_only": screened_only}
 
 
-class Parameters(_Reply):
+class Parameters(Reply):
     family: str
     columns: list[str]
     iteration: int
     parameters: dict[str, Any]
 
 
-class Rows(_Reply):
+class Rows(Reply):
     fit_id: str
     columns: list[str]
     rows: list[list[Any]]
 
 
-class Alias(_Reply):
+class Alias(Reply):
     name: str
     fit_id: str
     updated_at: datetime
 
 
-class Family(_Reply):
+class Family(Reply):
     family: str
     description: str
     json_schema: dict[str, Any] = Field(alias="schema")
@@ -173,7 +170,7 @@ class Family(_Reply):
     """A fit request that works as it stands."""
 
 
-class Worker(_Reply):
+class Worker(Reply):
     id: str
     host: str
     pid: int
@@ -192,11 +189,11 @@ class Workers(Page[Worker]):
     oldest_wait_seconds: float
 
 
-class Health(_Reply):
+class Health(Reply):
     status: Literal["ok"]
 
 
-class Readiness(_Reply):
+class Readiness(Reply):
     status: Literal["ok", "degraded"]
     database: Literal["ok"]
     broker: Literal["ok", "down"]

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import jsonschema
 
+from emserve.schemas.predictions import Forecast, Prediction
 from emserve.schemas.responses import Fit, Parameters
-from emserve.schemas.results import Forecast, Prediction, Summary
+from emserve.schemas.summary import Summary
 from tests.conftest import require
 from tests.servers import find_program
 from tests.service.helpers import FAITHFUL, quick_request

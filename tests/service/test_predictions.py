@@ -8,7 +8,8 @@ import pytest
 from scipy.stats import multivariate_normal
 
 from emserve.prediction.model import FittedModel
-from emserve.schemas.results import Prediction, Summary
+from emserve.schemas.predictions import Prediction
+from emserve.schemas.summary import Summary
 from emserve.settings import Settings
 from emserve_service.model_cache import Fitted, ModelCache
 from emserve_service.predictions import choose_format

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from fastapi import Query, Request, Response
 
 from emserve.errors import Conflict, InvalidRequest, NotFound
-from emserve.schemas.requests import ForecastRequest, PredictRequest, SampleRequest
+from emserve.schemas.predictions import Forecast, ForecastRequest, Prediction, PredictRequest, SampleRequest
 from emserve.schemas.responses import Rows
-from emserve.schemas.results import Forecast, Prediction, Summary
+from emserve.schemas.summary import Summary
 from emserve_service.backend import CurrentCaller
 from emserve_service.bodies import reply
 from emserve_service.data import request_table, stored_table
