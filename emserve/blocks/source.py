@@ -40,19 +40,21 @@ class Source(ABC):
 
     @property
     def n_stacked(self) -> int:
-        return len(self.encoder.layout.variables) + 3
+        return len(self.encoder.layout.variables) + 3 + len(self.encoder.layout.covariates)
 
     def stack(self, rows: Rows, stacked: Array) -> None:
-        """Write rows into one array [n_stacked, n]: the values, then weights, labels and log-Jacobians."""
+        """Write rows into one array [n_stacked, n]: the values, then weights, labels, log-Jacobians and covariates."""
         d = len(rows.values)
         stacked[:d], stacked[d] = rows.values, rows.weights
         if rows.labels is not None:
             stacked[d + 1] = rows.labels
         if rows.log_jacobian is not None:
             stacked[d + 2] = rows.log_jacobian
+        if rows.covariates is not None:
+            stacked[d + 3 :] = rows.covariates
 
     def unstack(self, stacked: Array, lengths: Array | None = None) -> Rows:
-        layout, d = self.encoder.layout, len(stacked) - 3
+        layout, d = self.encoder.layout, len(self.encoder.layout.variables)
         labelled = self.encoder.training and layout.label_column is not None
         transformed = any(variable.transform for variable in layout.variables)
         return Rows(
@@ -61,6 +63,7 @@ class Source(ABC):
             stacked[d + 1] if labelled else None,
             stacked[d + 2] if transformed else None,
             lengths,
+            covariates=stacked[d + 3 :] if layout.covariates else None,
         )
 
 

@@ -14,7 +14,7 @@ Domain = Literal["real", "positive", "nonnegative", "count", "binary"]
 
 @dataclass(frozen=True)
 class Variable:
-    """One modelled column. Its cells reach a family transformed and less `centre`, or as level numbers."""
+    """One column, modelled or given. Its cells reach a family transformed and less `centre`, or as level numbers."""
 
     name: str
     levels: tuple[str, ...] | None = None
@@ -53,6 +53,7 @@ class Rows:
     lengths: Array | None = None  # [units]
     # The states that sequences carry on from, as `Family.infer` gave them: [units, …], NaN to start afresh.
     carried: dict[str, Array] = field(default_factory=dict)
+    covariates: Array | None = None  # [c, n] cells that are given and not modelled, NaN where missing
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -68,6 +69,7 @@ class Rows:
             None if self.labels is None else self.labels[rows],
             None if self.log_jacobian is None else self.log_jacobian[rows],
             lengths,
+            covariates=None if self.covariates is None else self.covariates[:, rows],
         )
 
     def excerpt(self, rows: Array) -> "Rows":

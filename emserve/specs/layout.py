@@ -1,5 +1,6 @@
 """Which columns of a table play which part in a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from emserve.em.data import Variable
@@ -17,6 +18,7 @@ class Layout:
     single_sequence: bool = False
     missing_codes: dict[str, list[str]] = field(default_factory=dict)
     time_of_day_column: str | None = None  # orders the rows within the time column's days
+    covariates: tuple[Variable, ...] = ()  # given and not modelled; a regression's predictor may be one too
 
     @property
     def names(self) -> list[str]:
@@ -31,6 +33,12 @@ class Layout:
             if name is not None
         ]
 
+    def covariate_places(self, names: Sequence[str]) -> list[int]:
+        """Where these columns are in `covariates`, and so in the rows' covariates."""
+        known = [variable.name for variable in self.covariates]
+        return [known.index(name) for name in names]
+
     def inputs(self, training: bool) -> list[str]:
         roles = (self.weight_column, self.label_column) if training else ()
-        return [*self.names, *(name for name in roles if name is not None)]
+        names = [*self.names, *(variable.name for variable in self.covariates), *roles]
+        return [name for name in dict.fromkeys(names) if name is not None]
