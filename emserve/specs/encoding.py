@@ -107,9 +107,10 @@ class Encoder:
         """A variable that the batch lacks is missing throughout."""
         layout, n = self.layout, batch.num_rows
         cells = dict(zip(batch.schema.names, batch.columns, strict=True))
-        values = np.full((len(layout.variables), n), np.nan)
+        variables, d = [*layout.variables, *layout.covariates], len(layout.variables)
+        values = np.full((len(variables), n), np.nan)
         log_jacobian = None
-        for place, variable in zip(values, layout.variables, strict=True):
+        for place, variable in zip(values, variables, strict=True):
             if variable.name not in cells:
                 continue
             if variable.levels is not None:
@@ -127,7 +128,9 @@ class Encoder:
             weights = weights_of(cells[layout.weight_column], layout.weight_column, first_row)
         if self.training and layout.label_column is not None:
             labels = self.labels_of(cells[layout.label_column])
-        return Rows(values, weights, labels, log_jacobian)
+        return Rows(
+            values[:d], weights, labels, log_jacobian, covariates=values[d:] if layout.covariates else None
+        )
 
     def labels_of(self, cells: pa.ChunkedArray) -> Array:
         assert self.layout.label_column is not None
@@ -135,8 +138,8 @@ class Encoder:
 
     @cached_property
     def _levels(self) -> dict[str | None, pa.Array]:
-        layout = self.layout
-        levels = [(layout.label_column, layout.classes), *((v.name, v.levels) for v in layout.variables)]
+        layout, variables = self.layout, [*self.layout.covariates, *self.layout.variables]
+        levels = [(layout.label_column, layout.classes), *((v.name, v.levels) for v in variables)]
         return {name: pa.array(known, pa.string()) for name, known in levels if known is not None}
 
     def _codes(self, cells: pa.ChunkedArray, name: str, also_missing: Sequence[str] = ()) -> Array:
