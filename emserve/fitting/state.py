@@ -1,13 +1,33 @@
 """A whole fit as state that can be saved: rounds of the search, and then of the bootstrap."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from emserve.fitting.context import Attempt
 from emserve.fitting.result import CandidateResult
 from emserve.numerics.arrays import Array
+from emserve.search.selection import Candidate
 from emserve.search.standing import Standing
 from emserve.search.sweep import Work
+
+
+@dataclass(frozen=True)
+class Piece:
+    """An independent part of an analysis that follows the search, such as one replicate of the bootstrap."""
+
+    analysis: str
+    number: int
+    candidate: Candidate
+    theta: Array  # [1, P] the candidate's estimate
+    value: Any = None  # what its next step needs, and in the end its result
+    stage: Literal["new", "run", "done"] = "new"
+    out_of_time: bool = False
+
+    def going_on(self, value: Any) -> "Piece":
+        return replace(self, stage="run", value=value)
+
+    def done(self, result: Any) -> "Piece":
+        return replace(self, stage="done", value=result)
 
 
 @dataclass(frozen=True)
