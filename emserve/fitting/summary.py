@@ -1,12 +1,18 @@
 """A fitted model as a person reads it."""
 
+from collections.abc import Sequence
+from math import isfinite
 from typing import Any
 
 import numpy as np
 
 from emserve.em.data import Variable
 from emserve.numerics.arrays import Array, Parameters, Sums
+from emserve.search.column_moments import numeric_places, origin
 from emserve.search.family import Family
+
+MOST_DISTINCTIONS = 5
+LEAST_DIFFERENCE = 0.2  # in standard deviations: by convention, a small effect
 
 
 def typical_cells(family: Family, values: Array) -> dict[str, Any]:
@@ -21,11 +27,9 @@ def _cell(variable: Variable, value: Array) -> str | float | None:
 
 
 def summarize(name: str, family: Family, parameters: Parameters, sums: Sums) -> dict[str, Any]:
-    overall = np.empty(len(family.variables))
-    for index, variable in enumerate(family.variables):
-        column = sums[f"column_{index}"]
-        overall[index] = column[0] / column[1] if variable.levels is None else column.argmax()
     typical = family.component_means(parameters)
+    # The rows of an item are votes, whose columns say nothing about a class.
+    columns = None if family.unit == "item" else _Columns(family.variables, sums)
     components = [
         {
             "component": k,
@@ -34,13 +38,95 @@ def summarize(name: str, family: Family, parameters: Parameters, sums: Sums) -> 
             "share": float(size / sums["sizes"].sum()),
             "certainty": float(sums["certainty"][k] / sums["members"][k]) if sums["members"][k] else None,
             "typical": {} if typical is None else typical_cells(family, typical[k]),
+            **(columns.figures(1 + k) if columns else _no_figures()),
+            "distinguishing": columns.distinctions(1 + k) if columns else [],
         }
         for k, size in enumerate(sums.get("sizes", ()))
     ]
+    overall = columns.figures(0) if columns else _no_figures()
     return {
         "family": name,
         "n_rows": int(sums["n_rows"]),
-        "overall": {} if family.unit == "item" else typical_cells(family, overall),
+        "overall": typical_cells(family, columns.typical) if columns else {},
+        **{f"overall_{field}": value for field, value in overall.items()},
         "components": components,
         "tables": family.tables(parameters),
     }
+
+
+def _no_figures() -> dict[str, Any]:
+    return {"mean": {}, "std": {}, "level_shares": {}}
+
+
+class _Columns:
+    """The columns within groups of rows. Group 0 is all the data, and group 1 + k is component k."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, variables: Sequence[Variable], sums: Sums) -> None:
+        places = numeric_places(variables)
+        self.names = [variables[place].name for place in places]
+        counts, totals, squares = sums["moments"]  # each [groups, numeric columns]
+        means = totals / counts
+        self.stds = np.sqrt(np.maximum(squares / counts - means**2, 0))
+        self.means = means + [origin(variables[place]) for place in places]
+        self.differences = _from_the_rest(totals, counts) / self.stds[0]
+
+        self.categorical = [variable for variable in variables if variable.levels is not None]
+        sizes = np.array([len(variable.levels or ()) for variable in self.categorical], dtype=int)
+        firsts, level_counts = np.cumsum(sizes) - sizes, sums["level_counts"]  # [groups, levels]
+        self.spans = [slice(first, first + size) for first, size in zip(firsts, sizes, strict=True)]
+        answered = np.add.reduceat(level_counts, firsts, axis=1).repeat(sizes, axis=1)
+        self.shares = level_counts / answered
+        spreads = np.sqrt(self.shares[0] * (1 - self.shares[0]))
+        self.level_differences = np.nan_to_num(
+            _from_the_rest(level_counts, answered) / spreads, posinf=0, neginf=0
+        )
+        self.strengths = np.hstack(  # [groups, numeric then categorical columns]
+            [
+                np.nan_to_num(abs(self.differences), posinf=0),
+                np.maximum.reduceat(self.level_differences, firsts, axis=1),
+            ]
+        )
+
+        self.typical = np.empty(len(variables))
+        self.typical[[variable.levels is not None for variable in variables]] = [
+            level_counts[0, span].argmax() for span in self.spans
+        ]
+        self.typical[places] = sums["cell_totals"][places] / counts[0]
+
+    def figures(self, group: int) -> dict[str, Any]:
+        shares = self.shares[group]
+        return {
+            "mean": _named(self.names, self.means[group]),
+            "std": _named(self.names, self.stds[group]),
+            "level_shares": {
+                variable.name: _named(variable.levels or (), shares[span])
+                for variable, span in zip(self.categorical, self.spans, strict=True)
+            },
+        }
+
+    def distinctions(self, group: int) -> list[dict[str, Any]]:
+        strengths = self.strengths[group]
+        strongest = np.argsort(-strengths, kind="stable")[:MOST_DISTINCTIONS].tolist()
+        return [
+            self._distinction(group, place) for place in strongest if strengths[place] >= LEAST_DIFFERENCE
+        ]
+
+    def _distinction(self, group: int, place: int) -> dict[str, Any]:
+        if place < len(self.names):
+            difference = float(self.differences[group, place])
+            return {"column": self.names[place], "level": None, "difference": difference}
+        variable, span = self.categorical[place - len(self.names)], self.spans[place - len(self.names)]
+        differences = self.level_differences[group, span]
+        level = _cell(variable, differences.argmax())
+        return {"column": variable.name, "level": level, "difference": float(differences.max())}
+
+
+def _from_the_rest(totals: Array, counts: Array) -> Array:
+    """Each group's mean less that of the rows outside it. NaN where it holds all the rows, up to rounding."""
+    others = counts[0] - counts
+    return totals / counts - (totals[0] - totals) / np.where(others > 1e-9 * counts[0], others, np.nan)
+
+
+def _named(names: Sequence[str], values: Array) -> dict[str, float | None]:
+    return {name: x if isfinite(x) else None for name, x in zip(names, values.tolist(), strict=True)}

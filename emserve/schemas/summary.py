@@ -5,6 +5,14 @@ from pydantic import Field
 from emserve.schemas.reply import Reply
 
 
+class Distinction(Reply):
+    column: str
+    level: str | None
+    """Of a categorical column: the level that is most over-represented."""
+    difference: float
+    """The component's mean, or share of the level, less that of the other rows, in overall standard deviations."""
+
+
 class ComponentSummary(Reply):
     component: int
     name: str | None = Field(alias="class")
@@ -14,9 +22,20 @@ class ComponentSummary(Reply):
     certainty: float | None
     """The mean posterior probability of this component, over the rows most likely in it."""
     typical: dict[str, float | str | None]
-    """Each column's mean, or most likely level."""
+    """From the parameters: each column's most likely level, or its centre on the model's scale, converted back.
+    Under a logarithm that is a geometric mean. A regression gives its response with each number at its mean and
+    each category at its baseline. To compare a component with all the data, use `mean` and `overall_mean`."""
     intervals: dict[str, tuple[float, float]] | None = None
     """With a bootstrap: the 95% interval of each typical number."""
+    mean: dict[str, float | None] | None = None
+    """From the rows, weighted by their probability of this component: each numeric column's mean, in its own
+    units. This and the next three are absent from a fit stored by an earlier version."""
+    std: dict[str, float | None] | None = None
+    """The standard deviation, likewise, with divisor n."""
+    level_shares: dict[str, dict[str, float | None]] | None = None
+    """Each categorical column's share of each level, likewise."""
+    distinguishing: list[Distinction] | None = None
+    """Up to five columns that most set this component apart, the strongest first."""
 
 
 class SummaryTable(Reply):
@@ -31,6 +50,12 @@ class Summary(Reply):
     family: str
     n_rows: int
     overall: dict[str, float | str | None]
+    """Each column's commonest level, or its mean on the model's scale, converted back as `typical` is."""
+    overall_mean: dict[str, float | None] | None = None
+    """Each numeric column's mean over the rows that the fit used, in its own units. This and the next two are
+    absent from a fit stored by an earlier version."""
+    overall_std: dict[str, float | None] | None = None
+    overall_level_shares: dict[str, dict[str, float | None]] | None = None
     components: list[ComponentSummary]
     """Empty for families without classes."""
     tables: list[SummaryTable]

@@ -7,6 +7,7 @@ import numpy as np
 
 from emserve.em.data import Rows
 from emserve.numerics.arrays import Array, Parameters, Sums, with_prefix, without_prefix
+from emserve.search.column_moments import column_sums
 from emserve.search.family import Family
 from emserve.search.rare_groups import lowest_expected, worst_rows
 
@@ -78,24 +79,18 @@ def describe(family: Family, parameters: Parameters, rows: Rows, cutoffs: Cutoff
     sums["n"] = weights.sum()
     sums["n_cells"] = ~np.isnan(rows.values) @ used.weights
 
-    for index, (variable, cells) in enumerate(zip(family.variables, rows.values, strict=True)):
-        seen = ~np.isnan(cells)
-        if variable.levels is None:
-            sums[f"column_{index}"] = np.array(
-                [(cells[seen] * rows.weights[seen]).sum(), rows.weights[seen].sum()]
-            )
-        else:
-            sums[f"column_{index}"] = np.bincount(
-                cells[seen].astype(int), rows.weights[seen], len(variable.levels)
-            )
-
+    groups = weights[None]  # [1 + K, n] the rows' weights in all the data, then in each component
     if "probabilities" in fields:
         probabilities = np.nan_to_num(fields["probabilities"], nan=1.0)
         likeliest, certainty = probabilities.argmax(axis=1), probabilities.max(axis=1)
-        sums["sizes"] = (probabilities * weights[:, None]).sum(axis=0)
+        groups = np.concatenate([groups, probabilities.T * weights])
+        sums["sizes"] = groups[1:].sum(axis=1)
         sums["members"] = np.bincount(likeliest, weights, family.n_components)
         sums["certainty"] = np.bincount(likeliest, weights * certainty, family.n_components)
         sums["log_certainty"] = (weights * np.log(certainty)).sum()
+    if family.unit != "item":
+        sums |= column_sums(family.variables, rows.values, groups)
+        sums["cell_totals"] = np.nansum(rows.values * weights, axis=1)  # on the model's scale
     if cutoffs.poorly_fitted is not None:
         sums["worst_rows"] = worst_rows(used, fields["log_density"], cutoffs.poorly_fitted)
     if (edges := cutoffs.edges) is not None:

@@ -1,0 +1,41 @@
+"""The autocorrelation of a sequence model's one-step residuals, x_t − E[x_t | earlier rows].
+
+Under the right model they are uncorrelated. The warning `autocorrelated_residuals` and a fit's diagnostics both
+get the figure from here: add up `lagged_sums` over blocks of whole sequences, then call `autocorrelation`.
+"""
+
+import numpy as np
+
+from emserve.em.data import Rows
+from emserve.numerics.arrays import Array
+
+
+def lagged_sums(series: Array, rows: Rows, n_lags: int = 1) -> Array:
+    """[3, 1 + n_lags, d] from series [d, n] that are NaN where missing, such as residuals.
+
+    For each lag from 0 on: Σ w, Σ w r_t and Σ w r_t r_(t−lag), over the pairs of rows within one sequence.
+    """
+    assert rows.lengths is not None
+    seen, n = np.isfinite(series), len(rows)
+    series = np.where(seen, series, 0.0)
+    place = np.arange(n) - rows.first_rows.repeat(rows.lengths)
+    sums = np.zeros((3, 1 + n_lags, len(series)))
+    for lag in range(min(1 + n_lags, n)):
+        weights = (rows.weights * (place >= lag))[lag:] * (seen[:, lag:] & seen[:, : n - lag])
+        weighted = weights * series[:, lag:]
+        sums[:, lag] = weights.sum(axis=1), weighted.sum(axis=1), np.vecdot(weighted, series[:, : n - lag])
+    return sums
+
+
+def autocovariance(sums: Array) -> Array:
+    """[1 + n_lags, d] from `lagged_sums`; NaN without pairs. Each lag is an average over its own pairs, so that
+    short sequences do not shrink it."""
+    counts, totals, products = sums
+    with np.errstate(all="ignore"):
+        return products / counts - (totals[0] / counts[0]) ** 2
+
+
+def autocorrelation(sums: Array) -> Array:
+    """[n_lags, d] from `lagged_sums`, for lags 1, 2, …; NaN where a column has no pairs or does not vary."""
+    covariances = autocovariance(sums)
+    return np.clip(covariances[1:] / np.where(covariances[0] > 0, covariances[0], np.nan), -1, 1)
