@@ -1,13 +1,29 @@
 """The autocorrelation of a sequence model's one-step residuals, x_t − E[x_t | earlier rows].
 
 Under the right model they are uncorrelated. The warning `autocorrelated_residuals` and a fit's diagnostics both
-get the figure from here: add up `lagged_sums` over blocks of whole sequences, then call `autocorrelation`.
+get the figure from here. The describing pass adds up `residual_sums`, so for any candidate
+`autocorrelation(sums["lagged_residuals"])` is [N_LAGS, d]. `lagged_sums` serves any other series.
 """
 
 import numpy as np
 
 from emserve.em.data import Rows
-from emserve.numerics.arrays import Array
+from emserve.numerics.arrays import Array, Parameters, Sums
+from emserve.search.family import Family
+
+N_LAGS = 1
+
+
+def residual_sums(family: Family, parameters: Parameters, rows: Rows, fields: dict[str, Array]) -> Sums:
+    """`lagged_sums` of the residuals, and of the cells themselves. Empty for a family without one-step means."""
+    if (means := family.one_step_means(parameters, rows, fields)) is None:
+        return {}
+    residuals = rows.values - means
+    residuals[[variable.levels is not None for variable in family.variables]] = np.nan
+    sums = lagged_sums(
+        np.vstack([residuals, np.where(np.isnan(residuals), np.nan, rows.values)]), rows, N_LAGS
+    )
+    return dict(zip(("lagged_residuals", "lagged_cells"), np.split(sums, 2, axis=-1), strict=True))
 
 
 def lagged_sums(series: Array, rows: Rows, n_lags: int = 1) -> Array:
