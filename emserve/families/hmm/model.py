@@ -162,6 +162,15 @@ class HiddenMarkov(Composition):
             "carried_log_filtered": last,
         }
 
+    def one_step_means(self, parameters: Parameters, rows: Rows, fields: dict[str, Array]) -> Array:
+        if "mean" in fields:  # of a response, which is the last variable
+            return np.vstack(
+                [np.full_like(rows.values[:-1], np.nan), fields["mean"] - self.variables[-1].centre]
+            )
+        predicted = np.roll(fields["filtered_probabilities"], 1, axis=0) @ parameters["transitions"][0]
+        predicted[rows.first_rows] = parameters["initial"][0]
+        return (predicted @ self.component_means(parameters)).T
+
     def impute(self, parameters: Parameters, rows: Rows) -> Array:
         return self.emission.impute(parameters, self.emission.pack(rows), self.smoothed(parameters, rows))
 
