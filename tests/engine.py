@@ -101,13 +101,13 @@ def fit(data, model=None, warm_start=None, workers=1, through_bytes=False, **opt
 
 
 def assert_bound(fitted):
-    """ℓ(t-1) ≤ ELBO(t) ≤ ℓ(t) on every stored row of every run, with no row missing."""
+    """ℓ(t-1) ≤ ELBO(t) ≤ ℓ(t), with the log-prior, on every stored row of every run, with no row missing."""
     for run in fitted.records.runs:
         rows = [row for row in fitted.records.iterations if row["run"] == run["run"]]
         assert [row["iteration"] for row in rows] == list(range(1, run["n_iterations"] + 1))
-        before = run["initial_log_likelihood"]
+        before = run["initial_log_likelihood"] + run["initial_log_prior"]
         for row in rows:
             slack = 1e-9 * (1 + abs(row["log_likelihood"]) + abs(row["entropy"]))
-            assert before - slack <= row["elbo"] <= row["log_likelihood"] + slack
-            before = row["log_likelihood"]
+            assert before - row["log_prior"] - slack <= row["elbo"] <= row["log_likelihood"] + slack
+            before = row["log_likelihood"] + row["log_prior"]
     assert fitted.result["monotone"]

@@ -33,6 +33,8 @@ def run_plan(plan: Plan, table: Table, report: Callable[[dict[str, Any]], None] 
                 if report:
                     report(fitter.progress(state))
                 state, new = fitter.reduce(state, [fitter.compute(task, check) for task in tasks])
+                if new.supersede:
+                    iterations, records = [], Records()
                 iterations += new.iterations  # in place: adding Records would copy the trace each round
                 records += Records(runs=new.runs, candidates=new.candidates)
             records.iterations = iterations

@@ -19,13 +19,17 @@ class Records:
     snapshots: list[Record] = field(default_factory=list)
     runs: list[Record] = field(default_factory=list)
     candidates: list[Record] = field(default_factory=list)
+    supersede: bool = False  # all earlier records, as the search has begun again
 
     def __add__(self, later: "Records") -> "Records":
+        if later.supersede:
+            return later
         return Records(
             self.iterations + later.iterations,
             self.snapshots + later.snapshots,
             list({run["run"]: run for run in self.runs + later.runs}.values()),
             list({entry["candidate"]: entry for entry in self.candidates + later.candidates}.values()),
+            self.supersede,
         )
 
     def add_steps(self, steps: TraceRows, header: bytes, seconds: float) -> None:
@@ -37,12 +41,13 @@ class Records:
             update.q,
             update.entropy,
             steps.log_likelihood,
+            steps.log_prior,
         )
         n_numbers, points = update.theta.shape[1], update.theta.tobytes()
         strides = {
             iteration: snapshot_stride(iteration, n_numbers) for iteration in set(steps.iteration.tolist())
         }
-        for place, (run, iteration, accelerated, q, entropy, log_likelihood) in enumerate(
+        for place, (run, iteration, accelerated, q, entropy, log_likelihood, log_prior) in enumerate(
             zip(*(column.tolist() for column in columns), strict=True)
         ):
             if iteration % strides[iteration] == 0:
@@ -60,6 +65,7 @@ class Records:
                         "elbo": q + entropy,
                         "log_likelihood": log_likelihood,
                         "kl": max(log_likelihood - (q + entropy), 0.0),  # below 0 only by rounding
+                        "log_prior": log_prior,
                     }
                 )
 
@@ -80,6 +86,7 @@ class Records:
                         "run": run,
                         "candidate": after.number,
                         "initial_log_likelihood": float(batch.initial_log_likelihood[index]),
+                        "initial_log_prior": float(batch.initial_log_prior[index]),
                         "log_likelihood": log_likelihood,
                         "n_iterations": iteration,
                         "stop_reason": Stop.NAMES[batch.stop[index]],

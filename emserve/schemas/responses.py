@@ -102,18 +102,22 @@ class Iteration(Reply):
     """ℓ(θ)"""
     kl: float
     """ℓ(θ) − ELBO"""
+    log_prior: float
+    """p(θ), or 0 without a prior. The checked bound is ℓ(t-1) + p(t-1) ≤ ELBO(t) + p(t) ≤ ℓ(t) + p(t)."""
 
 
 class Trace(Page[Iteration]):
     run: int | None
     """Null until the fit has a run."""
     initial_log_likelihood: float | None
+    initial_log_prior: float | None
 
 
 class Run(Reply):
     run: int
     candidate: int
     initial_log_likelihood: float | None
+    initial_log_prior: float
     log_likelihood: float | None
     n_iterations: int
     stop_reason: StopReason | None
@@ -137,9 +141,19 @@ class Candidate(Reply):
     warnings: list[Notice]
 
 
+_LATER_FIGURES = dict.fromkeys(Candidate.model_fields)  # null in a fit stored without them
+
+
 def candidate_view(record: dict[str, Any], winner: int | None) -> dict[str, Any]:
     screened_only = record["run"] is None and record["log_likelihood"] is not None
-    return record | {"selected": record["candidate"] == winner, "screened_only": screened_only}
+    shown = _LATER_FIGURES | {name: value for name, value in record.items() if name != "figures"}
+    derived = {"selected": record["candidate"] == winner, "screened_only": screened_only}
+    return shown | (record.get("figures") or {}) | derived | {"model": fitted_model_view(record["model"])}
+
+
+def fitted_model_view(model: dict[str, Any]) -> dict[str, Any]:
+    """A fit stored before there were priors had none."""
+    return model | {"prior": model.get("prior", "none")}
 
 
 class Parameters(Reply):

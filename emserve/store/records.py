@@ -15,9 +15,12 @@ class Records(Protocol):
     snapshots: list[dict[str, Any]]
     runs: list[dict[str, Any]]
     candidates: list[dict[str, Any]]
+    supersede: bool  # all that the fit has stored so far
 
 
 def write_records(connection: Connection, fit_id: str, records: Records) -> None:
+    if records.supersede:
+        delete_records(connection, fit_id)
     latest_runs = {row["run"]: row for row in records.runs}
     latest_candidates = {row["candidate"]: row for row in records.candidates}
     _replace(connection, runs, fit_id, list(latest_runs.values()))

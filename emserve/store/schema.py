@@ -88,6 +88,7 @@ datasets = Table(
     _required("created_at", UtcTime),
     _required("warnings", Document),
     _required("columns", Document),
+    Column("content_hash", SafeText),  # null until first needed, in a data set stored without one
     Index(None, "project", "seq"),
     sqlite_autoincrement=True,
 )
@@ -151,6 +152,7 @@ candidates = Table(
     Column("aic", Double),
     Column("bic", Double),
     Column("icl", Double),
+    Column("figures", Document),  # the other fields that the API shows
     _required("model", Document),
     _required("warnings", Document),
     Column("document", Document),  # the export
@@ -163,6 +165,7 @@ runs = Table(
     Column("run", SafeInteger, primary_key=True),
     _required("candidate", SafeInteger),
     Column("initial_log_likelihood", Double),
+    Column("initial_log_prior", Double, nullable=False, server_default="0"),
     Column("log_likelihood", Double),
     _required("n_iterations", SafeInteger),
     Column("stop_reason", SafeText),
@@ -182,6 +185,7 @@ iterations = Table(
     _required("elbo", Double),
     _required("log_likelihood", Double),
     _required("kl", Double),
+    Column("log_prior", Double, nullable=False, server_default="0"),
     sqlite_with_rowid=False,
 )
 

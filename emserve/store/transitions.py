@@ -141,7 +141,7 @@ def submit(engine: Engine, project: str, fit: NewFit, limits: Limits) -> tuple[s
             "request_hash": fit.idempotency and fit.idempotency.request_hash,
             "created_at": time,
             "webhook": webhook if fit.webhook_url else None,
-            "progress": NO_PROGRESS,
+            "progress": NO_PROGRESS | {"seconds_remaining": fit.plan.get("seconds")},
             **{name: fit.plan[name] for name in ("family", "model", "options", "warnings")},
         }
         job = {"fit_id": fit_id, "project": project, "seconds": 0, "crashes": 0, "seconds_at_crash": 0}

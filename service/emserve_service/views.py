@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import Row
 
-from emserve.schemas.responses import Alias, Dataset, Fit
+from emserve.schemas.responses import Alias, Dataset, Fit, fitted_model_view
 
 LEVELS_SHOWN = 100
 _HEAVY = ("standard_errors", "intervals")
@@ -39,7 +39,10 @@ def _fit_with(fit: Row[Any], result: dict[str, Any] | None) -> dict[str, Any]:
     if fit.status == "succeeded":
         progress["seconds_remaining"] = 0.0
     if result:
-        result = result | {"log_prior": result.get("log_prior", 0.0)}
+        result = result | {
+            "log_prior": result.get("log_prior", 0.0),
+            "model": fitted_model_view(result["model"]),
+        }
     return _pick(fit, _FIT_FIELDS) | {"progress": progress, "result": result}
 
 
