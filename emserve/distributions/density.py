@@ -1,7 +1,8 @@
 """Calls to a `Distribution`, whose code may fail, and a first estimate of it from its density alone."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any
 
@@ -14,7 +15,8 @@ from emserve.errors import FitFailed, InvalidRequest
 from emserve.numerics.arrays import Array
 
 # Each range's way to coordinates without constraints, the way back, and the largest coordinate.
-LINKS: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array], float]] = {
+Link = tuple[Callable[[Array], Array], Callable[[Array], Array], float]
+LINKS: dict[str, Link] = {
     "real": (np.positive, np.positive, np.inf),
     "positive": (np.log, np.exp, 500.0),
     "probability": (logit, expit, 23.0),
@@ -23,12 +25,19 @@ MAX_GRID_POINTS = 5_000
 NOTICEABLE = 0.5  # a change in the mean log-density
 
 
+@dataclass(frozen=True)
 class Density:
     """Here parameters are coordinates […, p] without constraints."""
 
-    def __init__(self, distribution: type[Distribution]) -> None:
-        self.distribution, self.names = distribution, tuple(distribution.parameters)
-        self.links = [LINKS[kind] for kind in distribution.parameters.values()]
+    distribution: type[Distribution]
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.distribution.parameters)
+
+    @cached_property
+    def links(self) -> list[Link]:
+        return [LINKS[kind] for kind in self.distribution.parameters.values()]
 
     def coordinates(self, parameters: dict[str, Any]) -> Array:
         pairs = zip(self.names, self.links, strict=True)
@@ -67,9 +76,9 @@ class Density:
 
 
 @lru_cache(maxsize=256)
-def pooled_fit(distribution: type[Distribution], variable: Variable) -> tuple[Array, Array]:
+def pooled_fit(density: Density, variable: Variable) -> tuple[Array, Array]:
     """Rough coordinates [p] for the whole column, and for each a unit: a step that changes the density noticeably."""
-    density, x = Density(distribution), np.array(variable.quantiles)
+    distribution, x = density.distribution, np.array(variable.quantiles)
     grid = _grid(density, x)
     if density.has("guess"):
         grid = np.vstack([density.call("guess", density.coordinates, x.copy()), grid])

@@ -67,7 +67,7 @@ class DensityColumns(ColumnDistribution, NewtonComponent):
 
     def _pooled(self) -> Array:
         """[2, m, p] each column's rough coordinates, and their units."""
-        return np.stack([pooled_fit(self.density.distribution, v) for v in self.variables], axis=1)
+        return np.stack([pooled_fit(self.density, v) for v in self.variables], axis=1)
 
     def coordinates(self, parameters: Parameters) -> Array:
         return self.density.coordinates(parameters) / self._pooled()[1]
