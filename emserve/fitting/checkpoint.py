@@ -14,7 +14,7 @@ from emserve.fitting.context import Attempt
 from emserve.fitting.fitter import Shard, ShardResult, SliceResult, TimeSlice
 from emserve.fitting.records import Records
 from emserve.fitting.result import CandidateResult
-from emserve.fitting.state import FitState, Subfit
+from emserve.fitting.state import FitState, Piece, Subfit
 from emserve.numerics.reduction import Subtree
 from emserve.search.point_masses import PointMass
 from emserve.search.rare_groups import WorstRows
@@ -40,6 +40,7 @@ _CLASSES: dict[str, Any] = {
     "fit_state": FitState,
     "optima": Optima,
     "pass": Pass,
+    "piece": Piece,
     "point_mass": PointMass,
     "posterior": Posterior,
     "recipe": Recipe,
