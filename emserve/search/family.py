@@ -120,6 +120,13 @@ class Family(LatentModel):
         at each sequence's end.
         """
 
+    def one_step_means(self, parameters: Parameters, rows: Rows, fields: dict[str, Array]) -> Array | None:
+        """[d, n] each numeric cell's mean given its sequence's earlier rows, from the fields of `infer`.
+
+        NaN for a variable that is not modelled. None where the family has no such prediction.
+        """
+        return None
+
     @abstractmethod
     def impute(self, parameters: Parameters, rows: Rows) -> Array:
         """[d, n] with each missing cell's posterior mean, or most likely level. Other cells are ignored."""
