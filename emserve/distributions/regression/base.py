@@ -11,7 +11,7 @@ from emserve.distributions.regression.design_matrix import Design
 from emserve.em.component import Component
 from emserve.em.data import Rows, Variable
 from emserve.em.model import Cost
-from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, parse_parameters
+from emserve.em.parameters import ParameterSpec, bad_init, parse_parameters
 from emserve.errors import InvalidRequest, Notice
 from emserve.numerics.arrays import Array, Fields, Parameters, Statistics, standardized
 
@@ -126,13 +126,9 @@ class Regression(Component):
         )
         if given.get("coefficients") is None:
             return parameters
-        terms = given.get("terms") or self.design.terms
-        spec = ParameterSpec((self.n_components, len(terms)), "real", 0)
-        raw = parse_parameter("coefficients", spec, given["coefficients"])[0]
-        if terms != self.design.terms:
-            raw = self.design.rearranged(terms, raw)
-            if "coefficients" in self.fixed and len(terms) < len(self.design.terms):
-                raise bad_init("coefficients", "is fixed, but the data has levels for which it has no value")
+        raw = self.design.parse(
+            given, "terms", "coefficients", (self.n_components,), "coefficients" in self.fixed
+        )
         raw[:, 0] -= self.response.centre
         return {"coefficients": self.design.to_inner(raw)[None], **parameters}
 
@@ -186,9 +182,7 @@ class Regression(Component):
         if exported["variances"]:
             rows.append(["residual standard deviation", *np.sqrt(exported["variances"]).tolist()])
         title = f"Coefficients for {response.name}" + (f" = {response.levels[1]}" if response.levels else "")
-        if baselines := [
-            f"{variable.name} = {variable.levels[0]}" for variable in self.variables[:-1] if variable.levels
-        ]:
+        if baselines := self.design.baselines:
             title += f", against {', '.join(baselines)}"
         columns = ["term", *(f"component {k}" for k in range(self.n_components))]
         return [{"title": title, "columns": columns, "rows": rows}]

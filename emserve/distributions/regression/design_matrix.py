@@ -5,11 +5,12 @@ A categorical one has an indicator for each level but its first, the baseline.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from emserve.em.data import Variable
-from emserve.em.parameters import bad_init
+from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter
 from emserve.numerics.arrays import Array
 
 INTERCEPT = "intercept"
@@ -33,6 +34,10 @@ class Design:
         self._centres = np.repeat([0.0, *(variable.centre for variable in predictors)], widths)
         self._scales = np.repeat([1.0, *(variable.scale for variable in predictors)], widths)
 
+    @property
+    def baselines(self) -> list[str]:
+        return [f"{variable.name} = {variable.levels[0]}" for variable in self.predictors if variable.levels]
+
     def matrix(self, values: Array) -> Array:
         """[terms, n] from the predictors' cells, with 0 for a missing one."""
         matrix = np.ones((len(self.terms), values.shape[1]))
@@ -54,12 +59,26 @@ class Design:
         inner[:, 0] += raw @ self._centres
         return inner
 
-    def rearranged(self, terms: list[str], coefficients: Array) -> Array:
+    def parse(
+        self, given: dict[str, Any], terms_name: str, name: str, shape: tuple[int, ...], is_fixed: bool
+    ) -> Array:
+        """Raw coefficients [all of `shape`, terms], from those under `name`, which may be for other terms."""
+        terms = given.get(terms_name) or self.terms
+        raw = parse_parameter(name, ParameterSpec((*shape, len(terms)), "real", 0), given[name])
+        raw = raw.reshape(-1, len(terms))
+        if terms == self.terms:
+            return raw
+        raw = self._rearranged(terms, raw, terms_name)
+        if is_fixed and len(terms) < len(self.terms):
+            raise bad_init(name, "is fixed, but the data has levels for which it has no value")
+        return raw
+
+    def _rearranged(self, terms: list[str], coefficients: Array, terms_name: str) -> Array:
         """Raw coefficients for these terms, from those for another list. A level without one is as the baseline."""
         given = dict(zip(terms, coefficients.T, strict=True))
         for name in [INTERCEPT, *(variable.name for variable in self.predictors if variable.levels is None)]:
             if name not in given:
-                raise bad_init("terms", f"lacks {name!r}")
+                raise bad_init(terms_name, f"lacks {name!r}")
         zero = np.zeros(len(coefficients))
         arranged = np.stack([given.pop(term, zero) for term in self.terms], axis=1)
         for variable, span in zip(self.predictors, self.spans, strict=True):
@@ -68,5 +87,5 @@ class Design:
                 arranged[:, 0] += baseline
                 arranged[:, span] -= baseline[:, None]
         for name in given:
-            raise bad_init("terms", f"has {name!r}, which is not a term of this model")
+            raise bad_init(terms_name, f"has {name!r}, which is not a term of this model")
         return arranged

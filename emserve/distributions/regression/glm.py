@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import expit
 
+from emserve.distributions.regression import separation
 from emserve.distributions.regression.base import Prepared, Regression, RegressionBlock
 from emserve.em.component import Accumulate
 from emserve.em.data import Variable
@@ -13,10 +14,6 @@ from emserve.em.generalized import NewtonComponent
 from emserve.errors import Notice
 from emserve.numerics import linalg, special
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
-
-LONGEST_STEP = 2.0  # in η, as a root mean square over the component's rows; more where η is already large
-# Along some direction, a separated component's rows hold less information than this, in all or for each.
-SEPARATED_TOTAL, SEPARATED_PER_ROW = 1e-2, 1e-6
 
 
 class GeneralizedRegression(Regression, NewtonComponent):
@@ -70,28 +67,24 @@ class GeneralizedRegression(Regression, NewtonComponent):
     def relative_length(self, statistics: Statistics, step: Array) -> Array:
         gram = statistics["gram"] / (statistics["counts"] + 1e-300)[..., None, None]
         length, extent = (np.sqrt(abs(linalg.quadratic(gram, v))) for v in (step, statistics["origin"]))
-        return length / (LONGEST_STEP + extent / 2)
+        return separation.step_length(length, extent)
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         notices = super().diagnose(statistics, parameters)
         if "coefficients" in self.fixed:
             return notices
         for k, size in enumerate(statistics["counts"][0]):
-            # Directions in which η varies by 1 over the component's rows, and their information.
-            variances, axes = linalg.eigh(statistics["gram"][0, k] / size)
-            axes = (axes / np.sqrt(abs(variances)))[:, variances > 1e-10]
-            information, directions = linalg.eigh(axes.T @ statistics["curvature"][0, k] @ axes)
-            if (weak := information < max(SEPARATED_TOTAL, SEPARATED_PER_ROW * size)).any():
-                parts = np.linalg.norm(axes @ directions[:, weak], axis=1)
-                terms = ", ".join(
-                    repr(self.design.terms[j]) for j in np.flatnonzero(parts >= 0.2 * parts.max())[:5]
-                )
+            p = len(self.design.terms)
+            flags = separation.separated(
+                statistics["gram"][0, k], statistics["curvature"][0, k, :p, :p], size
+            )
+            if flags.any():
+                terms = ", ".join(repr(self.design.terms[j]) for j in np.flatnonzero(flags)[:5])
                 detail = (
                     f"Component {k} is separated: it predicts {self.response.name!r} with certainty for some or all "
-                    f"of its rows, so the coefficients of {terms} have no finite best value. They stop where the "
-                    "likelihood stopped rising: trust their signs and the predictions, not their sizes."
+                    f"of its rows, so the coefficients of {terms} have no finite best value. "
                 )
-                notices.append(Notice("separation", detail))
+                notices.append(Notice("separation", detail + separation.ADVICE))
         return notices
 
 

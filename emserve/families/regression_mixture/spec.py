@@ -10,13 +10,12 @@ from emserve.em.data import Variable
 from emserve.errors import Notice
 from emserve.families.mixture import Mixture
 from emserve.families.regression_mixture.initialization import RegressionInitializer
-from emserve.families.regression_mixture.predictors import validate_design
 from emserve.search.family import Family
 from emserve.specs.base import Components, Labelled
-from emserve.specs.column_selection import NUMERIC, ColumnSelector, bad_column, require_categories
+from emserve.specs.column_selection import ColumnSelector
 from emserve.specs.examples import example_data
 from emserve.specs.layout import Layout
-from emserve.tables.columns import Column
+from emserve.specs.predictors import predictor_of, require_predictor, response_of, validate_design
 
 _REGRESSIONS: dict[str, Callable[[Sequence[Variable], int, frozenset[str]], Regression]] = {
     "gaussian": LinearRegression,
@@ -47,11 +46,9 @@ class RegressionMixture(Components, Labelled):
         distribution = self.distribution or (
             "bernoulli" if column.type in ("text", "boolean") else "gaussian"
         )
-        response = _response(selector, column, distribution)
-        columns = selector.choose(self.columns, _require_predictor, allow_none=True)
-        predictors = [
-            selector.categorical(c) if c.type in ("text", "boolean") else selector.numeric(c) for c in columns
-        ]
+        response = response_of(selector, column, distribution)
+        columns = selector.choose(self.columns, require_predictor, allow_none=True)
+        predictors = [predictor_of(selector, column) for column in columns]
         layout = replace(layout, variables=(*predictors, response), optional=(response.name,))
         layout = validate_design(selector, layout)
         return self.resolved(selector, layout, columns=layout.names[:-1], distribution=distribution)
@@ -74,22 +71,3 @@ class RegressionMixture(Components, Labelled):
             f"of the {n_patterns} combinations of predictors. Use fewer components, or add a numeric predictor."
         )
         return [Notice("not_identified", detail)]
-
-
-def _require_predictor(column: Column) -> str | None:
-    return None if column.type in NUMERIC else require_categories(column)
-
-
-def _response(selector: ColumnSelector, column: Column, distribution: str) -> Variable:
-    if distribution == "gaussian":
-        return selector.numeric(column)
-    if distribution == "poisson" or column.type in NUMERIC:
-        return selector.numeric(
-            column, domain="count" if distribution == "poisson" else "binary", centred=False
-        )
-    if column.n_distinct != 2:
-        problem = (
-            "does not have exactly two levels, as a 'bernoulli' response must. Recode it, or name another"
-        )
-        raise bad_column(column.name, problem, "model.response_column")
-    return selector.categorical(column)

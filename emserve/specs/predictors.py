@@ -1,0 +1,194 @@
+"""What the rows say about predictors and covariates: which rows and levels are usable, and any collinearity."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from emserve.distributions.regression.design_matrix import Design
+from emserve.em.data import Variable
+from emserve.em.parameters import bad_init
+from emserve.errors import InvalidRequest
+from emserve.numerics.arrays import Array
+from emserve.specs.base import bad_model
+from emserve.specs.column_selection import NUMERIC, ColumnSelector, bad_column, require_categories
+from emserve.specs.encoding import Encoder
+from emserve.specs.layout import Layout
+from emserve.tables.columns import Column, quoted
+
+MAX_TERMS = 1_000  # every start and component holds a matrix of terms × terms
+MAX_LOGIT_TERMS = 200  # a logit's matrix spans all the components
+COLLINEAR = 1e-11  # the smallest eigenvalue of the terms' correlations that float64 can work with
+LEAST_USABLE_SHARE = 0.004  # 20 rows of the smallest sample that the search starts from
+NUMBERS_PER_SLICE = 2**22
+
+
+@dataclass(frozen=True)
+class _Survey:
+    gram: Array  # [terms, terms] Σ x xᵀ over the rows that are complete and have weight
+    n_incomplete: int
+
+
+@dataclass(frozen=True)
+class _Role:
+    field: str  # of the model, that lists the columns
+    terms: str  # the parameter that names their terms
+    noun: str
+    most_terms: int
+
+
+def require_predictor(column: Column) -> str | None:
+    return None if column.type in NUMERIC else require_categories(column)
+
+
+def predictor_of(selector: ColumnSelector, column: Column) -> Variable:
+    return selector.categorical(column) if column.type in ("text", "boolean") else selector.numeric(column)
+
+
+def response_of(selector: ColumnSelector, column: Column, distribution: str) -> Variable:
+    if distribution == "gaussian":
+        return selector.numeric(column)
+    if distribution != "bernoulli" or column.type in NUMERIC:
+        return selector.numeric(
+            column, domain="binary" if distribution == "bernoulli" else "count", centred=False
+        )
+    if column.n_distinct != 2:
+        problem = (
+            "does not have exactly two levels, as a 'bernoulli' response must. Recode it, or name another"
+        )
+        raise bad_column(column.name, problem, "model.response_column")
+    return selector.categorical(column)
+
+
+def validate_design(selector: ColumnSelector, layout: Layout) -> Layout:
+    """The layout with each category's levels as the regression will have them. The response is the last variable."""
+    *predictors, response = layout.variables
+    role = _Role("columns", "terms", "predictor", MAX_TERMS)
+    predictors, n_incomplete = _validated(selector, layout, predictors, [response], role)
+    if n_incomplete:
+        warn_of_incomplete_rows(selector, n_incomplete, "a predictor or the response", layout.names)
+    return replace(layout, variables=(*predictors, response))
+
+
+def with_covariates(
+    selector: ColumnSelector, layout: Layout, names: Sequence[str], logit: str
+) -> tuple[Layout, int]:
+    """The layout with the covariates of a logit, such as "membership", and the number of rows that lack one.
+
+    The columns must have been claimed. One that is among the layout's variables, as a predictor, is read alike.
+    """
+    role = _Role(f"{logit}_columns", f"{logit}_terms", "covariate", MAX_LOGIT_TERMS)
+    known = {variable.name: variable for variable in (*layout.variables, *layout.covariates)}
+    covariates = [
+        known.get(name) or predictor_of(selector, selector.column(name, f"model.{role.field}"))
+        for name in names
+    ]
+    covariates, n_incomplete = _validated(selector, layout, covariates, [], role)
+    covariates = [known.get(variable.name, variable) for variable in covariates]
+    return replace(layout, covariates=tuple(dict.fromkeys([*layout.covariates, *covariates]))), n_incomplete
+
+
+def warn_of_incomplete_rows(selector: ColumnSelector, count: int, lacked: str, names: Sequence[str]) -> None:
+    lacking = [column.name for column in selector.table.columns if column.n_missing and column.name in names]
+    selector.warn(
+        "rows_left_out",
+        f"{count:,} of the {selector.table.n_rows:,} rows lack {lacked}, and are left out. "
+        f"Cells are missing in {', '.join(map(quoted, lacking[:20]))}.",
+    )
+
+
+def _validated(
+    selector: ColumnSelector, layout: Layout, predictors: list[Variable], others: list[Variable], role: _Role
+) -> tuple[list[Variable], int]:
+    """The predictors with their usable levels, and the number of rows that lack one of them or of the `others`."""
+    design, predictors = Design(predictors), list(predictors)
+    if len(design.terms) > role.most_terms:
+        detail = f"The {role.noun}s make {len(design.terms):,} terms, and {role.most_terms:,} is the most. "
+        raise bad_model(role.field, detail + "Use fewer, or group their levels.")
+    survey = _survey(selector, Layout((*predictors, *others), layout.weight_column), design)
+    sums, given = survey.gram[0], _given_terms(selector.init, role.terms)
+    used = sums != 0  # the terms that can be estimated
+    for place, (variable, span) in enumerate(zip(design.predictors, design.spans, strict=True)):
+        if variable.levels is None:
+            used[span] = True
+            continue
+        counts = np.append(sums[0] - sums[span].sum(), sums[span])
+        if not counts[0] and counts.any():
+            used[span.start + np.flatnonzero(counts)[0] - 1] = False  # it stands in for the baseline
+        predictors[place] = replace(variable, levels=_levels(variable, counts, given))
+    _refuse_collinear(survey.gram, design, used, role)
+    if sums[0] < LEAST_USABLE_SHARE * selector.table.n_rows:
+        detail = (
+            f"Only {sums[0]:,.0f} of the {selector.table.n_rows:,} rows have a weight and every cell that the "
+            f"{role.noun}s' model needs, so a sample of the table says too little to start from. "
+            "Upload those rows alone."
+        )
+        raise bad_model(role.field, detail)
+    return predictors, survey.n_incomplete
+
+
+def _survey(selector: ColumnSelector, layout: Layout, design: Design) -> _Survey:
+    """Over all rows, since a sample may miss a rare level."""
+    codes = {column.name: column.missing_codes for column in selector.table.columns}
+    encoder, p = Encoder(replace(layout, missing_codes=codes), training=True), len(design.terms)
+    gram, n_incomplete, first, size = np.zeros((p, p)), 0, 0, NUMBERS_PER_SLICE // p
+    for batch in selector.table.batches(layout.inputs(training=True)):
+        for start in range(0, batch.num_rows, size):
+            rows = encoder.encode(batch.slice(start, size), first + start)
+            incomplete = np.isnan(rows.values).any(axis=0)
+            x = design.matrix(rows.values[: len(design.predictors), ~incomplete & (rows.weights > 0)])
+            gram += x @ x.T
+            n_incomplete += int((incomplete & (rows.weights > 0)).sum())
+        first += batch.num_rows
+    return _Survey(gram, n_incomplete)
+
+
+def _given_terms(init: dict[str, Any], name: str) -> list[str]:
+    terms = init.get(name) or []
+    if not isinstance(terms, list) or not all(isinstance(term, str) for term in terms):
+        raise bad_init(name, "must be a list of strings")
+    return terms
+
+
+def _levels(variable: Variable, counts: Array, given_terms: list[str]) -> tuple[str, ...]:
+    """The baseline, the levels that `init` has terms for, then the others that occur in a usable row."""
+    prefix = f"{variable.name}["
+    known = [term[len(prefix) : -1] for term in given_terms if term.startswith(prefix) and term.endswith("]")]
+    counted = zip(variable.levels or (), counts, strict=True)
+    others = {level: count for level, count in counted if count and level not in known}
+    # Terms do not name their baseline. Beside any new levels, it is most likely the commonest.
+    baseline = [max(others, key=others.__getitem__)] if known and others else []
+    return tuple(dict.fromkeys([*baseline, *known, *others]))
+
+
+def _refuse_collinear(gram: Array, design: Design, used: Array, role: _Role) -> None:
+    n_rows, n_terms = int(gram[0, 0]), max(int(used.sum()), 1)
+    if n_rows < n_terms:
+        detail = (
+            f"Only {n_rows:,} rows are complete, too few for {n_terms:,} coefficients. "
+            f"Use fewer {role.noun}s, above all those with missing cells."
+        )
+        raise bad_model(role.field, detail)
+    gram = gram[np.ix_(used, used)]
+    norms = np.sqrt(np.maximum(gram.diagonal(), 1e-300))
+    spreads, directions = np.linalg.eigh(gram / norms / norms[:, None])
+    if spreads[0] > COLLINEAR:
+        return
+    involved = np.zeros(len(used), dtype=bool)
+    involved[used] = abs(directions[:, spreads <= COLLINEAR]).max(axis=1) > 1e-4
+    names = [
+        quoted(v.name)
+        for v, span in zip(design.predictors, design.spans, strict=True)
+        if involved[span].any()
+    ]
+    detail = (
+        f"{role.noun.title()}s {', '.join(names[:20])} are collinear: some follow from the others, "
+        f"so their coefficients cannot be told apart. Leave one out of model.{role.field}."
+    )
+    if len(names) == 1:
+        detail = (
+            f"{role.noun.title()} {names[0]} is constant over the rows that can be used. "
+            f"Leave it out of model.{role.field}."
+        )
+    raise InvalidRequest("collinear_predictors", detail, field=f"model.{role.field}")
