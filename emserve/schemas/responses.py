@@ -135,6 +135,9 @@ class Candidate(Reply):
     aic: float | None
     bic: float | None
     icl: float | None
+    degenerate: bool | None
+    small_sample_penalty: float | None
+    """These two are as in a fit's result."""
     selected: bool
     screened_only: bool
     """It could not win, so it had no full search and has no `run`. Its figures may fall short of its optimum's."""

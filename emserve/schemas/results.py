@@ -25,6 +25,10 @@ class FitResult(Reply):
     aic: float
     bic: float
     icl: float | None
+    degenerate: bool | None = None
+    """Whether a component has collapsed. Such a model ranks below any other, whatever its criterion."""
+    small_sample_penalty: float | None = None
+    """Added to the criterion when models are ranked. A fit stored by an earlier version lacks both."""
     converged: bool
     stop_reason: StopReason
     n_iterations: int
