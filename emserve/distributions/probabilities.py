@@ -9,6 +9,7 @@ import numpy as np
 
 from emserve.em.component import Accumulate, Component
 from emserve.em.parameters import ParameterSpec, bad_init
+from emserve.em.prior import Prior
 from emserve.numerics import simplex
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 
@@ -18,6 +19,7 @@ class Probabilities(Component):
 
     varies_by_row = False
     keeps_zeros = False  # whether a given 0 is part of the model's structure
+    pseudo_counts: Array | None = None  # of the prior
 
     def __init__(
         self,
@@ -45,7 +47,21 @@ class Probabilities(Component):
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
         table = previous[self.name]
-        return {self.name: simplex.floored_shares(statistics[self.counts], table, self._possible(table))}
+        counts = statistics[self.counts]
+        if self.pseudo_counts is not None:
+            counts = counts + self.pseudo_counts * self._possible(table)
+        return {self.name: simplex.floored_shares(counts, table, self._possible(table))}
+
+    def use_prior(self, prior: Prior) -> None:
+        """One count for each distribution in the table, spread evenly."""
+        if prior.kind == "weak" and self.name not in self.fixed:
+            self.pseudo_counts = np.full(self.n_components, 1 / self.n_components)
+
+    def log_prior(self, parameters: Parameters) -> Array:
+        if self.pseudo_counts is None:
+            return super().log_prior(parameters)
+        counts = self.pseudo_counts * self._possible(parameters[self.name])
+        return self.expected_log_density({self.counts: counts}, parameters)
 
     def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
         terms = statistics[self.counts] * simplex.finite_log(parameters[self.name])

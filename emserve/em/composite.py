@@ -9,6 +9,7 @@ import numpy as np
 from emserve.em.component import Accumulate, Component
 from emserve.em.data import Rows
 from emserve.em.model import Cost, Parametric
+from emserve.em.prior import Prior
 from emserve.errors import Notice
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 
@@ -21,6 +22,7 @@ class Composite(Parametric):
         self.generalized = frozenset(f.prefix + name for f in factors for name in f.generalized) - self.fixed
         self.defers_q = any(f.defers_q and f.specs.keys() - f.fixed for f in factors)
         self.cost = Cost(*map(sum, zip(*(f.cost for f in factors), strict=True)))
+        self.fewest_rows = max(f.fewest_rows for f in factors)
 
     def _joined(self, arrays_of: Callable[[Component], dict[str, Any]]) -> dict[str, Any]:
         return {name: value for f in self.factors for name, value in f.named(arrays_of(f)).items()}
@@ -38,6 +40,10 @@ class Composite(Parametric):
             np.add, [f.expected_log_density(f.own(statistics), f.own(parameters)) for f in self.factors]
         )
 
+    def use_prior(self, prior: Prior) -> None:
+        for f in self.factors:
+            f.use_prior(prior)
+
     def log_prior(self, parameters: Parameters) -> Array:
         return reduce(np.add, [f.log_prior(f.own(parameters)) for f in self.factors])
 
@@ -47,6 +53,11 @@ class Composite(Parametric):
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
         return reduce(
             np.logical_or, [f.degenerate(f.own(statistics), f.own(parameters)) for f in self.factors]
+        )
+
+    def isolated_size(self, statistics: Statistics, parameters: Parameters) -> Array:
+        return reduce(
+            np.minimum, [f.isolated_size(f.own(statistics), f.own(parameters)) for f in self.factors]
         )
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:

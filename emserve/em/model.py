@@ -14,6 +14,7 @@ from emserve.em.acceleration.safeguard import Accelerator
 from emserve.em.acceleration.squarem import Squarem
 from emserve.em.data import Rows, Variable
 from emserve.em.parameters import ParameterSpecs, export_parameters, parse_parameters
+from emserve.em.prior import Prior
 from emserve.errors import InvalidRequest, Notice
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, batch_size
 
@@ -42,6 +43,7 @@ class Parametric(ABC):
     defers_q = False  # Q is no function of the statistics, so the next pass computes it
     accelerator: Accelerator = Squarem()
     cost = Cost()
+    fewest_rows = 0  # with fewer, every run without a prior is degenerate
 
     @property
     def n_parameters(self) -> int:
@@ -74,6 +76,10 @@ class Parametric(ABC):
     def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
         """[S] Q, or a component's term of it, with all its constants."""
 
+    def use_prior(self, prior: Prior) -> None:
+        """Called once, before the first run. Parameters with no natural prior stay flat."""
+        return
+
     def log_prior(self, parameters: Parameters) -> Array:
         return np.zeros(batch_size(parameters))
 
@@ -84,6 +90,10 @@ class Parametric(ABC):
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
         """[S] whether the likelihood is inflated, as by a component collapsed onto a few rows."""
         return np.zeros(batch_size(parameters), dtype=bool)
+
+    def isolated_size(self, statistics: Statistics, parameters: Parameters) -> Array:
+        """[S] the size of the smallest cluster that is plainly there, but degenerate for lack of rows; or inf."""
+        return np.full(batch_size(parameters), np.inf)
 
     # What users see. These take one run: S = 1.
 

@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 from emserve.blocks.source import Source
 from emserve.em.data import Rows
+from emserve.errors import Notice
 from emserve.fitting.e_step import Passes, used_rows
 from emserve.fitting.plan import Plan
 from emserve.numerics.arrays import Array, Sums
 from emserve.numerics.threads import Threads
-from emserve.search.budget import sample_rows
+from emserve.search.budget import MAX_SAMPLE_ROWS, sample_rows
 from emserve.search.context import SearchContext
 from emserve.search.family import Family
+from emserve.search.priors import prior_for
 from emserve.search.refinement import Pass
 from emserve.search.selection import Candidate
 
@@ -25,6 +28,7 @@ class Attempt:
 
     number: int = 0
     rare_rows: Rows | None = None  # added to the sample
+    causes_for_prior: tuple[Notice, ...] = ()  # with any, "auto" means the weak prior
 
 
 class FitContext(SearchContext):
@@ -34,12 +38,27 @@ class FitContext(SearchContext):
         super().__init__(plan.search_options, n_rows)
         self.plan, self.attempt, self.source, self._threads = plan, attempt, source, threads
         sizes = plan.grid.sizes[:USUAL_SIZE] if plan.grid.auto_sizes else plan.grid.sizes
-        self._largest = self.family(Candidate(sizes[-1], plan.grid.structures[-1]))
+        self._largest = plan.build(Candidate(sizes[-1], plan.grid.structures[-1]))
         self.sample_is_whole = sample_rows(self._largest, n_rows) >= n_rows
+        self.causes_for_prior = attempt.causes_for_prior or plan.causes_for_prior
+        self.prior = (
+            plan.spec.prior if plan.spec.prior != "auto" else "weak" if self.causes_for_prior else "none"
+        )
         self.passes = lru_cache(maxsize=1)(self._open_passes)
 
     def build(self, candidate: Candidate) -> Family:
-        return self.plan.build(candidate)
+        family = self.plan.build(candidate)
+        if self.prior in ("weak", "conjugate"):
+            family.use_prior(prior_for(family, self.prior, self._prior_rows))
+        return family
+
+    @cached_property
+    def _prior_rows(self) -> Rows:
+        return used_rows(self._largest, self.source().sample(MAX_SAMPLE_ROWS, self._largest.sample_windows))
+
+    def model_of(self, candidate: Candidate) -> dict[str, Any]:
+        """The request's model, with nothing left to choose."""
+        return self.plan.spec.for_candidate(candidate).model_dump(mode="json") | {"prior": self.prior}
 
     @cached_property
     def sample(self) -> Rows:  # type: ignore[override]

@@ -27,6 +27,7 @@ class Plan(BaseModel):
     grid: Grid
     init: dict[str, Any]  # the parameters given, or copied from another fit
     seconds: float | None = None  # an estimate of the computing time
+    causes_for_prior: tuple[Notice, ...] = ()  # known before any search
 
     @cached_property
     def spec(self) -> ModelSpec:

@@ -1,6 +1,7 @@
 """From a request to a plan. Whatever can be known to be wrong is refused here, before the fit is accepted."""
 
 from dataclasses import replace
+from itertools import pairwise
 from math import inf, prod
 from typing import Any
 
@@ -45,10 +46,14 @@ def plan_fit(
         codes = {c.name: c.missing_codes for c in table.columns if c.missing_codes and c.name in used}
         layout = replace(layout, missing_codes=codes)
         source = open_source(table, layout, spec.unit, training=True, limits=limits)
+        if spec.weight_type == "sampling":
+            layout = replace(layout, weight_scale=1 / _mean_weight(source, spec.unit))
+            source = open_source(table, layout, spec.unit, training=True, limits=limits)
         selector.notices += source.notices()
         sample = source.sample(MAX_SAMPLE_ROWS, windows=1)
         layout = spec.rescale_from_sample(layout, sample, selector)
         grid = _grid(spec, layout, sample, selector)
+        _check_prior(spec, grid)
         _check_bootstrap(spec, layout, options)
         _enforce_cost(spec, layout, grid, options, source, sample, limits)
         if init or options.fixed:
@@ -62,10 +67,45 @@ def plan_fit(
         layout=layout,
         grid=grid,
         init=init,
+        causes_for_prior=_certain_degeneracy(spec, layout, grid, options, table.n_rows),
     )
     seconds = min(work_done(plan, FitState(), table.n_rows, plan.build)[1], options.max_seconds or inf)
     warnings = [*plan.warnings, *[_slow_fit(plan, seconds)] * (seconds > SLOW_SECONDS)]
     return plan.model_copy(update={"seconds": round(seconds, 1), "warnings": warnings})
+
+
+def _mean_weight(source: Source, unit: str) -> float:
+    """Over what the criteria count, leaving out what has no weight."""
+    total, count = 0.0, 0
+    for edges in pairwise(source.edges(2**16)):
+        rows = source.rows(*edges)
+        weights = rows.weights if unit == "sequence" else rows.weights[rows.first_rows]
+        total, count = total + float(weights.sum()), count + int(np.count_nonzero(weights))
+    return total / count
+
+
+def _check_prior(spec: ModelSpec, grid: Grid) -> None:
+    is_full = spec.family == DEFAULT_FAMILY and set(grid.structures) <= {"full", "VVV"}
+    if spec.prior == "conjugate" and not is_full:
+        detail = "The prior 'conjugate' is for a gaussian_mixture with the covariance 'full'. Otherwise use 'weak'."
+        raise bad_model("prior", detail)
+
+
+def _certain_degeneracy(
+    spec: ModelSpec, layout: Layout, grid: Grid, options: Options, n_rows: int
+) -> tuple[Notice, ...]:
+    """Where the data cannot give every component enough rows, a search without a prior would be wasted."""
+    if spec.prior != "auto" or layout.weight_column:
+        return ()
+    k, fixed = grid.sizes[0], frozenset(options.fixed)
+    needed = min(
+        spec.for_candidate(Candidate(k, s)).build(layout, fixed).fewest_rows for s in grid.structures_of(k)
+    )
+    detail = (
+        f"By maximum likelihood, the components need {needed:,} rows for covariances of their own, and the data has "
+        f"{n_rows:,}. A shared or diagonal covariance needs fewer."
+    )
+    return (Notice("degenerate_component", detail),) if n_rows < needed else ()
 
 
 def _slow_fit(plan: Plan, seconds: float) -> Notice:

@@ -9,12 +9,22 @@ from emserve.search.point_masses import FAR_BETTER
 from emserve.search.selection import Candidate, Score, penalty
 from emserve.search.standing import Standing
 
+PRIOR_USED = Notice(
+    "prior_used",
+    "Maximum likelihood fails on this data, so every candidate was fitted with the weak prior, and the parameters "
+    "are the posterior mode. For maximum likelihood all the same, set model.prior to 'none'.",
+)
+
 
 def selection_warnings(
     context: FitContext, standings: Sequence[Standing], best: CandidateResult
 ) -> Iterator[Notice]:
     grid, name = context.options.grid, context.options.criterion.upper()
     scores = {each.candidate: each.score for each in standings if each.score}
+    if context.causes_for_prior:
+        codes = {notice.code for notice in best.notices}
+        yield from (cause for cause in context.causes_for_prior if cause.code not in codes)
+        yield PRIOR_USED
     if not best.score.degenerate:
         yield from _point_mass(context, standings, best)
 

@@ -240,6 +240,13 @@ def _record(
     # What a degenerate run gained may still be worth a warning.
     higher = np.flatnonzero(ended.degenerate & (ended.objective > later.objective))
     if len(higher) and later.optima and later.objective > -np.inf:
+        sizes = family.isolated_size(take(statistics, higher), unflatten(family.specs, ended.theta[higher]))
+        found = [
+            pair
+            for pair in zip(ended.objective[higher].tolist(), sizes.tolist(), strict=True)
+            if pair[1] < np.inf
+        ]
+        later = replace(later, isolated=max([later.isolated, *found]))
         top = higher[ended.objective[higher].argmax()]
         if later.point_mass is None or ended.objective[top] > later.point_mass.objective:
             thetas, objectives = (

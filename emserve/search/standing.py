@@ -40,9 +40,8 @@ class Standing:
     generations: int = 0  # of the full search
     idle: int = 0  # generations in a row that found nothing better
     point_mass: PointMass | None = None
-    lacks_rows: float = (
-        -np.inf
-    )  # the best objective of a run that is degenerate only for a small, clear cluster
+    # The best objective of a run with a plain cluster of too few rows, and that cluster's size.
+    isolated: tuple[float, float] = (-np.inf, np.inf)
     leader_criterion: float = np.inf  # when it last took starts from other candidates
     # On the whole data:
     score: Score | None = None

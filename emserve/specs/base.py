@@ -21,7 +21,12 @@ from emserve.specs.layout import Layout
 class ModelSpec(Body):
     family: str
     weight_column: str | None = None
-    """Frequency weights: 2 is the row twice. In a sequence or an item, all rows have the same."""
+    """As frequencies, 2 is the row twice. In a sequence or an item, all rows have the same."""
+    weight_type: Literal["frequency", "sampling"] = "frequency"
+    """Sampling weights, as in a survey, are rescaled to a mean of 1."""
+    prior: Literal["auto", "none", "weak", "conjugate"] = "auto"
+    """With "none" the fit is maximum likelihood; otherwise the posterior mode. "auto" is "weak" only where maximum
+    likelihood fails. "conjugate" is mclust's, for Gaussian mixtures with full covariances."""
 
     unit: ClassVar[Literal["row", "sequence", "item"]] = "row"
     no_bootstrap: ClassVar[str | None] = None  # why standard errors would mean nothing
@@ -82,16 +87,16 @@ class ModelSpec(Body):
 
     def claim_roles(self, selector: ColumnSelector) -> Layout:
         """A layout with the columns that have a role, and no variables yet. Mixins extend this."""
+        if self.weight_type == "sampling" and self.weight_column is None:
+            raise bad_model("weight_type", "Sampling weights need a column. Name it in model.weight_column.")
         if self.weight_column is not None:
             column = selector.role(self.weight_column, "weight_column")
             total, first_row = 0.0, 0
             for batch in selector.table.batches([self.weight_column]):
                 total += weights_of(batch[0], self.weight_column, first_row).sum()
                 first_row += batch.num_rows
-            if not 1 < total < 1e100:
-                problem = (
-                    f"sums to {total:g}, but its weights count rows. Scale survey weights to a mean of 1"
-                )
+            if not (self.weight_type == "frequency") < total < 1e100:
+                problem = f"sums to {total:g}, but its weights count rows. Else set weight_type to 'sampling'"
                 raise bad_column(self.weight_column, problem, "model.weight_column")
             if not column.minimum:
                 selector.leave_out_weightless(self.weight_column)

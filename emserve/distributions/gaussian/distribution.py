@@ -8,10 +8,12 @@ from scipy.special import ndtr
 
 from emserve.distributions.gaussian import e_step
 from emserve.distributions.gaussian.covariance_structures import Structure, expected_log_density
+from emserve.distributions.gaussian.prior import NormalPrior
 from emserve.em.component import Accumulate, Component
 from emserve.em.data import Rows, Variable
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, parse_parameters
+from emserve.em.prior import Prior
 from emserve.errors import Notice
 from emserve.numerics import linalg
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
@@ -19,10 +21,14 @@ from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 # A column with a smaller share of its own variance is, to float64, a function of the others.
 SINGULAR = 1e-11
 _PROJECTION_ROUNDS = 20
+# A small cluster is plainly there if it has so many rows, and lies so many widths from every large one.
+FEWEST_ISOLATED, ISOLATION = 3, 4.0
 
 
 class MultivariateNormal(Component):
     """`covariance_name` is "variances" [K, d] or "covariances" [K, d, d], as the structure needs."""
+
+    prior: NormalPrior | None = None
 
     def __init__(
         self, variables: Sequence[Variable], k: int, structure: Structure, fixed: frozenset[str] = frozenset()
@@ -51,6 +57,8 @@ class MultivariateNormal(Component):
         step = 2_000 + k * (20 * d if structure.diagonal else 2_000 + 60 * d**2 + d**3)
         self.cost = Cost(width, row, step + k * d * (1_000 + d**3 / 4) * (structure.code in ("EVE", "VVE")))
         self.fixed = fixed.union(*map(self.resolve_fixed, fixed))
+        self._rows_needed = structure.rows_needed(d) * (self.covariance_name not in self.fixed)
+        self.fewest_rows = k * self._rows_needed
 
     def pack(self, rows: Rows) -> e_step.NormalBlock:
         return e_step.pack(rows.values, self.structure.diagonal)
@@ -103,15 +111,31 @@ class MultivariateNormal(Component):
         """What the scatters are averaged over."""
         return statistics["counts"]
 
+    def use_prior(self, prior: Prior) -> None:
+        self.prior = NormalPrior.of(prior, self.n_components, self.floor, self.structure.diagonal)
+
+    def log_prior(self, parameters: Parameters) -> Array:
+        if self.prior is None:
+            return super().log_prior(parameters)
+        return self.prior.log_density(parameters["means"], parameters[self.covariance_name])
+
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
-        means, scatters = statistics["centres"], statistics["scatters"]
+        means, scatters, counts = (
+            statistics["centres"],
+            statistics["scatters"],
+            self.effective_counts(statistics),
+        )
         if "means" in self.fixed:
-            means, scatters = previous["means"], e_step.scatters_about(statistics, previous["means"])
+            means = previous["means"]
+        elif self.prior:
+            means = self.prior.mode_of_means(statistics["counts"], means)
+        if means is not statistics["centres"]:
+            scatters = e_step.scatters_about(statistics, means)
+        if self.prior:
+            counts, scatters = counts + self.prior.count, scatters + self.prior.scatters_about(means)
         covariances = previous[self.covariance_name]
         if self.covariance_name not in self.fixed:
-            covariances = self.structure.m_step(
-                self.effective_counts(statistics), scatters, covariances, self.floor
-            )
+            covariances = self.structure.m_step(counts, scatters, covariances, self.floor)
         return {"means": means, self.covariance_name: covariances}
 
     def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
@@ -131,11 +155,29 @@ class MultivariateNormal(Component):
         )[1]
         if not self.structure.diagonal:
             singular |= linalg.unexplained_shares(covariances).min(axis=-1) < SINGULAR
-        return singular, np.round(sizes) < self.structure.rows_needed(len(self.variables))
+        too_few_rows = np.round(sizes) < self._rows_needed
+        return (singular & ~too_few_rows, too_few_rows & False) if self.prior else (singular, too_few_rows)
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
         singular, too_few_rows = self._collapses(statistics, parameters)
         return np.asarray((singular | too_few_rows).any(axis=1))
+
+    def isolated_size(self, statistics: Statistics, parameters: Parameters) -> Array:
+        sizes, means = statistics["sizes"], parameters["means"]
+        small = np.round(sizes) < self._rows_needed
+        sizes = np.where(small & (np.round(sizes) >= FEWEST_ISOLATED), sizes, np.inf)
+        if not np.isfinite(sizes).any():
+            return sizes[:, 0]
+        # Along the line that best separates small k from large j, in units of j's width: [S, j, k].
+        covariances = self.covariances(parameters)
+        gaps = means[:, None] - means[:, :, None]
+        lines = gaps @ linalg.inverse(covariances)
+        squares = np.vecdot(lines, gaps)
+        widths = np.sqrt(np.vecdot(lines.swapaxes(1, 2) @ covariances, lines.swapaxes(1, 2)).mT / squares)
+        by_chance = 4 * len(self.variables) / sizes[:, None]  # of the mean of a few rows, in many dimensions
+        apart = squares - by_chance > (ISOLATION * (1 + widths)) ** 2
+        isolated = (apart | small[..., None]).all(axis=1) & ~small.all(axis=1, keepdims=True)
+        return np.where(isolated, sizes, np.inf).min(axis=1)
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         singular, too_few_rows = (flags[0] for flags in self._collapses(statistics, parameters))
@@ -155,7 +197,7 @@ class MultivariateNormal(Component):
                 Notice(
                     "degenerate_component",
                     f"Component {k} estimates its own covariance from {statistics['sizes'][0, k]:.1f} rows, "
-                    f"and needs {self.structure.rows_needed(len(self.variables))}. Use fewer components, or "
+                    f"and needs {self._rows_needed}. Use fewer components, or "
                     "the covariance 'tied'.",
                 )
             )

@@ -17,6 +17,7 @@ from emserve.em.composite import Composite
 from emserve.em.data import Rows, Variable
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, refuse_unknown
+from emserve.em.prior import Prior
 from emserve.errors import Notice
 from emserve.numerics import arrays, simplex
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, normalize
@@ -25,6 +26,9 @@ from emserve.search.family import Family, Initializer, Start
 FEWEST_VOTES = 3  # on some item, or the classes' shares and the raters' errors trade off freely
 SAMPLED_VOTES = 10  # on an item, at most
 LISTED = 5
+# A confusion is mostly chance with fewer votes for each class. That matters once such raters cast this share.
+VOTES_PER_CLASS, NOTABLE_SHARE = 30, 0.1
+PSEUDO_VOTES = 5  # for each class, of the weak prior
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,8 @@ class RaterModel(Family, Composite):
         assert rater.levels and vote.levels
         self.variables, self.raters, self.classes = (rater, vote), rater.levels, vote.levels
         shape = n_raters, k, _ = len(rater.levels), len(vote.levels), len(vote.levels)
-        super().__init__(
-            [MixingWeights(k, fixed), Probabilities("confusions", "counts", shape, fixed, axes=(1,))]
-        )
+        self._confusions = Probabilities("confusions", "counts", shape, fixed, axes=(1,))
+        super().__init__([MixingWeights(k, fixed), self._confusions])
         self.cost = Cost(row=10 + 5 * k, step=5_000 + 100 * n_raters * k * k)
 
     def has_observations(self, rows: Rows) -> Array:
@@ -68,6 +71,15 @@ class RaterModel(Family, Composite):
 
     def initializer(self, rows: Rows) -> Initializer:
         return MajorityVote(self, self.pack(rows))
+
+    def use_prior(self, prior: Prior) -> None:
+        """Each rater is shrunk to the pooled confusion, as the majority vote shows it."""
+        super().use_prior(prior)
+        if "confusions" not in self.fixed:
+            counts = MajorityVote(self, self.pack(prior.rows)).counts(np.ones(len(self.raters)))["counts"]
+            self._confusions.pseudo_counts = (
+                PSEUDO_VOTES * _pooled_confusion(counts, 1 / self.n_components)[0]
+            )
 
     def prepare(self, parameters: Parameters) -> tuple[Array, Array]:
         """Log-weights [S, K, 1], and log-confusions [R K, S K] by rater and vote."""
@@ -129,10 +141,12 @@ class RaterModel(Family, Composite):
                 "Collect more votes on some items."
             )
             notices.append(Notice("not_identified", detail))
-        if (few := counts.sum(axis=(1, 2)).round() < self.n_components * (self.n_components - 1)).any():
+        k, n_votes = self.n_components, counts.sum(axis=(1, 2)).round()
+        few = n_votes < max(VOTES_PER_CLASS, k) * k
+        if n_votes[few].sum() > NOTABLE_SHARE * n_votes.sum() or (n_votes < k * (k - 1)).any():
             detail = (
-                f"{few.sum():,} of the raters ({_listed(self.variables[0], few)}) have fewer votes than parameters, "
-                "so their confusions and accuracy are mostly chance. Collect more of their votes, or give them "
+                f"{few.sum():,} of the raters ({_listed(self.variables[0], few)}) have too few votes to determine "
+                "their own confusions and accuracy. Collect more of their votes, or give them "
                 "one shared name."
             )
             notices.append(Notice("few_votes", detail))
@@ -225,16 +239,24 @@ class MajorityVote(Initializer):
     def fresh(self, starts: Sequence[Start], given: Parameters) -> Parameters:
         return self._model.project(arrays.join([self._one(start) for start in starts]))
 
-    def _one(self, start: Start) -> Parameters:
-        k, n_raters, votes = self._model.n_components, len(self._model.raters), self._votes
-        trust = start.rng.exponential(size=n_raters) if start.number else np.ones(n_raters)
-        tallies = (votes.counts @ np.kron(trust[:, None], np.eye(k))).T[None]
+    def counts(self, trust: Array) -> Sums:
+        """Those of an E-step whose posterior is each class's share of an item's trusted votes."""
+        tallies = (self._votes.counts @ np.kron(trust[:, None], np.eye(self._model.n_components))).T[None]
         shares = tallies / np.maximum(tallies.sum(axis=1, keepdims=True), 1e-300)
-        sums = self._model.expected_counts(shares * votes.weights, votes)
+        return self._model.expected_counts(shares * self._votes.weights, self._votes)
+
+    def _one(self, start: Start) -> Parameters:
+        k, n_raters = self._model.n_components, len(self._model.raters)
+        sums = self.counts(start.rng.exponential(size=n_raters) if start.number else np.ones(n_raters))
         # A rater of few votes, or none among these rows, begins like the average rater.
-        pooled = sums["counts"].sum(axis=1, keepdims=True) + np.eye(k)
-        counts, sizes = sums["counts"] + pooled / pooled.sum(axis=-1, keepdims=True), sums["sizes"] + 1 / k
+        counts, sizes = sums["counts"] + _pooled_confusion(sums["counts"]), sums["sizes"] + 1 / k
         return {"weights": sizes / sizes.sum(), "confusions": counts / counts.sum(axis=-1, keepdims=True)}
+
+
+def _pooled_confusion(counts: Array, smoothing: float = 0.0) -> Array:
+    """[S, 1, K, K] from every rater's counts."""
+    pooled = counts.sum(axis=1, keepdims=True) + np.eye(counts.shape[-1]) + smoothing
+    return pooled / pooled.sum(axis=-1, keepdims=True)
 
 
 def _parse_tables(by_rater: dict[str, Any], k: int) -> Array:

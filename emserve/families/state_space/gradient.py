@@ -21,8 +21,8 @@ FAINTEST = 1e-12  # share of a noise that the data is taken to reveal, even of a
 class StateSpaceGradient(Lbfgs):
     n_pairs = 24
 
-    def __init__(self, floor: Array, fixed: frozenset[str]) -> None:
-        self._floor, self.fixed = np.diag(floor), fixed
+    def __init__(self, floor: Array, fixed: frozenset[str], prior_scatter: Array | None = None) -> None:
+        self._floor, self.fixed, self._prior_scatter = np.diag(floor), fixed, prior_scatter
 
     def _floor_of(self, equation: Equation) -> Array | float:
         return self._floor if equation is OBSERVATION else 0.0
@@ -36,9 +36,10 @@ class StateSpaceGradient(Lbfgs):
             unwhiten = linalg.inverse(fit.factor).mT
             whitened_root = unwhiten.mT @ root
             position[equation.covariance] = root
-            gradient[equation.covariance] = np.tril(
-                unwhiten @ (fit.squares - fit.variance_reduction) @ whitened_root
-            )
+            excess = fit.squares - fit.variance_reduction
+            if equation is OBSERVATION and self._prior_scatter is not None:
+                excess = excess + unwhiten.mT @ self._prior_scatter @ unwhiten - identity
+            gradient[equation.covariance] = np.tril(unwhiten @ excess @ whitened_root)
             slopes = unwhiten @ (fit.cross + fit.count * fit.noise * fit.centre.mT)
             gradient[equation.coefficients] = slopes.reshape(parameters[equation.coefficients].shape)
             # EM steps as if the noise were observed. The information is only the share that the data reveals.

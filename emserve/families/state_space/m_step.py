@@ -100,9 +100,10 @@ class Regression:
         total = self.squares + self.count * np.eye(self.squares.shape[-1]) - self.variance_reduction
         return total + self._change(coefficients) if (coefficients != self.coefficients).any() else total
 
-    def likeliest_covariance(self, coefficients: Array) -> Array:
+    def likeliest_covariance(self, coefficients: Array, prior_scatter: Array | None = None) -> Array:
         """NaN if the equation never occurs."""
-        return linalg.symmetric(self.factor @ self.residuals(coefficients) @ self.factor.mT) / self.count
+        scatter = linalg.symmetric(self.factor @ self.residuals(coefficients) @ self.factor.mT)
+        return scatter / self.count if prior_scatter is None else (scatter + prior_scatter) / (self.count + 1)
 
     def expected_log_density(self, coefficients: Array, covariance: Array) -> Array:
         factor = linalg.cholesky(covariance)

@@ -13,6 +13,7 @@ import numpy as np
 from emserve.em.data import Rows, Variable
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec
+from emserve.em.prior import Prior
 from emserve.errors import Notice
 from emserve.families.state_space import predict
 from emserve.families.state_space.collapse import Series, series_of
@@ -52,6 +53,7 @@ class StateSpaceModel(Family):
     unit = "sequence"
     prune_on_small_data = True
     sample_windows = 1  # the initial state describes only a sequence's beginning
+    prior_scatter: Array | None = None  # diag(s²) of R. The state has no units, and so no natural prior.
 
     def __init__(
         self,
@@ -132,6 +134,17 @@ class StateSpaceModel(Family):
             statistics |= with_prefix(equation.prefix, vars(fit))
         return statistics
 
+    def use_prior(self, prior: Prior) -> None:
+        """s is the size of a one-step forecast's error, where a column's own spread would hold its trend."""
+        self.prior_scatter = np.diag([variable.scale**2 for variable in self.variables])
+        self.accelerator = StateSpaceGradient(self.floor, self.fixed, self.prior_scatter)
+
+    def log_prior(self, parameters: Parameters) -> Array:
+        if self.prior_scatter is None:
+            return super().log_prior(parameters)
+        whitening, log_determinant = linalg.whitening(parameters[OBSERVATION.covariance])
+        return -(log_determinant + (whitening**2 @ self.prior_scatter).sum(axis=(1, 2))) / 2
+
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
         parameters = dict(previous)
         for equation in EQUATIONS:
@@ -143,7 +156,8 @@ class StateSpaceModel(Family):
                     occurs, fit.likeliest_coefficients().reshape(before.shape), before
                 )
             if equation.covariance not in self.fixed:
-                covariance = fit.likeliest_covariance(equation.matrix(parameters))
+                prior_scatter = self.prior_scatter if equation is OBSERVATION else None
+                covariance = fit.likeliest_covariance(equation.matrix(parameters), prior_scatter)
                 parameters[equation.covariance] = choose(occurs, covariance, previous[equation.covariance])
         return self.project(parameters)
 
@@ -160,9 +174,8 @@ class StateSpaceModel(Family):
         """[S] for each way in which R can rest on its floor, from the gravest. The last is not degenerate."""
         free = OBSERVATION.covariance not in self.fixed
         fit = Regression.named(OBSERVATION, statistics)
-        shares = linalg.floor_shares(fit.likeliest_covariance(parameters["observation_matrix"]), self.floor)[
-            0
-        ]
+        likeliest = fit.likeliest_covariance(parameters["observation_matrix"], self.prior_scatter)
+        shares = linalg.floor_shares(likeliest, self.floor)[0]
         flat = free & (shares[:, -1] > 1 / (1 + AT_FLOOR))
         # Each direction fitted exactly at the first row lacks that one row's noise.
         n = np.maximum(fit.count[:, 0, 0], 2)
