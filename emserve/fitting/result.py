@@ -100,10 +100,12 @@ def build_result(context: FitContext, work: Refinement) -> CandidateResult | Non
         "aic": aic,
         "bic": bic,
         "icl": bic - 2 * float(sums["log_certainty"]) if "log_certainty" in sums else None,
+        "degenerate": degenerate,
+        "small_sample_penalty": small_sample_penalty(n_parameters, n_values),
         **search,
     }
     notices += _diagnostics(family, parameters, context.given(work.candidate), figures, n_values)
-    if extra := small_sample_penalty(n_parameters, n_values) * (plan.grid.n_candidates > 1):
+    if extra := figures["small_sample_penalty"] * (plan.grid.n_candidates > 1):
         detail = (
             f"With {n_parameters} parameters for so little data, the criterion rewards chance patterns, "
             f"so this candidate was ranked as if it were {extra:.0f} higher. Use more rows."

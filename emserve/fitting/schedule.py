@@ -19,6 +19,7 @@ from emserve.search.sweep import Sweep, Work
 
 REPLICATES_AT_ONCE = 128
 MOST_ATTEMPTS = 4
+OTHER_FIGURES = ("degenerate", "small_sample_penalty")  # of a candidate, with no column of their own
 
 NO_RESULT = Notice(
     "no_finite_start",
@@ -88,6 +89,7 @@ def _candidate_record(
             name: figures.get(name)
             for name in ("model", "log_likelihood", "n_parameters", "aic", "bic", "icl")
         },
+        "figures": {name: figures.get(name) for name in OTHER_FIGURES},
         "warnings": [asdict(notice) for notice in (result.notices if result else [NO_RESULT])],
         "document": result and result.document,
     }
