@@ -25,6 +25,9 @@ from emserve.search.summary_statistics import describe
 KEPT_BYTES = 128 * 2**20
 WORTH_A_THREAD = 2e5  # nanoseconds; below this, threads only contend for the interpreter
 
+# Gives a block other weights, from the place of its first row and the fit's seed. It is hashable, for caches.
+Reweighting = Callable[[Rows, int, int], Rows]
+
 
 @dataclass(frozen=True)
 class Block:
@@ -65,14 +68,14 @@ class Passes:
 
     @classmethod
     def over_source(
-        cls, family: Family, source: Source, threads: Threads, resampling: tuple[int, int] | None
+        cls, family: Family, source: Source, threads: Threads, resampling: tuple[int, Reweighting] | None
     ) -> Self:
-        """`resampling` is the seed and the number of a replicate."""
+        """`resampling` is the seed, and what it seeds."""
         edges = source.edges(family.block_rows).tolist()
 
         def rows(number: int) -> Rows:
             block = source.rows(edges[number], edges[number + 1])
-            return block.resampled(np.random.default_rng([*resampling, number])) if resampling else block
+            return resampling[1](block, edges[number], resampling[0]) if resampling else block
 
         return cls(family, edges, rows, threads)
 

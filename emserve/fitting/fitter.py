@@ -17,6 +17,7 @@ import numpy as np
 from emserve.blocks.rows import open_source
 from emserve.errors import Notice
 from emserve.fitting import progress
+from emserve.fitting.analyses import ANALYSES
 from emserve.fitting.context import Attempt, FitContext
 from emserve.fitting.e_step import Passes
 from emserve.fitting.plan import Plan
@@ -24,7 +25,7 @@ from emserve.fitting.records import Records
 from emserve.fitting.result import build_result
 from emserve.fitting.schedule import record_result, schedule_next
 from emserve.fitting.snapshots import snapshot_header
-from emserve.fitting.state import FitState, Subfit
+from emserve.fitting.state import FitState, Piece, Subfit
 from emserve.numerics import reduction
 from emserve.numerics.arrays import Sums
 from emserve.numerics.cancellation import Check, cancellable_by
@@ -63,7 +64,6 @@ class SliceResult:
 class Shard:
     attempt: Attempt
     candidate: Candidate
-    replicate: int | None
     asked: Pass
     first: int
     stop: int
@@ -137,10 +137,7 @@ class Fitter:
         if isinstance(work, Refinement) and (n_shards := self._n_shards(context, work, workers)) > 1:
             asked, n_blocks = refinement.next_pass(work), _passes(context, work).n_blocks
             edges = [n_blocks * index // n_shards for index in range(n_shards + 1)]
-            return [
-                Shard(state.attempt, work.candidate, _replicate(work), asked, *pair)
-                for pair in pairwise(edges)
-            ]
+            return [Shard(state.attempt, work.candidate, asked, *pair) for pair in pairwise(edges)]
         # Only a fit that has already shown itself slow is worth spreading.
         is_slow = state.seconds > SHARED_SLICE / 2 and (state.seconds_remaining or inf) > SHARED_SLICE
         count = min(workers, len(state.subfits)) if is_slow else 1
@@ -149,7 +146,7 @@ class Fitter:
             TimeSlice(state.attempt, state.subfits[i::count], state.seconds, seconds) for i in range(count)
         ]
 
-    def _n_shards(self, context: FitContext, work: Work, workers: int) -> int:
+    def _n_shards(self, context: FitContext, work: Work | Piece, workers: int) -> int:
         if not isinstance(work, Refinement) or work.stage not in ("run", "describe"):
             return 1
         wanted = self._plan.options.shards
@@ -164,9 +161,7 @@ class Fitter:
         with np.errstate(all="ignore"), cancellable_by(check):
             if isinstance(task, TimeSlice):
                 return self._advance_subfits(context, task)
-            subtrees = context.passes(task.candidate, task.replicate).subtrees(
-                task.asked, range(task.first, task.stop)
-            )
+            subtrees = context.passes(task.candidate, None).subtrees(task.asked, range(task.first, task.stop))
             return ShardResult(subtrees, perf_counter() - started)
 
     def _advance_subfits(self, context: FitContext, task: TimeSlice) -> SliceResult:
@@ -177,7 +172,9 @@ class Fitter:
             while work.stage != "done" and not pausing:
                 if task.clock + perf_counter() - started >= time_limit:
                     work = replace(work, out_of_time=True)
-                if isinstance(work, Screening):
+                if isinstance(work, Piece):
+                    work = ANALYSES[work.analysis].step(context, work)
+                elif isinstance(work, Screening):
                     work = screening.step(context, work)
                 elif work.stage == "new":
                     work = refinement.begin(context, work)
@@ -201,9 +198,11 @@ class Fitter:
             records.add_steps(rows, snapshot_header(self._plan, work.candidate), clock)
         return work
 
-    def _record_runs(self, context: FitContext, before: Subfit, work: Work, records: Records) -> Subfit:
+    def _record_runs(
+        self, context: FitContext, before: Subfit, work: Work | Piece, records: Records
+    ) -> Subfit:
         """Record where a subfit's runs now stand and, if it has finished, attach its result."""
-        if isinstance(work, Screening) or isinstance(before.work, Screening) or work.purpose == "replicate":
+        if not (isinstance(work, Refinement) and isinstance(before.work, Refinement)):
             return Subfit(before.place, work)
         if work.purpose == "traced":
             records.add_runs(before.work, work, snapshot_header(self._plan, work.candidate))
@@ -275,9 +274,5 @@ class Fitter:
         )
 
 
-def _replicate(work: Refinement) -> int | None:
-    return work.number if work.purpose == "replicate" else None
-
-
 def _passes(context: FitContext, work: Refinement) -> Passes:
-    return context.passes(work.candidate, _replicate(work))
+    return context.passes(work.candidate, None)

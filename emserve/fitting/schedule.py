@@ -5,19 +5,19 @@ from math import inf
 
 from emserve.errors import FitFailed, Notice
 from emserve.fitting import progress
-from emserve.fitting.bootstrap import estimate_of, with_uncertainty
+from emserve.fitting.analyses import ANALYSES
 from emserve.fitting.context import Attempt, FitContext
 from emserve.fitting.records import Record, Records
 from emserve.fitting.result import CandidateResult
 from emserve.fitting.selection_warnings import selection_warnings
-from emserve.fitting.state import FitState, Subfit
-from emserve.search.refinement import Refinement, run_from
+from emserve.fitting.state import FitState, Piece, Subfit
+from emserve.search.refinement import Refinement
 from emserve.search.screening import Screening
 from emserve.search.selection import Candidate, Score
 from emserve.search.standing import Standing
 from emserve.search.sweep import Sweep, Work
 
-REPLICATES_AT_ONCE = 128
+PIECES_AT_ONCE = 128
 MOST_ATTEMPTS = 4
 OTHER_FIGURES = ("degenerate", "small_sample_penalty")  # of a candidate, with no column of their own
 
@@ -41,11 +41,9 @@ def record_result(context: FitContext, state: FitState, subfit: Subfit) -> tuple
                 replace(each, gain=each.optima.gain[0]) if each.optima else each for each in standings
             ]
         return _with_standings(state, standings), Records()
-    if work.purpose == "replicate":
-        estimate = estimate_of(context, work, state.best)
-        return replace(
-            state, estimates=state.estimates + (() if estimate is None else ((work.number, estimate),))
-        ), Records()
+    if isinstance(work, Piece):
+        found = () if work.value is None else ((work.number, work.value),)
+        return replace(state, results=state.results + found), Records()
 
     standing, traced = (
         next(each for each in state.standings if each.candidate == work.candidate),
@@ -120,18 +118,31 @@ def schedule_next(
             return again, Records()
     if state.subfits:
         return state, Records()
-    if (best := state.best) is None:
+    if state.best is None:
         raise FitFailed(NO_RESULT.code, NO_RESULT.detail)
-    n_asked = context.plan.options.bootstrap or 0
-    if state.n_replicates < n_asked and not out_of_time:
-        numbers = range(state.n_replicates, min(state.n_replicates + REPLICATES_AT_ONCE, n_asked))
-        work = [run_from(Refinement(best.candidate, "replicate", number), best.theta) for number in numbers]
-        return _with_round(
-            context, replace(state, stage="bootstrap", n_replicates=numbers.stop), work
-        ), Records()
-    best = _final_result(context, state, best)
-    record = _candidate_record(context, best.number, best.candidate, best)
-    return replace(state, stage="done", best=best, estimates=()), Records(candidates=[record])
+    return _analyse(context, state, out_of_time)
+
+
+def _analyse(context: FitContext, state: FitState, out_of_time: bool) -> tuple[FitState, Records]:
+    """Hand out more pieces of the current analysis, or else end this stage and enter the next."""
+    if state.stage == "search":
+        best, records = _with_search_warnings(context, state), Records()
+    else:
+        analysis = ANALYSES[state.stage]
+        last = min(state.n_pieces + PIECES_AT_ONCE, analysis.n_pieces(context, state))
+        if state.n_pieces < last and not out_of_time:
+            pieces = [analysis.piece(context, state, number) for number in range(state.n_pieces, last)]
+            subfits = tuple(Subfit(place, piece) for place, piece in enumerate(pieces))
+            return replace(state, subfits=subfits, n_pieces=last), Records()
+        results = [result for _, result in sorted(state.results, key=lambda pair: pair[0])]
+        best, records = analysis.finish(context, state, results), analysis.records(context, state, results)
+    family = context.family(best.candidate)
+    asked = [name for name, analysis in ANALYSES.items() if analysis.n_passes(context.plan, family)]
+    stages = ["search", *asked, "done"]
+    state = replace(state, stage=stages[stages.index(state.stage) + 1], best=best, n_pieces=0, results=())
+    if state.stage == "done":
+        records += Records(candidates=[_candidate_record(context, best.number, best.candidate, best)])
+    return state, records
 
 
 def _with_round(context: FitContext, state: FitState, round_: list[Work]) -> FitState:
@@ -172,14 +183,11 @@ def _next_attempt(context: FitContext, state: FitState) -> FitState | None:
     )
 
 
-def _final_result(context: FitContext, state: FitState, best: CandidateResult) -> CandidateResult:
-    """The winner, with the warnings that only the whole search can give, and its standard errors."""
+def _with_search_warnings(context: FitContext, state: FitState) -> CandidateResult:
+    """The winner, with the warnings that only the whole search can give."""
+    best = state.winner
     notices, figures = [*best.notices, *selection_warnings(context, state.standings, best)], best.figures
     if figures["stop_reason"] == "max_seconds" or state.cut_short:
         figures = {**figures, "converged": False, "stop_reason": "max_seconds"}
         notices.append(OUT_OF_TIME)
-    best = replace(best, notices=notices, figures=figures)
-    if not (n_asked := context.plan.options.bootstrap):
-        return best
-    estimates = [estimate for _, estimate in sorted(state.estimates, key=lambda pair: pair[0])]
-    return with_uncertainty(context.family(best.candidate), best, estimates, n_asked)
+    return replace(best, notices=notices, figures=figures)

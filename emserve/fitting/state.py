@@ -1,4 +1,4 @@
-"""A whole fit as state that can be saved: rounds of the search, and then of the bootstrap."""
+"""A whole fit as state that can be saved: rounds of the search, and then of the analyses that follow it."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -33,23 +33,33 @@ class Piece:
 @dataclass(frozen=True)
 class Subfit:
     place: int  # in its round
-    work: Work
+    work: Work | Piece
     result: CandidateResult | None = None  # of a finished refinement, unless no start was finite
 
 
 @dataclass(frozen=True)
 class FitState:
-    stage: Literal["search", "bootstrap", "done"] = "search"
+    stage: str = "search"  # then the name of each analysis, and "done"
     subfits: tuple[Subfit, ...] = ()  # those of this round that are still going
     standings: tuple[Standing, ...] = ()
     attempt: Attempt = field(default_factory=Attempt)
     best: CandidateResult | None = None  # of the traced candidates
     n: float = 0.0  # the size of the data, once a pass has counted it
     n_runs: int = 0
-    estimates: tuple[tuple[int, Array], ...] = ()  # by replicate
-    n_replicates: int = 0  # handed out so far
+    n_pieces: int = 0  # of this analysis, handed out so far
+    results: tuple[tuple[int, Any], ...] = ()  # of those that are done, with their numbers
     seconds: float = 0.0
     cut_short: bool = False
     fraction: float = 0.0
     seconds_remaining: float | None = None
     leader: dict[str, Any] | None = None  # the last trace row of the best traced candidate
+
+    @property
+    def winner(self) -> CandidateResult:
+        """Once the search is over."""
+        assert self.best is not None
+        return self.best
+
+    @property
+    def n_replicates(self) -> int:
+        return self.n_pieces

@@ -1,32 +1,54 @@
 """Standard errors and percentile intervals, from bootstrap replicates."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from emserve.em.parameters import flatten, unflatten
-from emserve.em.state import Stop
+from emserve.em.data import Rows
+from emserve.em.parameters import unflatten
 from emserve.errors import Notice
+from emserve.fitting.analyses.base import Analysis, refit_step, refitted
 from emserve.fitting.context import FitContext
+from emserve.fitting.plan import Plan
 from emserve.fitting.result import CandidateResult
+from emserve.fitting.state import FitState, Piece
 from emserve.numerics.arrays import Array
 from emserve.search.family import Family
-from emserve.search.refinement import Refinement, is_degenerate
 
 LISTED_ESTIMATES = 1000  # in the summary's table; the result has them all
+PASSES_PER_REPLICATE = 20
 
 
-def estimate_of(context: FitContext, replicate: Refinement, best: CandidateResult | None) -> Array | None:
-    """[1, P], aligned with the winner. A replicate counts if it converged, and is no more degenerate than that."""
-    runs, family = replicate.finished, context.family(replicate.candidate)
-    assert runs is not None and best is not None
-    converged = runs.stop[0] == (Stop.CONVERGED if context.options.em.tol else Stop.MAX_ITER)
-    if not converged or (is_degenerate(family, runs)[0] and not best.score.degenerate):
-        return None
-    estimate, reference = (unflatten(family.specs, theta) for theta in (runs.current.theta, best.theta))
-    return flatten(family.specs, family.align(estimate, reference))
+@dataclass(frozen=True)
+class Resampling:
+    replicate: int
+
+    def __call__(self, rows: Rows, start: int, seed: int) -> Rows:
+        return rows.resampled(np.random.default_rng([seed, self.replicate, start]))
+
+
+class Bootstrap(Analysis):
+    name = "bootstrap"
+
+    def n_passes(self, plan: Plan, family: Family) -> float:
+        options = plan.options
+        passes = min(options.max_iter, PASSES_PER_REPLICATE) if options.tol else options.max_iter
+        return (options.bootstrap or 0) * passes
+
+    def n_pieces(self, context: FitContext, state: FitState) -> int:
+        return context.plan.options.bootstrap or 0
+
+    def step(self, context: FitContext, piece: Piece) -> Piece:
+        refit = refit_step(context, piece, Resampling(piece.number))
+        return piece.done(refitted(context, piece, refit)) if refit.stage == "done" else piece.going_on(refit)
+
+    def finish(self, context: FitContext, state: FitState, results: list[Any]) -> CandidateResult:
+        """A replicate counts if it converged, and is no more degenerate than the winner."""
+        best = state.winner
+        points = [theta for theta, degenerate in results if best.score.degenerate or not degenerate]
+        return with_uncertainty(context.family(best.candidate), best, points, self.n_pieces(context, state))
 
 
 def _interval(values: Array) -> Array:

@@ -1,0 +1,11 @@
+"""What follows the search. Each analysis that the request asks for runs in turn, and adds to the winner's result."""
+
+from emserve.fitting.analyses.base import Analysis
+from emserve.fitting.analyses.bootstrap import Bootstrap
+
+ANALYSES: dict[str, Analysis] = {
+    analysis.name: analysis
+    for analysis in [
+        Bootstrap(),
+    ]
+}

@@ -1,0 +1,66 @@
+"""An analysis is cut into numbered pieces, which any worker can advance, a step at a time and in any order.
+
+A piece's `value` goes into checkpoints between steps, and its random numbers come from the seed and its number.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from emserve.em.parameters import flatten, unflatten
+from emserve.em.state import Stop
+from emserve.fitting.context import FitContext
+from emserve.fitting.e_step import Reweighting
+from emserve.fitting.plan import Plan
+from emserve.fitting.records import Records
+from emserve.fitting.result import CandidateResult
+from emserve.fitting.state import FitState, Piece
+from emserve.numerics.arrays import Array
+from emserve.search import refinement
+from emserve.search.family import Family
+from emserve.search.refinement import Refinement, is_degenerate
+
+
+class Analysis(ABC):
+    name: ClassVar[str]  # users see it as `progress.stage`
+
+    @abstractmethod
+    def n_passes(self, plan: Plan, family: Family) -> float:
+        """About how many passes of one run over the data it will take. 0 if the request does not ask for it."""
+
+    @abstractmethod
+    def n_pieces(self, context: FitContext, state: FitState) -> int: ...
+
+    def piece(self, context: FitContext, state: FitState, number: int) -> Piece:
+        return Piece(self.name, number, state.winner.candidate, state.winner.theta)
+
+    @abstractmethod
+    def step(self, context: FitContext, piece: Piece) -> Piece:
+        """About one pass's work. Gives `piece.going_on(…)`, or `piece.done(result)`, with None for a failure."""
+
+    @abstractmethod
+    def finish(self, context: FitContext, state: FitState, results: list[Any]) -> CandidateResult:
+        """The winner, with what was found. `results` are in order, less those that failed or ran out of time."""
+
+    def records(self, context: FitContext, state: FitState, results: list[Any]) -> Records:
+        """What it found about the other candidates."""
+        return Records()
+
+
+def refit_step(context: FitContext, piece: Piece, reweighting: Reweighting) -> Refinement:
+    """One pass of a run from the piece's estimate, on the data with other weights. Keep it as the piece's value."""
+    work = piece.value or refinement.run_from(
+        Refinement(piece.candidate, "replicate", piece.number), piece.theta
+    )
+    sums = context.passes(piece.candidate, reweighting).total(refinement.next_pass(work))
+    return refinement.advance(context, replace(work, out_of_time=piece.out_of_time), sums)[0]
+
+
+def refitted(context: FitContext, piece: Piece, refit: Refinement) -> tuple[Array, bool] | None:
+    """A finished refit's θ [1, P], aligned with the piece's, and whether it is degenerate. None unless converged."""
+    runs, family = refit.finished, context.family(piece.candidate)
+    assert runs is not None
+    if runs.stop[0] != (Stop.CONVERGED if context.options.em.tol else Stop.MAX_ITER):
+        return None
+    estimate, reference = (unflatten(family.specs, theta) for theta in (runs.current.theta, piece.theta))
+    return flatten(family.specs, family.align(estimate, reference)), bool(is_degenerate(family, runs)[0])
