@@ -92,7 +92,7 @@ def build_result(context: FitContext, work: Refinement) -> CandidateResult | Non
     n, n_values, n_parameters = float(sums["n"]), family.n_values(sums["n_cells"]), family.n_parameters
     aic, bic = (penalty(name, n_parameters, n) - 2 * log_likelihood for name in ("aic", "bic"))
     figures: dict[str, Any] = {
-        "model": plan.spec.for_candidate(work.candidate).model_dump(mode="json"),
+        "model": context.model_of(work.candidate),
         "log_likelihood": log_likelihood,
         "log_prior": float(family.log_prior(parameters)[0]),
         "n_parameters": n_parameters,

@@ -6,7 +6,8 @@ from math import inf
 from emserve.errors import FitFailed, Notice
 from emserve.fitting import progress
 from emserve.fitting.analyses import ANALYSES
-from emserve.fitting.context import Attempt, FitContext
+from emserve.fitting.attempts import next_attempt
+from emserve.fitting.context import FitContext
 from emserve.fitting.records import Record, Records
 from emserve.fitting.result import CandidateResult
 from emserve.fitting.selection_warnings import selection_warnings
@@ -18,7 +19,6 @@ from emserve.search.standing import Standing
 from emserve.search.sweep import Sweep, Work
 
 PIECES_AT_ONCE = 128
-MOST_ATTEMPTS = 4
 OTHER_FIGURES = ("degenerate", "small_sample_penalty")  # of a candidate, with no column of their own
 
 NO_RESULT = Notice(
@@ -75,11 +75,7 @@ def _with_standings(state: FitState, changed: list[Standing]) -> FitState:
 def _candidate_record(
     context: FitContext, number: int, candidate: Candidate, result: CandidateResult | None
 ) -> Record:
-    figures = (
-        result.figures
-        if result
-        else {"model": context.plan.spec.for_candidate(candidate).model_dump(mode="json")}
-    )
+    figures = result.figures if result else {"model": context.model_of(candidate)}
     return {
         "candidate": number,
         "run": result and result.run,
@@ -114,8 +110,8 @@ def schedule_next(
             sweep = Sweep(context, state.standings, state.n)
             state, work = replace(state, cut_short=True), sweep.wind_up()
         state = _with_round(context, replace(state, standings=tuple(sweep.standings.values())), work)
-        if not work and not out_of_time and (again := _next_attempt(context, state)):
-            return again, Records()
+        if not work and not out_of_time and (again := next_attempt(context, state)):
+            return again
     if state.subfits:
         return state, Records()
     if state.best is None:
@@ -153,34 +149,6 @@ def _with_round(context: FitContext, state: FitState, round_: list[Work]) -> Fit
             n_runs += context.budget(work.candidate).n_traced + 1
         subfits.append(Subfit(place, work))
     return replace(state, subfits=tuple(subfits), n_runs=n_runs)
-
-
-def _next_attempt(context: FitContext, state: FitState) -> FitState | None:
-    """Search the winner and the next size again, with the rows that it fits worst in the sample."""
-    best, attempt = state.best, state.attempt
-    if not best or not best.rare_rows or context.options.init or attempt.number + 1 >= MOST_ATTEMPTS:
-        return None
-    wanted = [best.candidate, Candidate(best.candidate.k + 1, best.candidate.structure)]
-    wanted = [each for each in wanted if each in context.options.grid and context.budget(each).generations]
-    standings = tuple(
-        Standing(
-            each.candidate,
-            each.number,
-            score=each.score,
-            fitted=each.theta,
-            reopened=each.candidate in wanted,
-        )
-        if each.candidate in wanted or not each.is_traced
-        else each
-        for each in state.standings
-    )
-    earlier = [attempt.rare_rows] if attempt.rare_rows else []
-    attempt = Attempt(attempt.number + 1, best.rare_rows.joined([*earlier, best.rare_rows]))
-    return (
-        replace(state, standings=standings, attempt=attempt, best=replace(best, rare_rows=None))
-        if wanted
-        else None
-    )
 
 
 def _with_search_warnings(context: FitContext, state: FitState) -> CandidateResult:

@@ -12,7 +12,10 @@ BOUNDARY_CURVATURE = 0.3
 class FactorGradient(Lbfgs):
     n_pairs = 8
 
-    def __init__(self, floor: Array, isotropic: bool, fixed: frozenset[str]) -> None:
+    def __init__(
+        self, floor: Array, isotropic: bool, fixed: frozenset[str], prior_scales: Array | None = None
+    ) -> None:
+        self._prior_scales = prior_scales
         self._floor, self._isotropic, self.fixed = floor, isotropic, fixed
 
     def _pooled(self, by_column: Array) -> Array:
@@ -31,10 +34,13 @@ class FactorGradient(Lbfgs):
             np.maximum(counts - statistics["posterior_variance"], 1e-12 * counts) / noise
         )  # Σ (Σ_oo⁻¹)_jj
         coefficients = statistics["cross"] / np.sqrt(noise)[..., None]
+        slopes = statistics["squares"] / noise - precisions  # twice the derivative in Ψ
+        if self._prior_scales is not None:
+            slopes = slopes + (self._prior_scales / noise - 1) / noise
         gradient = {
             "mean": coefficients[..., 0],
             "loadings": coefficients[..., 1:],
-            "noise_variances": self._pooled(roots * (statistics["squares"] / noise - precisions)),
+            "noise_variances": self._pooled(roots * slopes),
         }
         information = self._pooled(
             precisions * (2 * roots**2 * precisions / np.maximum(counts, 1e-300) + BOUNDARY_CURVATURE)

@@ -12,6 +12,7 @@ import numpy as np
 from emserve.em.data import Rows, Variable
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec, bad_init
+from emserve.em.prior import Prior, log_variance_prior
 from emserve.errors import Notice
 from emserve.families.factor_analysis.e_step import (
     FactorPosterior,
@@ -41,6 +42,8 @@ def ledermann_bound(d: int, isotropic: bool) -> int:
 
 
 class FactorModel(Family):
+    prior_scales: Array | None = None  # s² of the noise variances
+
     def __init__(
         self, variables: Sequence[Variable], k: int, isotropic: bool, fixed: frozenset[str] = frozenset()
     ) -> None:
@@ -104,9 +107,20 @@ class FactorModel(Family):
         change = np.vecdot(shift, np.matvec(statistics["moments"], shift) - 2 * statistics["cross"])
         return noise * (statistics["squares"] + statistics["posterior_variance"] + change)
 
+    def use_prior(self, prior: Prior) -> None:
+        self.prior_scales = prior.variances_within(prior.rows.values, self.floor)
+        self.accelerator = FactorGradient(self.floor, self.isotropic, self.fixed, self.prior_scales)
+
+    def log_prior(self, parameters: Parameters) -> Array:
+        if self.prior_scales is None:
+            return super().log_prior(parameters)
+        return log_variance_prior(parameters["noise_variances"], self.prior_scales)
+
     def _likeliest_noise(self, statistics: Statistics, coefficients: Array) -> Array:
         """Without regard to the floor. A column that no row has keeps its value."""
         scatters, counts = self._scatters(statistics, coefficients), statistics["moments"][..., 0, 0]
+        if self.prior_scales is not None:
+            scatters, counts = scatters + self.prior_scales, counts + 1
         if self.isotropic:
             scatters, counts = scatters.sum(axis=1, keepdims=True), counts.sum(axis=1, keepdims=True)
         return np.where(counts > 0, scatters / counts, statistics["noise"])

@@ -17,6 +17,8 @@ from emserve_service.openapi import problems
 from emserve_service.paging import MAX_PAGE, Cursor, Limit, Pager
 from emserve_service.routing import CandidateNumber, FitId, api_router
 
+_START = ("initial_log_likelihood", "initial_log_prior")
+
 router = api_router("Traces")
 iteration_pager: Pager[tuple[int, int]] = Pager(tuple[int, int], attrgetter("run", "iteration"))
 run_pager: Pager[int] = Pager(int, attrgetter("run"))
@@ -43,10 +45,10 @@ def list_iterations(
         run, after = position[0], max(after, position[1])
     run = leading_run(fit) if run is None else run
     if run is None:
-        return reply({"items": [], "next_cursor": None, "run": None, "initial_log_likelihood": None})
-    start = caller.project.run(fit.id, run).initial_log_likelihood
+        return reply({"items": [], "next_cursor": None, "run": None} | dict.fromkeys(_START))
+    start = caller.project.run(fit.id, run)
     page = iteration_pager.page(caller.project.iterations(fit.id, run, after, limit + 1), limit, Row._asdict)
-    return reply(page | {"run": run, "initial_log_likelihood": start})
+    return reply(page | {"run": run} | {name: getattr(start, name) for name in _START})
 
 
 @router.get("/v1/fits/{fit_id}/runs", response_model=Page[Run])
