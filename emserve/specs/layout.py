@@ -19,6 +19,7 @@ class Layout:
     missing_codes: dict[str, list[str]] = field(default_factory=dict)
     time_of_day_column: str | None = None  # orders the rows within the time column's days
     covariates: tuple[Variable, ...] = ()  # given and not modelled; a regression's predictor may be one too
+    weight_scale: float = 1.0  # brings sampling weights to a mean of 1
 
     @property
     def names(self) -> list[str]:

@@ -9,6 +9,7 @@ from emserve.em.component import Accumulate
 from emserve.em.data import Variable
 from emserve.em.generalized import newton_step
 from emserve.em.parameters import ParameterSpec
+from emserve.em.prior import Prior, log_variance_prior
 from emserve.errors import Notice
 from emserve.numerics.arrays import LOG_2PI, Array, Parameters, Statistics, Sums
 from emserve.numerics.linalg import quadratic
@@ -20,6 +21,7 @@ VARIANCE_RATIO = 9.0  # a ratio of variances
 
 class LinearRegression(Regression):
     start_smoothing = 0.01  # any more, and no start could be a tight line
+    prior_scale: Array | None = None  # s²
 
     def __init__(self, variables: Sequence[Variable], k: int, fixed: frozenset[str] = frozenset()) -> None:
         super().__init__(variables, k, fixed, unit=variables[-1].scale)
@@ -67,6 +69,19 @@ class LinearRegression(Regression):
         change = quadratic(statistics["gram"], step) - 2 * np.vecdot(statistics["gradient"], step)
         return np.maximum(statistics["squares"] + change, 0)
 
+    def use_prior(self, prior: Prior) -> None:
+        """s² comes from the residuals about each group's own line."""
+        block, groups = self.pack(prior.rows), prior.groups * self.has_observations(prior.rows)
+        lines = newton_step(block.gram(groups[None])[0], (groups * block.y) @ block.x.T, groups.sum(axis=1))
+        residuals = block.y - np.vecdot(lines[groups.argmax(axis=0)], block.x.T)
+        residuals[~groups.any(axis=0)] = np.nan
+        self.prior_scale = prior.variances_within(residuals[None], np.array(self.response.floor))
+
+    def log_prior(self, parameters: Parameters) -> Array:
+        if self.prior_scale is None:
+            return super().log_prior(parameters)
+        return log_variance_prior(parameters["variances"], self.prior_scale)
+
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
         sizes, coefficients, variances = statistics["counts"], previous["coefficients"], previous["variances"]
         if "coefficients" not in self.fixed:
@@ -75,7 +90,10 @@ class LinearRegression(Regression):
             )
         if "variances" not in self.fixed:
             least = np.minimum(MOST_SHRINKAGE * statistics["squares"] / sizes, variances)
-            estimates = np.maximum(self._squares(statistics, coefficients) / sizes, least)
+            squares = self._squares(statistics, coefficients)
+            if self.prior_scale is not None:
+                sizes, squares = sizes + 1, squares + self.prior_scale
+            estimates = np.maximum(squares / sizes, least)
             variances = np.where(sizes > 0, estimates, variances)
         return self.project({"coefficients": coefficients, "variances": variances})
 
@@ -97,7 +115,7 @@ class LinearRegression(Regression):
         estimated = "variances" not in self.fixed
         at_floor = parameters["variances"] <= self.response.floor
         too_few_rows = np.round(statistics["counts"]) < self._rows_needed(statistics, parameters)
-        return at_floor & estimated, too_few_rows & estimated
+        return at_floor & estimated, too_few_rows & (estimated and self.prior_scale is None)
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
         at_floor, too_few_rows = self._collapses(statistics, parameters)
