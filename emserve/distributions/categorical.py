@@ -21,6 +21,7 @@ class Categorical(ColumnDistribution):
     """Columns with the same number of levels share a parameter [K, columns, levels]."""
 
     fields = ("levels", "probabilities")
+    has_additive_statistics = True
 
     def __init__(self, group: ColumnGroup) -> None:
         super().__init__(group)
@@ -97,7 +98,7 @@ class Categorical(ColumnDistribution):
         return np.add(block.look_up(by_level).T.reshape(shape), offsets, order="C"), accumulate
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
-        pieces = np.split(statistics["counts"], self._level_edges[1:-1], axis=-1)
+        pieces = np.split(self.with_prior(statistics)["counts"], self._level_edges[1:-1], axis=-1)
         return {
             name: simplex.floored_shares(counts.reshape(previous[name].shape), previous[name])
             for name, counts in zip(self.specs, pieces, strict=True)

@@ -8,8 +8,9 @@ import numpy as np
 from emserve.em.component import Component
 from emserve.em.data import Rows, Variable
 from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, refuse_unknown
+from emserve.em.prior import Prior
 from emserve.errors import Notice
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, standardized
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, batch_size, repeat, standardized
 
 FEWEST_ROWS = 3  # for a class that estimates variances of its own
 LISTED_COLUMNS = 5
@@ -32,6 +33,9 @@ class ColumnDistribution(Component):
 
     fields: tuple[str, ...]  # of a column
     has_variance = False  # of its own, beside the mean
+    has_additive_statistics = False  # which are free of the parameters, so that a pseudo-row can join them
+    prior: Prior | None = None
+    _pseudo_row: Statistics | None = None
 
     def __init__(self, group: ColumnGroup) -> None:
         self.group, self.variables, self.n_components = group, group.variables, group.k
@@ -62,13 +66,30 @@ class ColumnDistribution(Component):
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         return sums
 
+    def use_prior(self, prior: Prior) -> None:
+        """Each class gets one row's worth of all the data, where the statistics allow."""
+        self.prior = prior
+        if self.has_additive_statistics:
+            shares = np.tile(prior.rows.weights / prior.rows.weights.sum(), (1, self.n_components, 1))
+            prepared = self.prepare(self.pooled_estimate(), np.zeros(shares.shape[:2]))
+            self._pseudo_row = self.log_density(prepared, self.pack(prior.rows))[1](shares)
+
+    def with_prior(self, statistics: Statistics) -> Statistics:
+        return statistics | {name: statistics[name] + row for name, row in (self._pseudo_row or {}).items()}
+
+    def log_prior(self, parameters: Parameters) -> Array:
+        if self._pseudo_row is None:
+            return super().log_prior(parameters)
+        return self.expected_log_density(repeat(self._pseudo_row, batch_size(parameters)), parameters)
+
     def collapsed(self, statistics: Statistics, parameters: Parameters) -> Array:
         """[S, K, m] where the variance rests on its floor."""
         return np.zeros((1, *self.shape), dtype=bool)
 
     def _degeneracy(self, statistics: Statistics, parameters: Parameters) -> tuple[Array, Array]:
         """[S, K, m] collapsed; [S, K] so few rows that a mean and a variance would only fit chance."""
-        too_few = np.round(statistics["sizes"]) < FEWEST_ROWS * (self.has_variance and not self.group.fixed)
+        needs_rows = self.has_variance and not self.group.fixed and self.prior is None
+        too_few = np.round(statistics["sizes"]) < FEWEST_ROWS * needs_rows
         return self.collapsed(statistics, parameters) & (not self.group.fixed), too_few
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:

@@ -30,6 +30,8 @@ MAX_GAMMA_SHAPE = 1e6  # beyond it, the features' terms cancel
 class _ExponentialFamily(ColumnDistribution):
     """Features are [1 where observed, then `_features`] for each column, then the row's constant, then 1."""
 
+    has_additive_statistics = True
+
     def __init__(self, group: ColumnGroup) -> None:
         super().__init__(group)
         k, m = self.shape
@@ -67,7 +69,7 @@ class _ExponentialFamily(ColumnDistribution):
         return prepared @ block, lambda responsibilities: {"sums": weigh_rows(responsibilities, block)}
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
-        sums = statistics["sums"][..., :-2]
+        sums = self.with_prior(statistics)["sums"][..., :-2]
         by_feature = np.moveaxis(sums.reshape(*sums.shape[:2], -1, self.shape[1]), 2, 0)
         counts = by_feature[0]
         estimates = self._estimate(by_feature[1:] / counts, previous)
@@ -114,6 +116,8 @@ class Poisson(_ExponentialFamily):
 
 class LargePoisson(Poisson):
     """The linear form loses eps × x per cell. This one costs more, and sums about each component's rate."""
+
+    has_additive_statistics = False
 
     def __init__(self, group: ColumnGroup) -> None:
         super().__init__(group)

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
-from emserve.distributions.column import ColumnDistribution, ColumnGroup
+from emserve.distributions.column import FEWEST_ROWS, ColumnDistribution, ColumnGroup
 from emserve.distributions.gaussian import e_step
 from emserve.distributions.gaussian.covariance_structures import expected_log_density
 from emserve.em.component import Accumulate
 from emserve.em.data import Rows
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec
+from emserve.em.prior import Prior, log_variance_prior
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 
 
@@ -53,9 +54,20 @@ class Gaussian(ColumnDistribution):
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         return e_step.finalize_statistics(parameters[self._mean], sums)
 
+    def use_prior(self, prior: Prior) -> None:
+        super().use_prior(prior)
+        self._prior_scales = prior.variances_within(self.cells(prior.rows), self.floors)
+
+    def log_prior(self, parameters: Parameters) -> Array:
+        if self.prior is None:
+            return super().log_prior(parameters)
+        return log_variance_prior(parameters[self._variance], self._prior_scales)
+
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
-        counts = statistics["counts"]
-        variances = np.where(counts > 0, statistics["scatters"] / counts, previous[self._variance])
+        counts, scatters = statistics["counts"], statistics["scatters"]
+        if self.prior:
+            counts, scatters = counts + 1, scatters + self._prior_scales
+        variances = np.where(counts > 0, scatters / counts, previous[self._variance])
         return self.project({self._mean: statistics["centres"], self._variance: variances})
 
     def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
@@ -63,6 +75,9 @@ class Gaussian(ColumnDistribution):
         return expected_log_density(statistics["counts"], scatters, parameters[self._variance])
 
     def collapsed(self, statistics: Statistics, parameters: Parameters) -> Array:
+        if self.prior:  # which lifts the variance off the floor, however many rows share one value
+            counts = statistics["counts"]
+            return (statistics["scatters"] <= counts * self.floors) & (np.round(counts) >= FEWEST_ROWS)
         return parameters[self._variance] <= self.floors
 
     def component_means(self, parameters: Parameters) -> Array:

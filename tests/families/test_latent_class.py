@@ -261,7 +261,7 @@ def test_a_warm_start_keeps_its_levels_and_adds_new_ones(mixed):
     [
         ([1], [], "must map each column"),
         ({"q9": {}}, [], "q9 is not a column"),
-        ({"q0": {"type": "zipf"}}, [], "must be one of"),
+        ({"q0": {"type": "zipf"}}, [], "but the model has"),
         ({"q0": {"type": "gamma"}}, [], "the model has 'categorical'"),
         ({"q0": {"rate": [1, 2]}}, [], "q0.rate is not a parameter"),
         ({"q0": {"levels": ["true", "true"], "probabilities": [[1, 0]] * 2}}, [], "distinct strings"),
