@@ -105,15 +105,19 @@ class Conversion:
             if is_numeric((inference := self._inferences[place]).arrow_type())
             and inference.own_decimal() == ","
         }
-        if all(inference.may_be_choices for inference in with_commas.values()):
-            for name, inference in with_commas.items():
-                inference.is_text = True
-                row, cell = inference.examples["choices"]
-                detail = (
-                    f"Column {quoted(name)} is read as text, since {quoted(cell)} in row {row} may be a list of "
-                    "choices. If it is a number, upload with decimal=, (a comma)."
-                )
-                self._warnings.append(Notice("numbers_as_text", detail))
+        are_choices = all(inference.may_be_choices for inference in with_commas.values())
+        for name, inference in with_commas.items():
+            if "choices" not in inference.examples:
+                continue
+            row, cell = inference.examples["choices"]
+            doubt = f"Column {quoted(name)} has {quoted(cell)} in row {row}, a decimal or a list of choices."
+            if not are_choices:
+                detail = f"{doubt} Such cells are read as decimals. For lists, upload with text={name[:60]}."
+                self._warnings.append(Notice("decimal_comma", detail))
+                return
+            inference.is_text = True
+            detail = f"{doubt} It is read as text. If it holds numbers, upload with decimal=, (a comma)."
+            self._warnings.append(Notice("numbers_as_text", detail))
 
     def _names(self) -> dict[int, str]:
         """By position, for the columns that have a name or a value."""

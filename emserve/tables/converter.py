@@ -132,7 +132,9 @@ class Converter:
             if (n_bare := inference.n_numbers() - inference.units[unit]) > 0:
                 reading += f", as are the {n_bare} without that sign"
         if scaled := inference.examples.get("scaled"):
-            reading += f", with K, M and B as thousands, millions and billions ({quoted(scaled[1])} in row {scaled[0]})"
+            reading += (
+                f", with K, M, B and T as thousands to trillions ({quoted(scaled[1])} in row {scaled[0]})"
+            )
         return reading
 
     def _holds_quoted_numbers(self) -> bool:

@@ -15,7 +15,7 @@ from emserve.tables.formats import open_source
 from emserve.tables.options import ReadOptions
 from emserve.tables.storage import Storage, storage_errors
 from emserve.tables.stored import DATA, SAMPLE, StoredTable, store
-from emserve.tables.table import ROW_GROUP_ROWS, MemoryTable, Table
+from emserve.tables.table import ROW_GROUP_ROWS, MemoryTable
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Ingested:
     n_rows: int
     columns: list[Column]
     warnings: list[Notice]
+    content_hash: str
 
 
 def ingest_file(path: Path, options: ReadOptions, storage: Storage, key: str, limits: Limits) -> Ingested:
@@ -36,10 +37,10 @@ def ingest_table(table: MemoryTable, storage: Storage, key: str, limits: Limits)
 
 
 def _ingest(conversion: Conversion, storage: Storage, key: str) -> Ingested:
-    store(conversion, storage, key)
+    content_hash = store(conversion, storage, key)
     if conversion.n_rows > ROW_GROUP_ROWS:  # or the process would keep the peak of its largest upload
         pa.default_memory_pool().release_unused()
-    return Ingested(conversion.n_rows, conversion.columns, conversion.warnings)
+    return Ingested(conversion.n_rows, conversion.columns, conversion.warnings, content_hash)
 
 
 def read_file(path: Path, options: ReadOptions, limits: Limits) -> MemoryTable:
@@ -49,7 +50,7 @@ def read_file(path: Path, options: ReadOptions, limits: Limits) -> MemoryTable:
         return MemoryTable(pa.concat_tables(conversion.batches()), conversion.columns)
 
 
-def open_dataset(storage: Storage, key: str, n_rows: int, columns: list[Column]) -> Table:
+def open_dataset(storage: Storage, key: str, n_rows: int, columns: list[Column]) -> StoredTable:
     """Touches storage only when rows are read."""
     return StoredTable(storage, key, n_rows, columns)
 

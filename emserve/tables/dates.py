@@ -15,24 +15,34 @@ _NAME = "(?P<name>" + "|".join(MONTHS) + r")(?:uary|ruary|ch|il|e|y|ust|t|tember
 _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 # Hours from UTC. A name that several zones share has its North American meaning, or else its commonest.
-_ZONES = {
-    **{"z": 0, "utc": 0, "gmt": 0, "wet": 0, "west": 1, "bst": 1, "cet": 1, "cest": 2, "mez": 1, "mesz": 2},
-    **{
-        "eet": 2,
-        "eest": 3,
-        "sast": 2,
-        "msk": 3,
-        "ist": 5.5,
-        "sgt": 8,
-        "hkt": 8,
-        "awst": 8,
-        "jst": 9,
-        "kst": 9,
-    },
-    **{"acst": 9.5, "acdt": 10.5, "aest": 10, "aedt": 11, "nzst": 12, "nzdt": 13, "hst": -10, "akst": -9},
-    **{"akdt": -8, "pst": -8, "pdt": -7, "mst": -7, "mdt": -6, "cst": -6, "cdt": -5, "est": -5, "edt": -4},
-    **{"ast": -4, "adt": -3, "brt": -3},
+_ZONE_NAMES = {
+    -10: "hst",
+    -9: "akst",
+    -8: "akdt pst",
+    -7: "pdt mst",
+    -6: "mdt cst",
+    -5: "cdt est",
+    -4: "edt ast",
+    -3: "adt art brt",
+    0: "z utc gmt wet",
+    1: "west bst cet mez wat",
+    2: "cest mesz eet sast cat",
+    3: "eest msk eat",
+    5: "pkt",
+    5.5: "ist",
+    7: "wib ict",
+    8: "sgt hkt awst pht myt",
+    9: "jst kst",
+    9.5: "acst",
+    10: "aest",
+    10.5: "acdt",
+    11: "aedt",
+    12: "nzst",
+    13: "nzdt",
 }
+_ZONES = {name: hours for hours, names in _ZONE_NAMES.items() for name in names.split()}
+_YEAR = r"(?P<year>[12]\d{3})"
+_QUARTER = "[qkt](?P<quarter>[1-4])"  # also kwartaal or kvartal, and trimestre
 _CLOCK = (
     r"(?:(?:t|,? +| at )(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:[.,]\d+)?))?"
     rf"[ \x{{202f}}]?(?:(?P<half>[ap])\.?m\.?)? ?(?P<zone>{'|'.join(_ZONES)})?"
@@ -46,20 +56,21 @@ _SPELLINGS = [
     r"(?P<first>\d\d)[-.](?P<next>\d\d)[-.](?P<year>\d\d)",
     rf"{_WEEKDAY}{_DAY}[-/ ]?{_NAME}[-/, ]*(?P<year>\d{{4}}|\d\d)",
     rf"{_WEEKDAY}{_NAME}[- ]{_DAY}[-, ]+(?P<year>\d{{4}})",
-    r"(?P<year>[12]\d{3})(?:[-/]|[- ]?m)(?P<month>\d\d)",
-    r"(?P<year>[12]\d{3})m(?P<month>\d)",
-    r"(?P<month>\d\d?)[-/](?P<year>[12]\d{3})",
-    rf"{_NAME}(?:[-/]|,? )(?P<year>\d{{4}})",
-    rf"{_NAME}(?:-| ?')(?P<year>\d\d)",
-    rf"(?P<year>[12]\d{{3}})[-/ ]{_NAME}",
-    r"(?P<year>[12]\d{3})[-/: ]?q(?P<quarter>[1-4])",
-    r"q(?P<quarter>[1-4])[-/ ](?P<year>[12]\d{3})",
-    r"(?P<quarter>[1-4])q ?(?P<year>[12]\d{3}|\d\d)",
+    rf"{_YEAR}(?:[-/]|[- ]?m)(?P<month>\d\d)",
+    rf"{_YEAR}m(?P<month>\d)",
+    rf"(?P<month>\d\d?)[-/.]{_YEAR}",
+    rf"{_NAME}(?:[-/]|,? ?)(?P<year>\d{{4}})",
+    rf"{_NAME}(?:[- ]| ?')(?P<year>\d\d)",
+    rf"{_YEAR}[-/ ]?{_NAME}",
+    rf"{_YEAR}[-/: ]?{_QUARTER}",
+    r"q(?P<quarter>[1-4])(?:[-/ ]| ?')(?P<year>[12]\d{3}|\d\d)",
+    r"(?P<quarter>[1-4])(?:q|(?:st|nd|rd|th) quarter) ?(?P<year>[12]\d{3}|\d\d)",
 ]
 # A quick test that spares most text the spellings above.
 DATE_LIKE = (
-    r"(?i)^(?:\d+[-/.]\d+[-/.]\d|\d{4}[-/]\d|\d+[-/]\d{4}|\d{4}[-/: ]?[mq]\d|q[1-4][-/ ]\d{4}|[1-4]q ?\d\d"
-    rf"|\d{{4}}[-/ ](?:{'|'.join(MONTHS)})|.{{0,16}}(?:{'|'.join(MONTHS)}).*\d\d)"
+    r"(?i)^(?:\d+[-/.]\d+[-/.]\d|\d{4}[-/]\d|\d+[-/]\d{4}|[01]\d\.(?:19|20)\d\d$|\d{4}[-/: ]?[mqkt]\d"
+    r"|q[1-4][-/ ']+\d\d|[1-4](?:q|.. quarter) ?\d\d"
+    rf"|\d{{4}}[-/ ]?(?:{'|'.join(MONTHS)})|.{{0,16}}(?:{'|'.join(MONTHS)}).*\d\d)"
 )
 TIME_OF_DAY = r"(?i)^\d\d?(?::\d\d(?::\d\d(?:[.,]\d+)?)?|\.\d\d\.\d\d)(?:\W?[ap]\.?m\.?)?$"
 ISO_DATE = r"^\d{4}-\d\d-\d\d"
@@ -105,10 +116,8 @@ def _assemble(parts: pa.StructArray, day_first: bool) -> pa.Array:
     hour, minute, second = number("hour"), number("minute"), number("second")
     hour = np.where(holds("half", ""), hour, hour % 12 + 12 * holds("half", "p"))
     zone = (60 * number("zone_hour") + number("zone_minute")) * np.where(holds("zone_sign", "-"), -1, 1)
-    zone += (
-        60
-        * np.array([*_ZONES.values()])[pc.index_in(fields["zone"], pa.array(_ZONES)).fill_null(0).to_numpy()]
-    )
+    named = pc.index_in(fields["zone"], pa.array(_ZONES))
+    zone += 60 * pa.array(_ZONES.values()).take(named).fill_null(0).to_numpy()
 
     months = (12 * (year - 1970) + month - 1).astype(np.int64).astype("datetime64[M]")
     days = months.astype("datetime64[D]") + (day - 1).astype(np.int64)
@@ -126,7 +135,7 @@ def parse_times_of_day(text: pa.Array) -> pa.Array:
 
 def are_days_without_years(distinct: pa.Array) -> bool:
     """Whether cells such as Apr-21, in the file's order, run through days and not through months of years."""
-    parts = pc.extract_regex(pc.utf8_lower(distinct), rf"^{_NAME}-(?P<day>[0-2]\d|3[01])$")
+    parts = pc.extract_regex(pc.utf8_lower(distinct), rf"^{_NAME}[- ](?P<day>[0-2]\d|3[01])$")
     if parts.null_count:
         return False
     months = parts.field("name")

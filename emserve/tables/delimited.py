@@ -12,7 +12,7 @@ from emserve.tables.columns import quoted
 from emserve.tables.csv_body import CsvBody
 from emserve.tables.delimiters import QUOTED, SPACES, find_delimiter, is_blank, usual_width
 from emserve.tables.footer import data_rows
-from emserve.tables.header import HEAD_ROWS, Header, Row, find_header, is_remark, strip_row
+from emserve.tables.header import HEAD_ROWS, REMARK_SIGNS, Header, Row, find_header, is_remark, strip_row
 from emserve.tables.options import ReadOptions
 from emserve.tables.source import (
     MAX_LINE_CHARACTERS,
@@ -42,14 +42,14 @@ def delimited_source(path: Path, folder: Path, options: ReadOptions, limits: Lim
     rows, line_after = _head_rows(head, delimiter)
     enforce_columns(usual_width(rows), limits)
     if delimiter == SPACES:  # numpy.savetxt and loggers write the names as a remark: "# a b"
-        rows = [[f"# {row[1]}", *row[2:]] if row[:1] == ["#"] and row[1:] else row for row in rows]
+        rows = [[" ".join(row[:2]), *row[2:]] if row and row[0] in REMARK_SIGNS else row for row in rows]
     header = find_header(rows, header_rows)
     if len(rows) == header.n_rows:
         raise no_rows()
     width, n_needed = _widths(header, rows, head[line_after[header.row]].startswith('"'))
     enforce_columns(width, limits)
     if delimiter == SPACES and header.names:
-        header.names[0] = header.names[0].removeprefix("# ")
+        header.names[0] = re.sub(f"^(?:{'|'.join(REMARK_SIGNS)}) ", "", header.names[0])
     lines_above = line_after[header.n_rows]
     even_width = min(max(usual_width(rows[header.n_rows :]), n_needed), width)
     # A block must hold the lines above the data, and any one row.

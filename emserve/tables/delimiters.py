@@ -1,7 +1,8 @@
 """Which character separates a text file's cells. The first of these rules that applies decides:
 
 1. Excel's hint, such as `sep=;`.
-2. A tab, semicolon, pipe or comma that most rows hold, unless it only stands within or among aligned numbers.
+2. A tab, semicolon, pipe or comma that most rows hold, unless it only stands within or among aligned numbers,
+   or is a tab that splits the rows less evenly than spaces and tabs together do.
 3. Runs of spaces and tabs, if they split the rows evenly.
 4. A separator that the first row and another hold. The file is ragged, and the reader will say where.
 5. None: the file has one column.
@@ -47,7 +48,7 @@ def find_delimiter(head: list[str]) -> str:
         mark
         for mark in SEPARATORS
         if 2 * sum(mark in line for line in body) > len(body)
-        and not (_is_within_values(mark, lines) or _is_among_numbers(mark, lines, words))
+        and not (_is_within_values(mark, lines) or _yields_to_spaces(mark, lines, words))
     ]
     if held:
         return max(held, key=lambda mark: _extent(mark, lines))
@@ -77,7 +78,7 @@ def _is_aligned(words: list[Row]) -> bool:
     return width > 1 and (len(even) == len(words) or any(is_value(cell) for cell in even[-1][:50]))
 
 
-def _is_among_numbers(mark: str, lines: list[str], words: list[Row]) -> bool:
+def _yields_to_spaces(mark: str, lines: list[str], words: list[Row]) -> bool:
     """Whether spaces split the rows evenly, and the mark is a decimal comma or a tab among those spaces."""
     width = usual_width(words)
     table = list(dropwhile(lambda row: len(row) != width, words))
@@ -85,9 +86,13 @@ def _is_among_numbers(mark: str, lines: list[str], words: list[Row]) -> bool:
         return False
     if not all(is_value(word) for row in table for word in row[:50] if mark in word):
         return False
-    header = lines[len(lines) - len(table)]
-    if mark in header and not any(map(is_value, table[0])):
+    top = len(lines) - len(table)
+    if mark == "\t" and len({line.strip().count(mark) for line in lines[top:]}) > 1:
+        return True
+    # The names are the table's first row, or the row above if spaces split them otherwise.
+    names = top - 1 if top and any(map(is_value, table[0])) else top
+    if mark in lines[names] and not any(map(is_value, words[names])):
         return False
     cells = [cell.strip() for cell in lines[-1].split(mark)[:50]]
     joins_numbers = any(not is_value(cell) and sum(map(is_value, cell.split())) > 1 for cell in cells)
-    return joins_numbers or (mark == "," and mark not in header)
+    return joins_numbers or (mark == "," and mark not in lines[top])

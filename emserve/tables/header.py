@@ -1,42 +1,49 @@
 """Which of a grid's first rows name its columns, and where its data starts. The rules, in order:
 
-1. Remarks (`# …`) and export details (`Rows,272`) are not part of the table.
+1. Remarks (`# …`, `% …`, `// …`) and export details (`Rows,272`) are not part of the table.
 2. The data starts at the first row with values in the columns that hold values further down.
 3. The fullest row of words above it names the columns. What is above that is a title.
-4. Rows under the names that are unlike their columns (units, questions, choices) belong to the header.
+4. Rows under the names that are unlike their columns (questions, choices) belong to the header, and so
+   does all down to a row of annotations (`[kg]`, `m/s`, `{"id": 1}`).
 """
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import takewhile, zip_longest
+from itertools import dropwhile, zip_longest
 
 from emserve.errors import InvalidRequest, Notice
 from emserve.tables.columns import quoted
 from emserve.tables.dates import DATE_LIKE
-from emserve.tables.inference import MISSING_WORDS, PADDING
-from emserve.tables.numbers import AMOUNT, INFINITY, NUMBER
+from emserve.tables.inference import MARKS, MISSING_WORDS, PADDING
+from emserve.tables.numbers import AMOUNT, HAS_UNIT, INFINITY, NUMBER
 from emserve.tables.source import no_rows
 
 Row = list[str]
 
 HEAD_ROWS = 100  # rows looked at to find the header
 MAX_TITLE_ROWS = 30
+MAX_HEADING_ROWS = 3  # under the names
+REMARK_SIGNS = ("#", "%", "//")
 
 _VALUES = [
     re.compile(pattern)
     for pattern in (
         *NUMBER.values(),
-        AMOUNT,
+        f"(?=.*(?:{HAS_UNIT})){AMOUNT}",
         INFINITY,
         "(?i)^(?:true|false)$",
         rf"(?i)(?=\W*\d|\w+\W+\d){DATE_LIKE[4:]}[\w:.,+/()\s-]*$",
         r"(?i)^\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?$",
     )
 ]
-_UNIT = re.compile(r"[\[(].*[\])]|[%$€£]|°\w?|[kcmµn]?(?:m|g|s|[lL]|Hz|Pa|W|V)(?:/\w+|[²³])?|min|h|USD|EUR")
-_NO_NAME = re.compile(r"#.|sep=|```|.*:$")
+_MARKS = re.compile(MARKS)
+_SERIAL_NUMBER = re.compile(r"\d{6,}|\d[.,]\d+E\+\d\d")  # also as a spreadsheet shortens it
+_ANNOTATION = re.compile(
+    r"[\[({].*[\])}]|[%$€£]|°\w?|[kcmµn]?(?:m|g|s|[lL]|Hz|Pa|W|V)(?:/\w+|[²³])?|min|h|USD|EUR"
+)
+_NO_NAME = re.compile(r"#.|% |//|sep=|```|.*:$")
 
 
 def is_value(cell: str) -> bool:
@@ -50,12 +57,13 @@ def _is_short_value(cell: str) -> bool:
 
 
 def _is_word(cell: str) -> bool:
-    return bool(cell) and not is_value(cell) and cell not in MISSING_WORDS
+    return bool(cell) and not is_value(cell) and cell not in MISSING_WORDS and not _MARKS.match(cell)
 
 
 def is_remark(line: str) -> bool:
     """Not a cell such as #1 or #ff0000."""
-    return re.match(r"#(?![0-9A-Fa-f]+(?:[,;|\t]|\s*$))|\s*$", line) is not None
+    is_marked = line.startswith(REMARK_SIGNS) and not re.match(r"#[0-9A-Fa-f]+(?:[,;|\t]|\s*$)", line)
+    return is_marked or not line.strip()
 
 
 def strip_row(row: Iterable[str | None]) -> Row:
@@ -81,7 +89,7 @@ def find_header(first_rows: list[Row], given: range | None) -> Header:
     if not any(rows):
         raise no_rows()
     if given is None:
-        return _detect(rows)
+        return _detect(_Head(rows, list(map(len, first_rows))))
     if given and (given.stop > len(rows) or not rows[given.start]):
         raise InvalidRequest(
             "bad_header_row",
@@ -108,14 +116,10 @@ def _header_of(rows: list[Row], block: range) -> Header:
     return header
 
 
-def _detect(rows: list[Row]) -> Header:
-    head = _Head(rows)
+def _detect(head: "_Head") -> Header:
+    rows = head.rows
     first, top = head.find_names()
-    if first is None:
-        header = Header([], top, top)
-    else:
-        n_more = len(list(takewhile(head.is_heading, range(first + 1, min(top, len(rows) - 1)))))
-        header = _header_of(rows, range(first, first + 1 + n_more))
+    header = Header([], top, top) if first is None else _header_of(rows, head.header_rows(first, top))
     row = header.row + 1
 
     def warn(code: str, detail: str) -> None:
@@ -135,14 +139,14 @@ def _detect(rows: list[Row]) -> Header:
         )
     elif header.n_rows > row:
         warn(
-            "units_skipped" if all(map(head.is_units, rows[row : header.n_rows])) else "header_rows_skipped",
+            "units_skipped" if all(map(_is_annotation, rows[row : header.n_rows])) else "header_rows_skipped",
             f"Rows {row} to {header.n_rows} of the file are read as its header, and the first names the "
             f"columns. If the others are data, upload with header_row={row}.",
         )
     elif repeated := head.repeated_below(first):
         warn(
             "header_like_data",
-            f"Row {row} is read as the columns' names, but {quoted(repeated[0])} is also a value in its column. "
+            f"Row {row} is read as the columns' names, but {quoted(repeated[0])} is like the values in its column. "
             "If the file has no header, upload with header_row=0.",
         )
     return header
@@ -152,17 +156,27 @@ def _n_filled(row: Row) -> int:
     return sum(map(bool, row))
 
 
+def _is_annotation(row: Row) -> bool:
+    words = list(filter(_is_word, row))
+    return bool(words) and all(map(_ANNOTATION.fullmatch, words)) and not any(map(is_value, row))
+
+
+def _without_digits(cell: str) -> str:
+    return re.sub(r"\d+", "0", cell)
+
+
 class _Head:
     """The first rows. Their lower half is surely data, and shows which columns hold values."""
 
-    def __init__(self, rows: list[Row]) -> None:
-        self.rows = rows
+    def __init__(self, rows: list[Row], widths: list[int]) -> None:
+        """`widths` count each row's cells, with the empty ones at its end."""
+        self.rows, self.widths = rows, widths
         numbers = [number for number, row in enumerate(rows) if row]
         self.start = next((number for number in numbers if not is_remark(",".join(rows[number]))), numbers[0])
         filled = [row for row in rows[self.start :] if row]
-        self.columns = [
-            list(filter(None, cells)) for cells in zip_longest(*filled[len(filled) // 2 :], fillvalue="")
-        ]
+        lower = filled[len(filled) // 2 :]
+        lower = list(dropwhile(_is_annotation, lower)) or lower
+        self.columns = [list(filter(None, cells)) for cells in zip_longest(*lower, fillvalue="")]
         self.n_used = sum(map(bool, self.columns))
         self.valued = [
             place
@@ -182,37 +196,54 @@ class _Head:
     def _is_wide(self, row: Row) -> bool:
         return 2 * _n_filled(row) > self.n_used
 
-    def is_units(self, row: Row) -> bool:
-        has_only_units = all(map(_UNIT.fullmatch, filter(_is_word, row))) and not any(map(is_value, row))
-        return has_only_units and self._counts(row)[1] > 0
+    def _is_annotated(self, row: Row) -> bool:
+        """Whether the row has annotations, and they are not what its columns hold further down."""
+        if not self.valued:  # among words, "m" or "g" is as likely an answer
+            return bool(row) and all(cell[:1] == "{" for cell in row) and not _is_annotation(self.rows[-1])
+        return _is_annotation(row) and self._counts(row)[1] > 0
 
     def repeated_below(self, number: int) -> Row:
-        """The row's words that their own columns hold again."""
+        """The row's words that their own columns hold again, if only with other digits."""
         below = self.rows[number + 1 :]
         return [
             cell
             for place, cell in enumerate(self.rows[number])
-            if _is_word(cell) and any(row[place : place + 1] == [cell] for row in below)
+            if _is_word(cell)
+            and _without_digits(cell) in (_without_digits(row[place]) for row in below if place < len(row))
         ]
 
-    def is_heading(self, number: int) -> bool:
-        """Units, or no values and two signs that the row is not data: one may be a mistyped cell."""
+    def header_rows(self, first: int, top: int) -> range:
+        """From the names in row `first`. The first row of values is `top`."""
+        last_row = len(self.rows) - 1
+        near = range(first + 1, min(first + 1 + MAX_HEADING_ROWS, last_row, top if self.valued else last_row))
+        stop = 1 + max((number for number in near if self._is_annotated(self.rows[number])), default=first)
+        while stop < last_row and self._is_heading(stop, n_signs=2 if stop == first + 1 else 1):
+            stop += 1
+        return range(first, stop)
+
+    def _is_heading(self, number: int, n_signs: int = 2) -> bool:
+        """Signs are words in columns of values. Right under the names, one may be a mistyped cell."""
         row, above = self.rows[number], self.rows[number - 1]
-        if not row or self._counts(row)[0] or self.is_units(row):
-            return self.is_units(row)
-        if self._lacks_identifier(row):
-            repeated = self.repeated_below(number)
-            return any(
-                (cell and not name)
-                or (_is_word(cell) and cell not in repeated and len(set(cells)) < len(cells))
-                for cell, name, cells in zip_longest(row, above, self.columns, fillvalue="")
-            ) or bool(self._counts(row)[1])
-        return len({row[place] for place in self.valued if place < len(row) and _is_word(row[place])}) > 1
+        n_values, n_words = self._counts(row)
+        if not (row and self._lacks_identifier(row)):
+            words = {row[place] for place in self.valued if place < len(row) and _is_word(row[place])}
+            return not n_values and len(words) >= n_signs
+        # A survey's choices: they name the columns that have no name, or are unlike the answers.
+        repeated = self.repeated_below(number)
+        triples = list(zip_longest(row, above, self.columns, fillvalue=""))
+        is_new = any(
+            _is_word(cell) and cell not in repeated and (len(cells) == 1 or len(set(cells)) < len(cells))
+            for cell, _, cells in triples
+        )
+        return any(cell and not name for cell, name, _ in triples) or (
+            not n_values and (is_new or n_words > 0)
+        )
 
     def _lacks_identifier(self, row: Row) -> bool:
         """Whether the first column numbers the rows, as in a survey's export, and this row has no number."""
         first = self.columns[0]
-        return not row[0] and 1 < len(first) == len(set(first)) and all(map(str.isdigit, first))
+        counts_rows = 1 < len(first) == len(set(first)) and all(map(str.isdigit, first))
+        return not row[0] and bool(first) and (counts_rows or all(map(_SERIAL_NUMBER.fullmatch, first)))
 
     def find_names(self) -> tuple[int | None, int]:
         """The row of names if there is one, and the first row of values."""
@@ -251,16 +282,20 @@ class _Head:
         rows = self.rows
         worded = [number for number in range(start, top) if self._counts(rows[number])[1]]
 
-        def merit(number: int) -> tuple[bool, int, int]:
+        n_wide = sum(self._is_wide(rows[number]) and not _NO_NAME.match(rows[number][0]) for number in worded)
+
+        def merit(number: int) -> tuple[int, ...]:
             row = rows[number]
-            is_names = self._is_wide(row) and not self.is_units(row) and not _NO_NAME.match(row[0])
+            is_names = self._is_wide(row) and not _is_annotation(row) and not _NO_NAME.match(row[0])
+            fits = top < len(rows) and self.widths[number] == self.widths[top]
             # Of equally full rows the first holds the names, but a title may be as wide as a narrow table.
-            is_narrow = self.n_used < 4 and self._counts(row)[1] > 1
-            return is_names, len(set(row) - {""}), number if is_narrow else -number
+            may_follow_title = self.n_used < 4 and n_wide < 3 and self._counts(row)[1] > 1
+            order = number if may_follow_title else -number
+            return is_names, fits, len(set(row) - {""}), not any(map(is_value, row)), order
 
         # Questions above their choices: neither row need be full, and only the first names the identifier.
         last = top - 2
-        if last in worded and self._lacks_identifier(rows[last + 1] or ["x"]) and self.is_heading(last + 1):
+        if last in worded and self._lacks_identifier(rows[last + 1] or ["x"]) and self._is_heading(last + 1):
             row = rows[last]
             if row[0] and _n_filled(row) > 1 and not any(map(is_value, row)) and not _NO_NAME.match(row[0]):
                 return last

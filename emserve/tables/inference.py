@@ -21,8 +21,8 @@ MISSING_WORDS = frozenset(
 )
 INVALID_SHARE = 0.1  # with more words than this among its numbers, a column is text
 PADDING = " \t\r\n\0\u00a0\u2009\u202f\u3000\u200b\ufeff"
+MARKS = "^[-–—*.?_:…]+$"  # not #, which a spreadsheet shows for a number too wide for its cell
 
-_MARKS = "^[-–—*.?_:…]+$"  # not #, which a spreadsheet shows for a number too wide for its cell
 _CHOICES = re.compile(numbers.CHOICES)
 _TWO_READINGS = re.compile(numbers.TWO_READINGS)
 
@@ -35,7 +35,7 @@ def trimmed(text: pa.Array) -> pa.Array:
 
 
 def is_missing_word(text: pa.Array) -> pa.Array:
-    return pc.or_(pc.is_in(text, pa.array(MISSING_WORDS)), matches(text, _MARKS).fill_null(False))
+    return pc.or_(pc.is_in(text, pa.array(MISSING_WORDS)), matches(text, MARKS).fill_null(False))
 
 
 @dataclass
@@ -44,7 +44,7 @@ class TypeInference:
 
     whole: the same number with either decimal mark; "." and ",": a number only with that mark;
     "1.234" and "1,234": a different number with each; padded: 007; long: too many digits for float64;
-    choices: 1,2; scaled: with K, M or B.
+    choices: 1,2; scaled: with K, M, B or T.
     """
 
     is_typed: bool
@@ -92,8 +92,11 @@ class TypeInference:
         """Counts the cells at one stroke if they are all plain numbers, and their first few show the mark."""
         probe = [cell or "" for cell in text[: numbers.PROBE_CELLS].to_pylist()]
         mark = "," if any("," in cell for cell in probe) else "."
-        if mark == "," and all(_CHOICES.match(cell) for cell in probe if mark in cell):
-            return None
+        choices = [row for row, cell in enumerate(probe) if mark == "," and _CHOICES.match(cell)]
+        if choices:
+            self.examples.setdefault("choices", (first_row + choices[0] + 1, probe[choices[0]]))
+            if len(choices) == sum("," in cell for cell in probe):
+                return None
         clean = numbers.clean_numbers(text, mark)
         if clean is None:
             return None
@@ -158,6 +161,7 @@ class TypeInference:
             by_day, by_month = parse_dates(distinct, day_first=True), parse_dates(distinct, day_first=False)
             count("day first", by_day.is_valid())
             count("month first", by_month.is_valid())
+            count("padded date", pc.and_(by_day.is_valid(), pc.starts_with(distinct, "0")))
             count("two dates", pc.not_equal(by_day, by_month))
             self.counts["clock"] += has_clock(pc.coalesce(by_day, by_month))
 
@@ -198,7 +202,8 @@ class TypeInference:
                 return pa.bool_()
             has_decimals = any(counts[kind] for kind in (".", ",", "1.234", "1,234"))
             is_identifier = (counts["padded"] or counts["long"]) and not has_decimals
-            if self._nearly_all(self.n_numbers()) and not is_identifier:
+            is_month = counts["padded date"] and counts["day first"] == counts["filled"]  # 01.2021
+            if self._nearly_all(self.n_numbers()) and not (is_identifier or is_month):
                 return pa.float64() if has_decimals or counts["exponent"] or counts["scaled"] else pa.int64()
         if self._nearly_all(max(counts["day first"], counts["month first"])):
             return TIMESTAMP if counts["clock"] else pa.date32()

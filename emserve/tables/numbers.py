@@ -26,13 +26,14 @@ INFINITY = r"(?i)^[-+]?inf(?:inity)?$"
 LEADING_ZERO = r"^0[0-9]+$"
 CHOICES = r"^[1-9][0-9]?(?:,[1-9][0-9]?)+$"  # "1,2": a decimal, or the boxes that someone ticked
 
-_CURRENCY = "(?:US|[ACR])?[$]|[€£¥₹₩₽₺]"
+_CURRENCY = "(?:US|[ACR])?[$]|[€£¥₹₩₽₺]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|kr|zł|Kč"
 _GAP = "[ \u00a0\u202f]?"
-_POWERS = {"k": "e3", "K": "e3", "M": "e6", "B": "e9"}
+_POWERS = {"k": "e3", "K": "e3", "M": "e6", "B": "e9", "T": "e12"}
+HAS_UNIT = rf"%|{_CURRENCY}|[0-9][kKMBT]$"
 # -$1.2M, $-5, 5 €, 0.25%, or ($5) as accounts write a loss.
 AMOUNT = (
     rf"^(?P<loss>\()?(?P<sign>{SIGN})(?:(?P<before>{_CURRENCY}){_GAP})?"
-    rf"(?P<digits>{SIGN}[.,]?[0-9](?:[0-9.,{SPACERS}]*[0-9])?)(?P<power>[kKMB])?"
+    rf"(?P<digits>{SIGN}[.,]?[0-9](?:[0-9.,{SPACERS}]*[0-9])?)(?P<power>[kKMBT])?"
     rf"(?:{_GAP}(?P<after>%|{_CURRENCY}))?(?P<loss_end>\))?$"
 )
 
@@ -81,8 +82,8 @@ class Amounts(NamedTuple):
 
 
 def split_amounts(text: pa.Array) -> Amounts | None:
-    """None if no cell has a unit, or K, M or B."""
-    candidates = keep_where(matches(text, "[%$€£¥₹₩₽₺]|[0-9][kKMB]$"), text)
+    """None if no cell has a unit, or K, M, B or T."""
+    candidates = keep_where(matches(text, HAS_UNIT), text)
     parts = pc.extract_regex(candidates, AMOUNT)
     if parts.null_count == len(parts):
         return None

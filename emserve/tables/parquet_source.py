@@ -29,6 +29,7 @@ def parquet_source(path: Path, limits: Limits) -> Source:
             pre_buffer=False,
             buffer_size=MIB // 4,  # one row group may hold the whole file
             read_dictionary=read_dictionary,
+            page_checksum_verification=True,
             coerce_int96_timestamp_unit="us",  # in nanoseconds, Spark's 9999-12-31 overflows
         )
 

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from emserve.errors import Unavailable
 from emserve.tables.columns import Column
 from emserve.tables.conversion import Conversion
+from emserve.tables.hashing import ContentHash
 from emserve.tables.source import position_names, rebatch
 from emserve.tables.storage import Storage
 from emserve.tables.table import SAMPLE_ROWS, Sampler, Table
@@ -22,22 +23,30 @@ from emserve.tables.table import SAMPLE_ROWS, Sampler, Table
 DATA, SAMPLE = "data.parquet", "sample.parquet"
 
 
-def store(conversion: Conversion, storage: Storage, key: str) -> None:
-    """All or nothing."""
+def store(conversion: Conversion, storage: Storage, key: str) -> str:
+    """All or nothing. Gives the hash of the content."""
     sampler = Sampler() if conversion.n_rows > SAMPLE_ROWS else None
+    digest = ContentHash(len(conversion.schema))
+
+    def tables() -> Iterator[pa.Table]:
+        for table in rebatch(conversion.batches()):
+            yield table
+            digest.add(table)
+            if sampler:
+                sampler.add(table)
+
     try:
-        _write(storage, f"{key}/{DATA}", conversion.schema, conversion.batches(), sampler)
+        _write(storage, f"{key}/{DATA}", conversion.schema, tables())
         if sampler:
-            _write(storage, f"{key}/{SAMPLE}", conversion.schema, [sampler.rows()])
+            _write(storage, f"{key}/{SAMPLE}", conversion.schema, rebatch([sampler.rows()]))
     except BaseException:
         with suppress(Unavailable):  # what cannot be deleted now is left to the sweep of orphans
             storage.delete(key)
         raise
+    return digest.hexdigest(conversion.columns)
 
 
-def _write(
-    storage: Storage, name: str, schema: pa.Schema, tables: Iterable[pa.Table], sampler: Sampler | None = None
-) -> None:
+def _write(storage: Storage, name: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     names = position_names(len(schema))
     schema = pa.schema(zip(names, schema.types, strict=True))
     # Measurements hardly compress, and trying takes longer than writing them.
@@ -54,10 +63,8 @@ def _write(
             write_page_checksum=True,
         ) as writer,
     ):
-        for table in rebatch(tables):
+        for table in tables:
             writer.write_table(table.rename_columns(names))
-            if sampler:
-                sampler.add(table)
 
 
 class StoredTable(Table):
@@ -89,6 +96,13 @@ class StoredTable(Table):
     def row_groups(self, names: Sequence[str]) -> Iterator[pa.Table]:
         """Unlike batches, these are of bounded size however long the cells are."""
         return (self.read(names, start, stop) for start, stop in pairwise(self._footer[1]))
+
+    def content_hash(self) -> str:
+        """Reads every row."""
+        digest = ContentHash(len(self.names))
+        for table in self.row_groups(self.names):
+            digest.add(table)
+        return digest.hexdigest(self.columns)
 
     def sample(self, names: Sequence[str]) -> pa.Table:
         return self.read(names) if self.n_rows <= SAMPLE_ROWS else self._read(SAMPLE, names)

@@ -37,7 +37,7 @@ def slices(table: pa.Table, n_bytes: int) -> Iterator[pa.Table]:
 def csv_chunks(batches: Iterable[pa.Table]) -> Iterator[bytes]:
     for number, part in enumerate(part for batch in batches for part in slices(batch, CSV_SLICE_BYTES)):
         table = _flat(part)
-        names = _inert(pa.array(table.column_names, pa.string())).to_pylist()
+        names = _escape_formulas(pa.array(table.column_names, pa.string())).to_pylist()
         table = pa.table([_for_csv(one_array(cells)) for cells in table.columns], names=names)
         # Quotes on every name would hide them from `cut`, `awk` and the like.
         is_plain = not any(mark in name for name in names for mark in ',;\t"\r\n')
@@ -51,11 +51,11 @@ def csv_chunks(batches: Iterable[pa.Table]) -> Iterator[bytes]:
 
 def _for_csv(cells: pa.Array) -> pa.Array:
     if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
-        return _inert(cells)
+        return _escape_formulas(cells)
     return _finite_or_spelled(cells)
 
 
-def _inert(text: pa.Array) -> pa.Array:
+def _escape_formulas(text: pa.Array) -> pa.Array:
     """With an apostrophe before whatever a spreadsheet would run as a formula."""
     is_formula = matches(text, _FORMULA)
     if not is_formula.true_count:
@@ -71,7 +71,7 @@ def _finite_or_spelled(cells: pa.Array) -> pa.Array:
     return spell_times(cells) if is_time(cells.type) else cells
 
 
-class _Drain(io.RawIOBase):
+class _ChunkBuffer(io.RawIOBase):
     """A file whose content is taken away as it is written."""
 
     def __init__(self) -> None:
@@ -91,17 +91,19 @@ class _Drain(io.RawIOBase):
 
 def parquet_chunks(batches: Iterable[pa.Table], warnings: Sequence[Notice] = ()) -> Iterator[bytes]:
     """`warnings` may grow as the batches are made. They go in the footer, which is written last."""
-    drain, writer = _Drain(), None
+    buffer, writer = _ChunkBuffer(), None
     for table in (_flat(part) for batch in batches for part in slices(batch, PARQUET_SLICE_BYTES)):
         if writer is None:
             repeating = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
-            writer = pq.ParquetWriter(drain, table.schema, use_dictionary=repeating, write_page_checksum=True)
+            writer = pq.ParquetWriter(
+                buffer, table.schema, use_dictionary=repeating, write_page_checksum=True
+            )
         writer.write_table(table.cast(writer.schema))
-        yield drain.take()
+        yield buffer.take()
     if writer is not None:
         writer.add_key_value_metadata({WARNINGS_KEY: json.dumps([asdict(warning) for warning in warnings])})
         writer.close()
-        yield drain.take()
+        yield buffer.take()
 
 
 def _flat(batch: pa.Table) -> pa.Table:

@@ -17,7 +17,7 @@ class Upload:
         self.table = table
         self.columns = {column.name: column for column in ingested.columns}
         self.types = {column.name: column.type for column in ingested.columns}
-        self.warnings = ingested.warnings
+        self.warnings, self.content_hash = ingested.warnings, ingested.content_hash
         self.codes = [warning.code for warning in ingested.warnings]
 
     @property

@@ -41,6 +41,9 @@ SAVED = {
     "three header rows": PLAIN.replace(
         "n\nK", "n\nYour town,What did it cost?,How many?\n{id1},{id2},{id3}\nK"
     ),
+    "other remarks": "% free to use, as is\n// and so on\n" * 70 + PLAIN,
+    "a logger's header": "TOA5,mast,CR1000,Std.32,CPU:a.CR1\n"
+    + PLAIN.replace("n\nK", "n\nTS,euros,count\n,Avg,\nK"),
     "some trailing delimiters": PLAIN.replace(",20\n", ",20,,\n"),
     "gzip": gzip.compress(PLAIN.encode("utf-16")),
 }
@@ -85,6 +88,27 @@ def test_one_table_however_it_was_saved(upload, content):
         ("a,b,c\n1,2,\n3,4,\n", {"a": [1, 3], "b": [2, 4], "c": [None, None]}),
         ("at time,n\n1 2,a\n3 4,b\n", {"at time": ["1 2", "3 4"], "n": ["a", "b"]}),
         ('1.5  2\t"a b"\n2.5  3\t"c d"\n', {"x0": [1.5, 2.5], "x1": [2, 3], "x2": ["a b", "c d"]}),
+        (
+            "1.5\t2\n2.5\t\t3\n3.5 4\n4.5\t5\n5.5\t6\n",
+            {"x0": [1.5, 2.5, 3.5, 4.5, 5.5], "x1": [2, 3, 4, 5, 6]},
+        ),
+        ("% a b\n1 2\n3 4\n", {"a": [1, 3], "b": [2, 4]}),
+        ("% done,n\n1,2\n3,4\n", {"% done": [1, 3], "n": [2, 4]}),
+        ("a,b,c\n1,--,..\n***,2,3\n4,5,6\n", {"a": [1, None, 4], "b": [None, 2, 5], "c": [None, 3, 6]}),
+        (
+            "Price,Close,High\nTicker,A,A\nDate,,\n7,1,2\n8,3,4\n9,5,6\n",
+            {"Price": [7, 8, 9], "Close": [1, 3, 5], "High": [2, 4, 6]},
+        ),
+        (
+            "ID,Rank,\n,1,2\n118001,2,1\n118002,1,2\n",
+            {"ID": [118001, 118002], "Rank": [2, 1], "Rank - 2": [1, 2]},
+        ),
+        ("ID,Cycle?\n,Response\n1.18E+11,Yes\n1.18E+11,Yes\n", {"ID": [1.18e11] * 2, "Cycle?": ["Yes"] * 2}),
+        ("at\tn\n1 2\t3\n4 5\t6\n", {"at": ["1 2", "4 5"], "n": [3, 6]}),
+        (
+            "TOA5,mast,CR1000,1\na,b,c,d\nTS,RN,C,%\n1,2,3,4\n5,6,7,8\n",
+            {"a": [1, 5], "b": [2, 6], "c": [3, 7], "d": [4, 8]},
+        ),
         ("a b\n1,5 2\n3,5 4\n", {"a": [1.5, 3.5], "b": [2, 4]}),
         (
             "# free to use\n# any time\n1 2 3 4\n5 6 7 8\n",
@@ -129,6 +153,19 @@ def test_what_is_left_out_or_named_for_the_user_gets_a_warning(upload):
 
 def test_a_first_row_that_recurs_gets_a_warning(upload):
     assert upload("w1\tp1\tspam\nw1\tp2\tfine\nw2\tp3\tspam\n").codes == ["header_like_data"]
+    assert upload("w1\tp1\nw2\tp2\nw3\tp3\n").codes == ["header_like_data"]
+
+
+@pytest.mark.parametrize("n_rows", [1, 2, 9])
+@pytest.mark.parametrize(
+    "answers", [["R_a", "Yes", "No"], ["R_a", 20, "No"], [7, 20, "No"], [7, 20, 3]], ids=str
+)
+def test_a_survey_has_three_header_rows_whatever_its_answers(upload, answers, n_rows):
+    header = 'Id,Q1,Q2\nResponse ID,"How, then?",Why?\n' + ",".join(['"{""ImportId"":""QID""}"'] * 3)
+    uploaded = upload("\n".join([header, *[",".join(map(str, answers))] * n_rows]))
+    assert uploaded.cells == {
+        name: [cell] * n_rows for name, cell in zip(["Id", "Q1", "Q2"], answers, strict=True)
+    }
 
 
 @pytest.mark.parametrize("options", [{}, {"header_row": "1-2"}])

@@ -18,7 +18,6 @@ import xlwt
 
 from emserve.limits import Limits
 from emserve.tables import isolation, json_files
-from emserve.tables.hashing import content_hash
 
 TABLE = {
     "day": [date(2024, 1, 31), date(2024, 2, 1), date(2024, 2, 2)],
@@ -204,10 +203,11 @@ def test_a_spreadsheet_error_is_a_stray_and_its_na_is_missing(upload):
     assert upload(xls([[None, "a"], [None, 1], [None, "#DIV/0!"], [None, 2]])).columns["a"].stray.row == 2
 
 
-def test_a_far_cell_is_named(refusal):
+@pytest.mark.parametrize("cell", ["Z1048576", "XFD2000", "XFD1048576"])
+def test_a_far_cell_is_named(refusal, cell):
     workbook = openpyxl.Workbook()
-    workbook.active["A1"], workbook.active["XFD1048576"] = 1, 2
-    assert "XFD1048576" in refusal(saved(workbook.save)).detail
+    workbook.active["A1"], workbook.active[cell] = 1, 2
+    assert cell in refusal(saved(workbook.save)).detail
 
 
 def test_a_sheet_has_times_and_durations_as_parquet_has(upload):
@@ -295,11 +295,33 @@ def test_equal_tables_have_equal_hashes(upload, monkeypatch):
         SAVED["lines"],
         pd.DataFrame(TABLE).to_csv(index=False),
     ]
-    hashes = {content_hash(upload(content).table) for content in forms}
-    monkeypatch.setattr("emserve.tables.table.row_group_rows", lambda n_columns: 1)
-    assert hashes == {content_hash(upload(SAVED["records"]).table)}
+    hashes = {upload(content).content_hash for content in forms}
+    monkeypatch.setattr("emserve.tables.source.row_group_rows", lambda n_columns: 1)
+    row_by_row = upload(SAVED["records"])
+    assert hashes == {row_by_row.content_hash} == {row_by_row.table.content_hash()}
     others = ["a,b\n1,x\n,yz\n", "a,b\n,x\n1,yz\n", "a,b\n1,xy\n,z\n", "a,c\n1,x\n,yz\n", "a,b\n2,x\n,yz\n"]
-    assert len({content_hash(upload(content).table) for content in others}) == len(others)
+    others += [parquet({"a": [2**60 + n]}) for n in (0, 1)]
+    assert len({upload(content).content_hash for content in others}) == len(others)
+
+
+def test_an_uploaded_parquet_file_is_checked_against_its_checksums(upload, refusal):
+    table = pa.table({"x": np.arange(1000) + 0.5})
+    options = {"write_page_checksum": True, "compression": "none", "use_dictionary": False}
+    content = saved(lambda file: pq.write_table(table, file, **options))
+    assert upload(content).cells == table.to_pydict()
+    assert "damaged" in refusal(content[:2000] + bytes(512) + content[2512:]).detail
+
+
+@pytest.mark.parametrize("form", ["xlsx", "xls", "ods", "records", "arff", "write_sav", "write_dta"])
+def test_a_file_that_is_read_whole_has_a_limit_of_its_own(refusal, tmp_path, form):
+    content = (SAVED | {"arff": "@relation r\n@attribute a real\n@data\n" + "1\n" * 50}).get(form)
+    if content is None:
+        getattr(pyreadstat, form)(pd.DataFrame({"a": [1]}), tmp_path / "survey")
+        content = (tmp_path / "survey").read_bytes()
+    packed = gzip.compress(content.encode() if isinstance(content, str) else content)
+    for sent in (content, packed):
+        error = refusal(sent, limits=Limits(max_whole_file_bytes=len(content) - 1))
+        assert (error.status, error.code) == (413, "max_whole_file_bytes")
 
 
 def zipped(file):
@@ -345,7 +367,6 @@ PAST_A_LIMIT = {
     "npy in gzip": ("max_upload_bytes", 20_000, gzip.compress(npy(np.zeros(100_000)))),
     "xlsx": ("max_upload_bytes", 20_000, xlsx(data=[[1]] * 500)),
     "xlsx with a far cell": ("max_upload_bytes", 10**5, xlsx(data=[[1], *[[]] * 100, {"ZZ": 1}])),
-    "xlsx size": ("max_whole_file_bytes", 1000, SAVED["xlsx"]),
     "xlsx unpacked": ("max_whole_file_bytes", 10_000, xlsx(data=[["x" * 1000]] * 200)),
     "json size": ("max_json_bytes", 100, as_json([{"a": 1}] * 20)),
     "json line": ("max_json_bytes", 100, '{"a": 1}\n' + as_json({"a": "x" * 100})),

@@ -42,6 +42,16 @@ def column(*cells):
         (["$1,234.50", "-$3", "($4.25)", "$1.1M"], "number", ["1234.5", "-3", "-4.25", "1100000"]),
         (["1.234,5 €", "0,5 €"], "number", ["1234.5", "0.5"]),
         (["950", "1.005K", "2B"], "integer", ["950", "1005", "2000000000"]),
+        (["CHF 1’200", "CHF 2.5T"], "integer", ["1200", "2500000000000"]),
+        (["0,5 kr", "12 kr"], "number", ["0.5", "12"]),
+        (["01.2021", "12.2021"], "datetime", ["2021-01-01", "2021-12-01"]),
+        (["10.2021", "12.2021"], "number", ["10.2021", "12.2021"]),
+        (["Apr 21", "May2021", "2021Jun"], "datetime", [f"2021-0{m}-01" for m in (4, 5, 6)]),
+        (
+            ["Q1-21", "2021K2", "2021-T3", "4th quarter 2021"],
+            "datetime",
+            [f"2021-{m:02}-01" for m in (1, 4, 7, 10)],
+        ),
         (["1,2", "0,5"], "number", ["1.2", "0.5"]),
         (["1", "***", "--", "..", "—"], "integer", ["1", None, None, None, None]),
         (["*", "***"], "text", ["*", "***"]),
@@ -149,6 +159,7 @@ def test_a_unit_is_noted_and_another_unit_is_a_stray(upload):
 
 def test_what_may_be_choices_is_a_decimal_on_request(upload):
     assert upload(column("1,2", "1,10"), decimal=",").cells["x"] == [1.2, 1.1]
+    assert upload(column("0,1", "1,2", "1,10")).codes == ["decimal_comma"]
 
 
 def test_a_question_mark_among_words_gets_a_warning(upload):
