@@ -125,7 +125,9 @@ class Encoder:
                 )
         weights, labels = np.ones(n), None
         if self.training and layout.weight_column is not None:
-            weights = weights_of(cells[layout.weight_column], layout.weight_column, first_row)
+            weights = (
+                weights_of(cells[layout.weight_column], layout.weight_column, first_row) * layout.weight_scale
+            )
         if self.training and layout.label_column is not None:
             labels = self.labels_of(cells[layout.label_column])
         return Rows(
