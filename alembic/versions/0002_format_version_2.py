@@ -21,3 +21,20 @@ def upgrade() -> None:
     # With a constant default, neither database rewrites the table.
     op.add_column("runs", sa.Column("initial_log_prior", sa.Double, nullable=False, server_default="0"))
     op.add_column("iterations", sa.Column("log_prior", sa.Double, nullable=False, server_default="0"))
+    _add_alias_history()
+
+
+def _add_alias_history() -> None:
+    op.create_table(
+        "alias_history",
+        sa.Column("seq", sa.BigInteger().with_variant(sa.Integer, "sqlite"), nullable=False),
+        sa.Column("project", sa.Text, nullable=False),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("fit_id", sa.Text, nullable=False),
+        sa.Column("updated_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("seq", name="pk_alias_history"),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("ix_alias_history_project_name_seq", "alias_history", ["project", "name", "seq"])
+    columns = "project, name, fit_id, updated_at"
+    op.execute(f"INSERT INTO alias_history ({columns}) SELECT {columns} FROM aliases")

@@ -178,6 +178,17 @@ class Alias(Reply):
     updated_at: datetime
 
 
+class AliasMove(Reply):
+    fit_id: str
+    """The fit may since have been deleted."""
+    updated_at: datetime
+
+
+class AliasWithHistory(Alias):
+    history: list[AliasMove]
+    """Newest first, so it begins with the present fit."""
+
+
 class Family(Reply):
     family: str
     description: str

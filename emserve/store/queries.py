@@ -4,9 +4,22 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Engine, Row, Select, Table, bindparam, func, select
+from sqlalchemy import (
+    ColumnElement,
+    Engine,
+    Row,
+    Select,
+    Table,
+    bindparam,
+    exists,
+    func,
+    select,
+    sql,
+    type_coerce,
+)
 
 from emserve.errors import NotFound
+from emserve.store.column_types import SafeText
 from emserve.store.database import reading
 from emserve.store.scheduling import QueueState, live_workers, queue_state
 from emserve.store.schema import aliases, candidates, datasets, fit_details, fits, iterations, runs, snapshots
@@ -79,9 +92,22 @@ class Project:
         """Only `id`, `status`, `dataset_id` and `winning_candidate`: all that a prediction reads."""
         return self._one_fit(_FIT_STATE, id_or_alias)
 
-    def fits(self, filters: Mapping[str, str | None], before: int | None, limit: int) -> Rows:
-        """Fits whose columns have the values in `filters`. A value of None filters nothing."""
-        return self._newest_first(fits, filters, before, limit)
+    def fits(
+        self, filters: Mapping[str, str | None], before: int | None, limit: int, metadata: Sequence[str] = ()
+    ) -> Rows:
+        """Fits whose columns have the values in `filters`, and whose metadata has each "key:value".
+
+        A value of None filters nothing.
+        """
+        return self._newest_first(fits, filters, before, limit, *map(self._has_metadata, metadata))
+
+    def _has_metadata(self, pair: str) -> ColumnElement[bool]:
+        """The pair is compared whole, so a key may hold colons, and quotes that a JSON path could not."""
+        each = func.json_each if self.engine.dialect.name == "sqlite" else func.json_each_text
+        entries = each(fits.c.metadata).table_valued(
+            sql.column("key", SafeText), sql.column("value", SafeText)
+        )
+        return exists().where(type_coerce(entries.c.key + ":" + entries.c.value, SafeText) == pair)
 
     def plan(self, id_or_alias: str) -> dict[str, Any]:
         return self._one_fit(select(fit_details.c.plan).join(fits).where(_IS_NAMED), id_or_alias).plan
@@ -159,8 +185,18 @@ class Project:
             return fit
         raise NotFound("fit_not_found", "There is no such fit or alias. GET /v1/fits lists your fits.")
 
-    def _newest_first(self, table: Table, filters: Mapping[str, Any], before: int | None, limit: int) -> Rows:
-        wanted = [table.c[name] == value for name, value in filters.items() if value is not None]
+    def _newest_first(
+        self,
+        table: Table,
+        filters: Mapping[str, Any],
+        before: int | None,
+        limit: int,
+        *conditions: ColumnElement[bool],
+    ) -> Rows:
+        wanted = [
+            *conditions,
+            *(table.c[name] == value for name, value in filters.items() if value is not None),
+        ]
         if before is not None:
             wanted.append(table.c.seq < before)
         return self.rows(select(table).where(owned(table), *wanted).order_by(table.c.seq.desc()).limit(limit))

@@ -207,6 +207,19 @@ aliases = Table(
     _required("updated_at", UtcTime),
 )
 
+# Every fit that an alias has named, the present one included.
+alias_history = Table(
+    "alias_history",
+    metadata,
+    Column("seq", SafeInteger, primary_key=True),
+    _required("project", SafeText),
+    _required("name", SafeText),
+    _required("fit_id", SafeText),  # no foreign key: the history keeps no fit from being deleted
+    _required("updated_at", UtcTime),
+    Index(None, "project", "name", "seq"),
+    sqlite_autoincrement=True,
+)
+
 # One row for each unfinished fit, so that the queue stays small however many fits are stored.
 jobs = Table(
     "jobs",
