@@ -6,19 +6,19 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
+from emserve.client import validation
 from emserve.errors import InvalidRequest
 from emserve.limits import Limits
 from emserve_service.large_json import invalid_json, scan
-from emserve_service.problems import invalid_body
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 # pydantic takes a microsecond for each faulty field, and no other thread runs meanwhile.
 MOST_FIELDS = 100_000
-UNCHECKED_FIELDS = ("rows", "parameters")
+UNCHECKED_FIELDS = ("rows", "parameters", "continue")
 
 
 async def limited_stream(
@@ -70,10 +70,7 @@ def validate(document: Any, schema: type[Schema]) -> Schema:
     if (n_fields := _count_fields(document)) > MOST_FIELDS:
         detail = f"The request has {n_fields:,} fields and items, more than any needs. /docs shows its shape."
         raise InvalidRequest("invalid_request", detail)
-    try:
-        return schema.model_validate(document)
-    except ValidationError as error:
-        raise invalid_body(error, document) from None
+    return validation.validate(document, schema)
 
 
 def _count_fields(node: Any) -> int:
