@@ -59,6 +59,16 @@ class Regression(Component):
     def mean_of(self, linear: Array) -> Array:
         """The response's mean, as the family sees it, from η."""
 
+    @abstractmethod
+    def response_cdf(self, parameters: Parameters, linear: Array, values: Array) -> Array:
+        """[K, n] the probability that the response is at most each value, from each class's η [K, n]."""
+
+    @abstractmethod
+    def draw(
+        self, parameters: Parameters, linear: Array, components: Array, rng: np.random.Generator
+    ) -> Array:
+        """A response for each η, in the class that `components`, of the same shape, gives."""
+
     def on_linear_scale(self, y: Array) -> Array:
         """Responses on a scale where they are roughly linear in the predictors."""
         return y
@@ -170,6 +180,14 @@ class Regression(Component):
             "Send predictors to /predict for the response's mean.",
         )
 
+    def simulate(
+        self, parameters: Parameters, rows: Rows, components: Array, rng: np.random.Generator
+    ) -> Array:
+        """[d, n] the rows' own predictors, and a response from each of the given classes."""
+        x = self.design.matrix(rows.values[:-1])
+        linear = np.vecdot(parameters["coefficients"][0, components], x.T)
+        return np.concatenate([rows.values[:-1], self.draw(parameters, linear, components, rng)[None]])
+
     def component_means(self, parameters: Parameters) -> Array:
         """The response with every number at its mean and every category at its baseline."""
         values = np.full((self.n_components, len(self.variables)), np.nan)
@@ -181,6 +199,8 @@ class Regression(Component):
         rows = [list(row) for row in zip(exported["terms"], *exported["coefficients"], strict=True)]
         if exported["variances"]:
             rows.append(["residual standard deviation", *np.sqrt(exported["variances"]).tolist()])
+        if "dispersions" in exported:
+            rows.append(["dispersion", *exported["dispersions"]])
         title = f"Coefficients for {response.name}" + (f" = {response.levels[1]}" if response.levels else "")
         if baselines := self.design.baselines:
             title += f", against {', '.join(baselines)}"

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, pdtr
 
 from emserve.distributions.regression import separation
 from emserve.distributions.regression.base import Prepared, Regression, RegressionBlock
@@ -13,7 +13,9 @@ from emserve.em.data import Variable
 from emserve.em.generalized import NewtonComponent
 from emserve.errors import Notice
 from emserve.numerics import linalg, special
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+from emserve.numerics.arrays import LOG_TINY, Array, Parameters, Statistics, Sums
+
+MAX_RATE = 1e18  # that numpy can draw from
 
 
 class GeneralizedRegression(Regression, NewtonComponent):
@@ -25,11 +27,19 @@ class GeneralizedRegression(Regression, NewtonComponent):
         self.cost = self.cost.plus(row=self.cost.row + 60 * k)
 
     @abstractmethod
-    def log_densities(self, linear: Array, y: Array) -> Array: ...
+    def log_densities(self, parameters: Parameters, linear: Array, block: RegressionBlock) -> Array: ...
 
     @abstractmethod
-    def derivatives(self, linear: Array, y: Array, log_densities: Array) -> tuple[Array, Array]:
+    def derivatives(
+        self, parameters: Parameters, linear: Array, y: Array, log_densities: Array
+    ) -> tuple[Array, Array]:
         """The log-density's first derivative in η, and minus its second."""
+
+    def other_sums(
+        self, parameters: Parameters, linear: Array, block: RegressionBlock, responsibilities: Array
+    ) -> Sums:
+        """For parameters beside the coefficients."""
+        return {}
 
     def pooled_estimate(self) -> Parameters:
         return {"coefficients": np.zeros((1, *self.specs["coefficients"].shape))}
@@ -43,30 +53,29 @@ class GeneralizedRegression(Regression, NewtonComponent):
     def log_density(self, prepared: Prepared, block: RegressionBlock) -> tuple[Array, Accumulate]:
         parameters, offsets = prepared
         linear = parameters["coefficients"] @ block.x
-        log_densities = block.masked(self.log_densities(linear, block.y))
+        log_densities = block.masked(self.log_densities(parameters, linear, block))
 
         def accumulate(responsibilities: Array) -> Sums:
             responsibilities = block.masked(responsibilities)
             if target := self.target_of(parameters):
-                return {
-                    "value": np.vecdot(
-                        responsibilities, self.log_densities(target["coefficients"] @ block.x, block.y)
-                    )
-                }
-            slopes, irls_weights = self.derivatives(linear, block.y, log_densities)
+                at_target = self.log_densities(target, target["coefficients"] @ block.x, block)
+                return {"value": np.vecdot(responsibilities, at_target)}
+            slopes, irls_weights = self.derivatives(parameters, linear, block.y, log_densities)
             return {
                 "gram": block.gram(responsibilities),
                 "counts": responsibilities.sum(axis=-1),
                 "value": np.vecdot(responsibilities, log_densities),
                 "gradient": (responsibilities * slopes) @ block.x.T,
                 "curvature": block.gram(responsibilities * irls_weights),
+                **self.other_sums(parameters, linear, block, responsibilities),
             }
 
         return log_densities + offsets, accumulate
 
     def relative_length(self, statistics: Statistics, step: Array) -> Array:
         gram = statistics["gram"] / (statistics["counts"] + 1e-300)[..., None, None]
-        length, extent = (np.sqrt(abs(linalg.quadratic(gram, v))) for v in (step, statistics["origin"]))
+        vectors = (vector[..., : len(self.design.terms)] for vector in (step, statistics["origin"]))
+        length, extent = (np.sqrt(abs(linalg.quadratic(gram, vector))) for vector in vectors)
         return separation.step_length(length, extent)
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
@@ -88,7 +97,7 @@ class GeneralizedRegression(Regression, NewtonComponent):
         return notices
 
 
-class PoissonRegression(GeneralizedRegression):
+class CountRegression(GeneralizedRegression):
     def mean_of(self, linear: Array) -> Array:
         return np.exp(linear)
 
@@ -100,12 +109,28 @@ class PoissonRegression(GeneralizedRegression):
         parameters["coefficients"][..., 0] = np.log(self.response.mean or 1.0)
         return parameters
 
-    def log_densities(self, linear: Array, y: Array) -> Array:
-        return special.poisson_log_density(linear, y)
+    @staticmethod
+    def _bounded_means(linear: Array) -> Array:
+        return np.exp(np.clip(linear, LOG_TINY, special.MAX_LOG_RATIO))
 
-    def derivatives(self, linear: Array, y: Array, log_densities: Array) -> tuple[Array, Array]:
-        means = np.exp(np.minimum(linear, special.MAX_LOG_RATIO))
+    def draw(
+        self, parameters: Parameters, linear: Array, components: Array, rng: np.random.Generator
+    ) -> Array:
+        return rng.poisson(np.minimum(self._bounded_means(linear), MAX_RATE)).astype(float)
+
+
+class PoissonRegression(CountRegression):
+    def log_densities(self, parameters: Parameters, linear: Array, block: RegressionBlock) -> Array:
+        return special.poisson_log_density(linear, block.y)
+
+    def derivatives(
+        self, parameters: Parameters, linear: Array, y: Array, log_densities: Array
+    ) -> tuple[Array, Array]:
+        means = self._bounded_means(linear)
         return y - means, means
+
+    def response_cdf(self, parameters: Parameters, linear: Array, values: Array) -> Array:
+        return np.where(values < 0, 0, pdtr(np.floor(abs(values)), self.mean_of(linear)))
 
 
 class LogisticRegression(GeneralizedRegression):
@@ -117,10 +142,20 @@ class LogisticRegression(GeneralizedRegression):
     def as_cells(self, means: Array) -> Array:
         return np.round(means)
 
-    def log_densities(self, linear: Array, y: Array) -> Array:
-        margins = linear * (2 * y - 1)
+    def response_cdf(self, parameters: Parameters, linear: Array, values: Array) -> Array:
+        return np.where(values < 0, 0, np.where(values < 1, expit(-linear), 1))
+
+    def draw(
+        self, parameters: Parameters, linear: Array, components: Array, rng: np.random.Generator
+    ) -> Array:
+        return (rng.random(linear.shape) < expit(linear)).astype(float)
+
+    def log_densities(self, parameters: Parameters, linear: Array, block: RegressionBlock) -> Array:
+        margins = linear * (2 * block.y - 1)
         return np.minimum(margins, 0) - np.log1p(np.exp(-abs(margins)))
 
-    def derivatives(self, linear: Array, y: Array, log_densities: Array) -> tuple[Array, Array]:
+    def derivatives(
+        self, parameters: Parameters, linear: Array, y: Array, log_densities: Array
+    ) -> tuple[Array, Array]:
         other_outcome = -np.expm1(log_densities)
         return other_outcome * (2 * y - 1), other_outcome * (1 - other_outcome)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import ndtr
 
 from emserve.distributions.regression.base import Prepared, Regression, RegressionBlock
 from emserve.em.component import Accumulate
@@ -23,21 +24,41 @@ class LinearRegression(Regression):
     start_smoothing = 0.01  # any more, and no start could be a tight line
     prior_scale: Array | None = None  # s²
 
-    def __init__(self, variables: Sequence[Variable], k: int, fixed: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self,
+        variables: Sequence[Variable],
+        k: int,
+        fixed: frozenset[str] = frozenset(),
+        shared_variance: bool = False,
+    ) -> None:
         super().__init__(variables, k, fixed, unit=variables[-1].scale)
-        self.specs["variances"] = ParameterSpec((k,), "positive", k, self.response.scale**2)
+        self.shared_variance, n_free = shared_variance, 1 if shared_variance else k
+        self.specs["variances"] = ParameterSpec((k,), "positive", n_free, self.response.scale**2)
+
+    def _pooled(self, sums: Array) -> Array:
+        """[S, K] each class's sum, or that over all the classes which share its variance."""
+        return sums.sum(axis=1, keepdims=True).repeat(sums.shape[1], axis=1) if self.shared_variance else sums
 
     def mean_of(self, linear: Array) -> Array:
         return linear
+
+    def response_cdf(self, parameters: Parameters, linear: Array, values: Array) -> Array:
+        return ndtr((values - linear) / np.sqrt(parameters["variances"].T))
+
+    def draw(
+        self, parameters: Parameters, linear: Array, components: Array, rng: np.random.Generator
+    ) -> Array:
+        return rng.normal(linear, np.sqrt(parameters["variances"][0, components]))
 
     def pooled_estimate(self) -> Parameters:
         variances = np.full((1, self.n_components), max(self.response.scale**2, 2 * self.response.floor))
         return {"coefficients": np.zeros((1, *self.specs["coefficients"].shape)), "variances": variances}
 
     def project(self, parameters: Parameters) -> Parameters:
-        return super().project(parameters) | {
-            "variances": np.maximum(parameters["variances"], self.response.floor)
-        }
+        variances = parameters["variances"]
+        if self.shared_variance:  # about the first, so that equal variances keep their bits
+            variances = variances[:, :1] + self._pooled(variances - variances[:, :1]) / self.n_components
+        return super().project(parameters) | {"variances": np.maximum(variances, self.response.floor)}
 
     def log_density(self, prepared: Prepared, block: RegressionBlock) -> tuple[Array, Accumulate]:
         parameters, offsets = prepared
@@ -70,8 +91,11 @@ class LinearRegression(Regression):
         return np.maximum(statistics["squares"] + change, 0)
 
     def use_prior(self, prior: Prior) -> None:
+        self._scale_prior(prior, self.pack(prior.rows))
+
+    def _scale_prior(self, prior: Prior, block: RegressionBlock) -> None:
         """s² comes from the residuals about each group's own line."""
-        block, groups = self.pack(prior.rows), prior.groups * self.has_observations(prior.rows)
+        groups = prior.groups * self.has_observations(prior.rows)
         lines = newton_step(block.gram(groups[None])[0], (groups * block.y) @ block.x.T, groups.sum(axis=1))
         residuals = block.y - np.vecdot(lines[groups.argmax(axis=0)], block.x.T)
         residuals[~groups.any(axis=0)] = np.nan
@@ -89,11 +113,12 @@ class LinearRegression(Regression):
                 statistics["gram"], statistics["gradient"], sizes
             )
         if "variances" not in self.fixed:
-            least = np.minimum(MOST_SHRINKAGE * statistics["squares"] / sizes, variances)
+            least = MOST_SHRINKAGE * self._pooled(statistics["squares"]) / self._pooled(sizes)
             squares = self._squares(statistics, coefficients)
             if self.prior_scale is not None:
                 sizes, squares = sizes + 1, squares + self.prior_scale
-            estimates = np.maximum(squares / sizes, least)
+            sizes, squares = self._pooled(sizes), self._pooled(squares)
+            estimates = np.maximum(squares / sizes, np.minimum(least, variances))
             variances = np.where(sizes > 0, estimates, variances)
         return self.project({"coefficients": coefficients, "variances": variances})
 
@@ -104,6 +129,8 @@ class LinearRegression(Regression):
     def _rows_needed(self, statistics: Statistics, parameters: Parameters) -> Array:
         """[S, K]. A tight line inside a wide component needs more, as a few of any rows line up by chance."""
         coefficients, variances = parameters["coefficients"], parameters["variances"]
+        if self.shared_variance and self.n_components > 1:
+            return np.full(variances.shape, len(self.design.terms))
         gaps = coefficients[:, :, None] - coefficients[:, None]  # [S, K, other, terms]
         mean_squares = np.vecdot(gaps @ statistics["gram"], gaps) / statistics["counts"][..., None]
         wider = variances[:, None] > VARIANCE_RATIO * variances[..., None]
@@ -141,7 +168,7 @@ class LinearRegression(Regression):
             "gives the response away, or use fewer components."
             for k in np.flatnonzero(at_floor)
         ] + [
-            f"Component {k} estimates its line and variance from {statistics['sizes'][0, k]:.1f} rows, and needs "
+            f"Component {k} estimates its line and variance from {statistics['counts'][0, k]:.1f} rows, and needs "
             f"{needed[k]}. Use fewer components or predictors."
             for k in np.flatnonzero(too_few_rows & ~at_floor)
         ]

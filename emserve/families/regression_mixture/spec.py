@@ -1,27 +1,17 @@
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import inf, prod
 from typing import Any, Literal, Self
 
-from emserve.distributions.regression.base import Regression
-from emserve.distributions.regression.glm import LogisticRegression, PoissonRegression
-from emserve.distributions.regression.linear import LinearRegression
-from emserve.em.data import Variable
+from emserve.distributions.regression.registry import ResponseDistribution, build_regression
 from emserve.errors import Notice
 from emserve.families.mixture import Mixture
 from emserve.families.regression_mixture.initialization import RegressionInitializer
 from emserve.search.family import Family
-from emserve.specs.base import Components, Labelled
+from emserve.specs.base import Components, Labelled, bad_model
 from emserve.specs.column_selection import ColumnSelector
 from emserve.specs.examples import example_data
 from emserve.specs.layout import Layout
 from emserve.specs.predictors import predictor_of, require_predictor, response_of, validate_design
-
-_REGRESSIONS: dict[str, Callable[[Sequence[Variable], int, frozenset[str]], Regression]] = {
-    "gaussian": LinearRegression,
-    "poisson": PoissonRegression,
-    "bernoulli": LogisticRegression,
-}
 
 
 class RegressionMixture(Components, Labelled):
@@ -30,8 +20,10 @@ class RegressionMixture(Components, Labelled):
     family: Literal["regression_mixture"]
     response_column: str
     """What the predictors explain. New data may lack it."""
-    distribution: Literal["gaussian", "poisson", "bernoulli"] | None = None
+    distribution: ResponseDistribution | None = None
     """Of the response. Default: bernoulli for text or booleans, where the later of two levels is 1; else gaussian."""
+    shared_variance: bool = False
+    """One residual variance for all components of a gaussian response."""
 
     @classmethod
     def example_request(cls) -> dict[str, Any]:
@@ -46,6 +38,10 @@ class RegressionMixture(Components, Labelled):
         distribution = self.distribution or (
             "bernoulli" if column.type in ("text", "boolean") else "gaussian"
         )
+        if self.shared_variance and distribution != "gaussian":
+            raise bad_model(
+                "shared_variance", f"A {distribution!r} response has no residual variance. Leave it out."
+            )
         response = response_of(selector, column, distribution)
         columns = selector.choose(self.columns, require_predictor, allow_none=True)
         predictors = [predictor_of(selector, column) for column in columns]
@@ -55,7 +51,7 @@ class RegressionMixture(Components, Labelled):
 
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
         assert self.distribution is not None
-        emission = _REGRESSIONS[self.distribution](layout.variables, self.k, fixed)
+        emission = build_regression(self.distribution, layout.variables, self.k, fixed, self.shared_variance)
         return Mixture(emission, fixed, layout.classes, RegressionInitializer)
 
     def check_identifiability(self, family: Family) -> list[Notice]:

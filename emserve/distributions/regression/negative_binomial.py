@@ -1,0 +1,124 @@
+"""Negative binomial regression:  E y = μ = exp η,  and  Var y = μ + μ² / a,  with a dispersion a in each class.
+
+β and log a are orthogonal in the Fisher information, so the Newton step takes each alone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import betainc, digamma, zeta
+
+from emserve.distributions.regression.base import RegressionBlock
+from emserve.distributions.regression.glm import CountRegression
+from emserve.em.data import Rows, Variable
+from emserve.em.parameters import ParameterSpec
+from emserve.numerics import special
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+
+MIN_DISPERSION, MAX_DISPERSION = 1e-6, 1e6  # the most is as good as Poisson
+LONGEST_STEP = 2.0  # in log a
+
+
+@dataclass(frozen=True)
+class CountBlock(RegressionBlock):
+    """Gamma functions are costly, and counts repeat."""
+
+    distinct: Array
+    places: Array  # [n] of each row's count among them
+
+
+class NegativeBinomialRegression(CountRegression):
+    generalized = frozenset({"coefficients", "dispersions"})
+
+    def __init__(self, variables: Sequence[Variable], k: int, fixed: frozenset[str] = frozenset()) -> None:
+        super().__init__(variables, k, fixed)
+        self.specs["dispersions"] = ParameterSpec((k,), "positive", k, identifies=False)
+        self.cost = self.cost.plus(3 * k, 60 * k)
+
+    def pack(self, rows: Rows) -> CountBlock:
+        block = super().pack(rows)
+        distinct, places = np.unique(block.y, return_inverse=True)
+        return CountBlock(**vars(block), distinct=distinct, places=places)
+
+    def pooled_estimate(self) -> Parameters:
+        return super().pooled_estimate() | {"dispersions": np.full((1, self.n_components), 3.0)}
+
+    def project(self, parameters: Parameters) -> Parameters:
+        dispersions = np.clip(parameters["dispersions"], MIN_DISPERSION, MAX_DISPERSION)
+        return super().project(parameters) | {"dispersions": dispersions}
+
+    def coordinates(self, parameters: Parameters) -> Array:
+        return np.concatenate(
+            [parameters["coefficients"], np.log(parameters["dispersions"])[..., None]], axis=-1
+        )
+
+    def parameters_at(self, coordinates: Array) -> Parameters:
+        return {"coefficients": coordinates[..., :-1], "dispersions": np.exp(coordinates[..., -1])}
+
+    def log_densities(self, parameters: Parameters, linear: Array, block: Any) -> Array:
+        """About μ = y, so that no terms cancel however large y or a may be."""
+        a, y, means = parameters["dispersions"][..., None], block.y, self._bounded_means(linear)
+        pivots = np.maximum(block.distinct, 1)
+        at_own_mean = special.log_constant(a) - special.log_constant(a + block.distinct)
+        at_own_mean += np.where(block.distinct > 0, special.log_constant(pivots) - np.log(pivots), 0)
+        log_ratios = _log_ratio(a + y, a + means, y - means)
+        of_counts = _log_ratio(means * (a + y), np.maximum(y, 1) * (a + means), a * (means - y))
+        return at_own_mean.take(block.places, axis=-1) + a * log_ratios + np.where(y > 0, y * of_counts, 0)
+
+    def derivatives(
+        self, parameters: Parameters, linear: Array, y: Array, log_densities: Array
+    ) -> tuple[Array, Array]:
+        a, means = parameters["dispersions"][..., None], self._bounded_means(linear)
+        shares = a / (a + means)
+        return (y - means) * shares, means * shares * (a + y) / (a + means)
+
+    def other_sums(self, parameters: Parameters, linear: Array, block: Any, responsibilities: Array) -> Sums:
+        """Q's first and second derivatives in a."""
+        a, means = parameters["dispersions"][..., None], self._bounded_means(linear)
+        totals, gaps = a + block.distinct, (block.y - means) / (a + means)
+        first = (digamma(totals) - digamma(a)).take(block.places, axis=-1) - np.log1p(means / a) - gaps
+        second = (zeta(2, totals) - zeta(2, a)).take(block.places, axis=-1) + (means / a + gaps) / (a + means)
+        return {
+            "dispersion_slope": np.vecdot(responsibilities, first),
+            "dispersion_bend": np.vecdot(responsibilities, second),
+        }
+
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        statistics = super().finalize_statistics(parameters, sums)
+        if "gradient" not in statistics:
+            return statistics
+        a = parameters["dispersions"]
+        slope = a * sums["dispersion_slope"]  # in log a, where Q need not be concave
+        curvature = np.pad(sums["curvature"], [(0, 0), (0, 0), (0, 1), (0, 1)])
+        curvature[..., -1, -1] = np.maximum(
+            abs(slope + a**2 * sums["dispersion_bend"]), abs(slope) / LONGEST_STEP
+        )
+        return statistics | {
+            "gradient": np.concatenate([sums["gradient"], slope[..., None]], axis=-1),
+            "curvature": curvature,
+        }
+
+    @property
+    def public_names(self) -> list[str]:
+        return [*super().public_names, "dispersions"]
+
+    def export(self, parameters: Parameters) -> dict[str, Any]:
+        return super().export(parameters) | {"dispersions": parameters["dispersions"][0].tolist()}
+
+    def response_cdf(self, parameters: Parameters, linear: Array, values: Array) -> Array:
+        a = parameters["dispersions"].T
+        return np.where(values < 0, 0, betainc(a, np.floor(abs(values)) + 1, a / (a + self.mean_of(linear))))
+
+    def draw(
+        self, parameters: Parameters, linear: Array, components: Array, rng: np.random.Generator
+    ) -> Array:
+        a = parameters["dispersions"][0, components]
+        return super().draw(parameters, linear + np.log(rng.gamma(a, 1 / a) + 1e-300), components, rng)
+
+
+def _log_ratio(numerator: Array, denominator: Array, difference: Array) -> Array:
+    """Near 1, the ratio is known better from the difference."""
+    excess = difference / denominator
+    return np.where(excess > -0.5, np.log1p(np.maximum(excess, -0.5)), np.log(numerator / denominator))

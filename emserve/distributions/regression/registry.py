@@ -1,0 +1,30 @@
+"""The distributions that a regression's response may have."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from emserve.distributions.regression.base import Regression
+from emserve.distributions.regression.glm import LogisticRegression, PoissonRegression
+from emserve.distributions.regression.linear import LinearRegression
+from emserve.distributions.regression.negative_binomial import NegativeBinomialRegression
+from emserve.em.data import Variable
+
+ResponseDistribution = Literal["gaussian", "poisson", "negative_binomial", "bernoulli"]
+
+_GENERALIZED: dict[str, Callable[[Sequence[Variable], int, frozenset[str]], Regression]] = {
+    "poisson": PoissonRegression,
+    "negative_binomial": NegativeBinomialRegression,
+    "bernoulli": LogisticRegression,
+}
+
+
+def build_regression(
+    distribution: str,
+    variables: Sequence[Variable],
+    k: int,
+    fixed: frozenset[str],
+    shared_variance: bool = False,
+) -> Regression:
+    if distribution == "gaussian":
+        return LinearRegression(variables, k, fixed, shared_variance)
+    return _GENERALIZED[distribution](variables, k, fixed)
