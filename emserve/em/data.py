@@ -25,9 +25,9 @@ class Variable:
     scale: float = 1.0  # their standard deviation
     step: float = 0.0  # in which they were recorded
     missing_share: float = 0.0
-    # Only for a distribution that is known by its density alone:
-    quantiles: tuple[float, ...] = ()  # cells from the least to the greatest, on which to try the density
-    package: str | None = None  # that provides the distribution
+    by_default: bool = False  # the request did not name its distribution, so a warning may question it
+    quantiles: tuple[float, ...] = ()  # cells from the least to the greatest, if its distribution wants them
+    package: str | None = None  # that provides its distribution, if that is a plug-in
 
     @property
     def floor(self) -> float:
