@@ -16,6 +16,8 @@ class InvalidCell(BaseModel):
     row: int = Field(description="From 1, over the data rows.")
     value: str
     is_only_word: bool = Field(True, description="Whether all the column's stray cells hold this value.")
+    rows: list[int] = Field([], description="Those of the column's first 1,000 stray cells.")
+    count: int | None = Field(None, description="Of the column's stray cells; null in older data sets.")
 
 
 class Column(BaseModel):

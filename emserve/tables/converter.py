@@ -14,6 +14,8 @@ from emserve.tables.dates import parse_dates
 from emserve.tables.inference import TypeInference, is_missing_word, trimmed
 from emserve.tables.numbers import keep_where, parse_numbers
 
+LISTED_STRAYS = 1000  # a stray is stored as null, and only its row tells it from a missing cell
+
 
 @dataclass
 class Converter:
@@ -86,6 +88,9 @@ class Converter:
         self.n_invalid += len(words)
         if self.stray is None:
             self.stray = InvalidCell(row=first_row + first_true(mask) + 1, value=words[0].as_py()[:200])
+        listed = pc.indices_nonzero(mask)[: LISTED_STRAYS - len(self.stray.rows)].to_pylist()
+        self.stray.rows = [*self.stray.rows, *(first_row + row + 1 for row in listed)]
+        self.stray.count = self.n_invalid
         self.stray.is_only_word &= pc.all(pc.equal(words, self.stray.value)).as_py()
 
     def warnings(self) -> Iterator[Notice]:

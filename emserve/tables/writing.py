@@ -19,7 +19,7 @@ from emserve.tables.dates import spell_times
 from emserve.tables.numbers import PLAIN_NUMBER, keep_where, matches
 
 KEPT = "kept"
-WARNINGS_KEY = b"emserve.warnings"
+WARNINGS_KEY, STATE_KEY = b"emserve.warnings", b"emserve.state"
 CSV_SLICE_BYTES, PARQUET_SLICE_BYTES = 8 * MIB, 32 * MIB
 
 # Spreadsheets also find a formula after spaces, and take the full-width signs.
@@ -36,7 +36,7 @@ def slices(table: pa.Table, n_bytes: int) -> Iterator[pa.Table]:
 
 def csv_chunks(batches: Iterable[pa.Table]) -> Iterator[bytes]:
     for number, part in enumerate(part for batch in batches for part in slices(batch, CSV_SLICE_BYTES)):
-        table = _flat(part)
+        table = flat_table(part)
         names = _escape_formulas(pa.array(table.column_names, pa.string())).to_pylist()
         table = pa.table([_for_csv(one_array(cells)) for cells in table.columns], names=names)
         # Quotes on every name would hide them from `cut`, `awk` and the like.
@@ -89,10 +89,12 @@ class _ChunkBuffer(io.RawIOBase):
         return b"".join(parts)
 
 
-def parquet_chunks(batches: Iterable[pa.Table], warnings: Sequence[Notice] = ()) -> Iterator[bytes]:
-    """`warnings` may grow as the batches are made. They go in the footer, which is written last."""
+def parquet_chunks(
+    batches: Iterable[pa.Table], warnings: Sequence[Notice] = (), state: dict[str, Any] | None = None
+) -> Iterator[bytes]:
+    """`warnings` and `state` may grow as the batches are made. They go in the footer, which is written last."""
     buffer, writer = _ChunkBuffer(), None
-    for table in (_flat(part) for batch in batches for part in slices(batch, PARQUET_SLICE_BYTES)):
+    for table in (flat_table(part) for batch in batches for part in slices(batch, PARQUET_SLICE_BYTES)):
         if writer is None:
             repeating = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
             writer = pq.ParquetWriter(
@@ -102,11 +104,19 @@ def parquet_chunks(batches: Iterable[pa.Table], warnings: Sequence[Notice] = ())
         yield buffer.take()
     if writer is not None:
         writer.add_key_value_metadata({WARNINGS_KEY: json.dumps([asdict(warning) for warning in warnings])})
+        if state:
+            writer.add_key_value_metadata({STATE_KEY: json.dumps(state)})
         writer.close()
         yield buffer.take()
 
 
-def _flat(batch: pa.Table) -> pa.Table:
+def flat_name(field: str, place: int) -> str:
+    """The column for one place in a field's lists: `probability_0` for `probabilities`."""
+    stem = field.removesuffix("ies") + "y" if field.endswith("ies") else field.removesuffix("s")
+    return f"{stem}_{place}"
+
+
+def flat_table(batch: pa.Table) -> pa.Table:
     """Kept columns first, then the others with a column for each place in a list."""
     kept: dict[str, pa.Array] = {}
     own: dict[str, pa.Array] = {}
@@ -114,8 +124,7 @@ def _flat(batch: pa.Table) -> pa.Table:
         if pa.types.is_struct(cells.type):
             kept = dict(zip(cells.type.names, cells.flatten(), strict=True))
         elif pa.types.is_fixed_size_list(cells.type):
-            stem = name.removesuffix("ies") + "y" if name.endswith("ies") else name.removesuffix("s")
-            own |= {f"{stem}_{k}": pc.list_element(cells, k) for k in range(cells.type.list_size)}
+            own |= {flat_name(name, k): pc.list_element(cells, k) for k in range(cells.type.list_size)}
         else:
             own[name] = cells
     renamed = {}
