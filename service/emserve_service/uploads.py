@@ -39,7 +39,9 @@ def _ingest(caller: Caller, path: Path, options: ReadOptions) -> Row[Any]:
     backend, dataset_id = caller.backend, new_id("ds")
     stored = ingest_file(path, options, backend.storage, dataset_id, backend.limits)
     path.unlink()  # here and not on the event loop: deleting gigabytes takes a while
-    dataset = NewDataset(dataset_id, options.name, stored.n_rows, stored.columns, stored.warnings)
+    dataset = NewDataset(
+        dataset_id, options.name, stored.n_rows, stored.columns, stored.warnings, stored.content_hash
+    )
     add_dataset(backend.engine, caller.project.name, dataset)
     return caller.project.dataset(dataset_id)
 
