@@ -81,6 +81,7 @@ def parse_dates(text: pa.Array, day_first: bool) -> pa.Array:
     if (iso := cast_or_none(text, TIMESTAMP)) is not None:
         return iso
     dates = pa.nulls(len(text), TIMESTAMP)
+    text = pc.replace_substring(text, "\u00a0", " ")
     text = pc.utf8_lower(keep_where(matches(text, DATE_LIKE), text))
     for spelling in _SPELLINGS:
         if text.null_count == len(text):

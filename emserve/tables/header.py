@@ -39,7 +39,7 @@ _VALUES = [
     )
 ]
 _MARKS = re.compile(MARKS)
-_SERIAL_NUMBER = re.compile(r"\d{6,}|\d[.,]\d+E\+\d\d")  # also as a spreadsheet shortens it
+_SERIAL_NUMBER = re.compile(r"\d{6,}(?:\.0)?|\d[.,]\d+E\+\d\d")  # also as a spreadsheet shortens it
 _ANNOTATION = re.compile(
     r"[\[({].*[\])}]|[%$€£]|°\w?|[kcmµn]?(?:m|g|s|[lL]|Hz|Pa|W|V)(?:/\w+|[²³])?|min|h|USD|EUR"
 )
@@ -89,7 +89,7 @@ def find_header(first_rows: list[Row], given: range | None) -> Header:
     if not any(rows):
         raise no_rows()
     if given is None:
-        return _detect(_Head(rows, list(map(len, first_rows))))
+        return _detect(_Head(rows))
     if given and (given.stop > len(rows) or not rows[given.start]):
         raise InvalidRequest(
             "bad_header_row",
@@ -168,9 +168,8 @@ def _without_digits(cell: str) -> str:
 class _Head:
     """The first rows. Their lower half is surely data, and shows which columns hold values."""
 
-    def __init__(self, rows: list[Row], widths: list[int]) -> None:
-        """`widths` count each row's cells, with the empty ones at its end."""
-        self.rows, self.widths = rows, widths
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = rows
         numbers = [number for number, row in enumerate(rows) if row]
         self.start = next((number for number in numbers if not is_remark(",".join(rows[number]))), numbers[0])
         filled = [row for row in rows[self.start :] if row]
@@ -270,6 +269,8 @@ class _Head:
             if above[-1] and (all(map(is_value, above[-1])) or self._counts(above[-1])[0] > 1):
                 break
             n_values, n_words = self._counts(row)
+            if _is_annotation(row):
+                continue
             if n_words > 0 == n_values and len(set(row) - {""}) >= self.n_used - (self.n_used > 2):
                 n_like_data = sum(map(self._is_data, above))
                 is_after_gap = not above[-1] and (len(self.valued) > 1 or n_like_data < 3)
@@ -287,11 +288,12 @@ class _Head:
         def merit(number: int) -> tuple[int, ...]:
             row = rows[number]
             is_names = self._is_wide(row) and not _is_annotation(row) and not _NO_NAME.match(row[0])
-            fits = top < len(rows) and self.widths[number] == self.widths[top]
+            has_values = any(map(is_value, row))
+            is_names &= not (has_values and len(row) > len(self.columns))  # as a logger describes itself
             # Of equally full rows the first holds the names, but a title may be as wide as a narrow table.
             may_follow_title = self.n_used < 4 and n_wide < 3 and self._counts(row)[1] > 1
             order = number if may_follow_title else -number
-            return is_names, fits, len(set(row) - {""}), not any(map(is_value, row)), order
+            return is_names, len(set(row) - {""}), not has_values, order
 
         # Questions above their choices: neither row need be full, and only the first names the identifier.
         last = top - 2

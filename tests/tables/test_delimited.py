@@ -41,8 +41,9 @@ SAVED = {
     "three header rows": PLAIN.replace(
         "n\nK", "n\nYour town,What did it cost?,How many?\n{id1},{id2},{id3}\nK"
     ),
+    "a gap in the header": PLAIN.replace("n\nK", "n\nYour town,The cost,How many?\n\n{a},{b},{c}\nK"),
     "other remarks": "% free to use, as is\n// and so on\n" * 70 + PLAIN,
-    "a logger's header": "TOA5,mast,CR1000,Std.32,CPU:a.CR1\n"
+    "a logger's header": "TOA5,mast,CR1000,7,Std.32,CPU:a.CR1\n"
     + PLAIN.replace("n\nK", "n\nTS,euros,count\n,Avg,\nK"),
     "some trailing delimiters": PLAIN.replace(",20\n", ",20,,\n"),
     "gzip": gzip.compress(PLAIN.encode("utf-16")),
@@ -91,6 +92,10 @@ def test_one_table_however_it_was_saved(upload, content):
         (
             "1.5\t2\n2.5\t\t3\n3.5 4\n4.5\t5\n5.5\t6\n",
             {"x0": [1.5, 2.5, 3.5, 4.5, 5.5], "x1": [2, 3, 4, 5, 6]},
+        ),
+        (
+            '"a","b","c","d"\nx,oops\ny,1\nz,2\nw,3\n',
+            {"a": list("xyzw"), "b": [None, 1, 2, 3], "c": [None] * 4, "d": [None] * 4},
         ),
         ("% a b\n1 2\n3 4\n", {"a": [1, 3], "b": [2, 4]}),
         ("% done,n\n1,2\n3,4\n", {"% done": [1, 3], "n": [2, 4]}),
