@@ -15,6 +15,11 @@ def path(name):
     return FOLDER / name
 
 
+def model_of(case):
+    """The known optima are maximum likelihood, which the default leaves where raters have few votes."""
+    return case["model"] | ({"prior": "none"} if case["model"]["family"] == "dawid_skene" else {})
+
+
 def cases(wanted=lambda case: True):
     """The wanted cases that are not marked hard, as pytest parameters."""
     if not FOLDER.is_dir():

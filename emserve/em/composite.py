@@ -23,6 +23,7 @@ class Composite(Parametric):
         self.defers_q = any(f.defers_q and f.specs.keys() - f.fixed for f in factors)
         self.cost = Cost(*map(sum, zip(*(f.cost for f in factors), strict=True)))
         self.fewest_rows = max(f.fewest_rows for f in factors)
+        self.fewest_rows_to_rank = max(f.fewest_rows_to_rank for f in factors)
 
     def _joined(self, arrays_of: Callable[[Component], dict[str, Any]]) -> dict[str, Any]:
         return {name: value for f in self.factors for name, value in f.named(arrays_of(f)).items()}

@@ -44,6 +44,7 @@ class Parametric(ABC):
     accelerator: Accelerator = Squarem()
     cost = Cost()
     fewest_rows = 0  # with fewer, every run without a prior is degenerate
+    fewest_rows_to_rank = 0  # with fewer, a start that overfits beats the true clusters
 
     @property
     def n_parameters(self) -> int:

@@ -79,7 +79,9 @@ class PartitionInitializer(Initializer):
         return factor.fit_to(self.block, (guesses + smoothing) * weights)
 
     def fresh(self, starts: Sequence[Start], given: Parameters) -> Parameters:
-        return self._from_partitions([(self.partition, start) for start in starts])
+        is_wide = len(self.rows) < self.family.fewest_rows_to_rank  # the first start is then the only one
+        first = self.points.tightest_partition if is_wide else self.partition
+        return self._from_partitions([(self.partition if start.number else first, start) for start in starts])
 
     def moves(self, moves: Sequence[Move]) -> Parameters | None:
         """Any optimum's responsibilities make a start, whatever its structure or size."""

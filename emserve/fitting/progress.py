@@ -80,12 +80,7 @@ def _work_items(
             search_budget(family, n_rows, options.n_starts, not exhaustive),
             options.n_starts or 1,
         )
-        if not (
-            family.unimodal
-            or options.init
-            or options.n_starts == 1
-            or (options.n_starts and options.tol == 0)
-        ):
+        if budget.generations and not (options.init or (options.n_starts and options.tol == 0)):
             run_passes = (
                 budget.n_starts * PASSES_PER_START / 2 * pass_cost(family, sample_rows(family, n_rows))
             )

@@ -42,6 +42,8 @@ def pass_cost(family: Family, n_rows: int) -> float:
 def search_budget(family: Family, n_rows: int, n_starts: int | None, shared: bool = False) -> SearchBudget:
     """`shared` is for a candidate that also gets starts from other candidates."""
     screened = sample_rows(family, n_rows)
+    if n_starts == 1 or (n_starts is None and (family.unimodal or screened < family.fewest_rows_to_rank)):
+        return SearchBudget(1)
     allowed = GENERATION_COST
     if screened < n_rows:
         allowed = max(allowed / 3, PASSES_OF_WHOLE_DATA * family.cost.row * n_rows)

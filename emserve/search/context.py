@@ -66,9 +66,9 @@ class SearchContext(ABC):
 
     def _budget(self, candidate: Candidate) -> SearchBudget:
         family, grid, n_starts = self.family(candidate), self.options.grid, self.options.n_starts
-        if is_complete(family.specs, self.given(candidate)) or (family.unimodal and n_starts is None):
+        if is_complete(family.specs, self.given(candidate)):
             return SearchBudget(1)
-        if n_starts is not None and (n_starts == 1 or self.options.em.tol == 0):
+        if n_starts is not None and self.options.em.tol == 0:
             return SearchBudget(n_starts, n_traced=n_starts)
         shared = not self.options.is_exhaustive and (grid.auto_sizes or len(grid.structures) > 1)
         return search_budget(family, self.n_rows, n_starts, shared)

@@ -13,6 +13,7 @@ from emserve.search.family import Start
 Partition = Callable[[Start], Array]
 
 TREE_ROWS = 400
+CAREFUL_TREE_ROWS, CAREFUL_SEEDINGS, CAREFUL_ROUNDS = 2000, 6, 15
 
 
 def agree_with_labels(guess: Array, labels: Array) -> Array:
@@ -72,6 +73,19 @@ class WeightedPoints:
         ]
         return strategies[start.number % len(strategies)](start.rng)
 
+    def tightest_partition(self, start: Start) -> Array:
+        """The best of several runs of k-means. Scaling by the range keeps a rarely varying column from leading."""
+        metric = Metric(
+            self.plain.points / np.maximum(np.ptp(self.plain.points, axis=1, keepdims=True), 1e-300)
+        )
+        guesses = [self._k_means(metric, start.rng, trials=4, rounds=0) for _ in range(CAREFUL_SEEDINGS)]
+        guesses.append(self._tree(metric, start.rng, CAREFUL_TREE_ROWS))
+        refined = [self._lloyd(metric, guess, CAREFUL_ROUNDS) for guess in guesses]
+        return min(
+            refined,
+            key=lambda groups: metric.distances(self._centres(metric, groups)).min(axis=0) @ self.weights,
+        )
+
     def _random_responsibilities(self, rng: np.random.Generator) -> Array:
         return rng.dirichlet(np.full(self.k, 0.5), len(self.weights)).T
 
@@ -96,15 +110,20 @@ class WeightedPoints:
         return metric.points[:, seeds]
 
     def _k_means(self, metric: Metric, rng: np.random.Generator, trials: int, rounds: int) -> Array:
-        groups = self._nearest(metric, self._seeds(metric, rng, trials))
+        return self._lloyd(metric, self._nearest(metric, self._seeds(metric, rng, trials)), rounds)
+
+    def _lloyd(self, metric: Metric, groups: Array, rounds: int) -> Array:
         for _ in range(rounds):
-            weighted = groups * self.weights
-            groups = self._nearest(metric, metric.points @ weighted.T / (weighted.sum(axis=1) + 1e-300))
+            groups = self._nearest(metric, self._centres(metric, groups))
         return groups
 
-    def _tree(self, metric: Metric, rng: np.random.Generator) -> Array:
-        """Ward's clustering of a few rows; the others take no task."""
-        rows = rng.permutation(np.flatnonzero(self.weights))[:TREE_ROWS]
+    def _centres(self, metric: Metric, groups: Array) -> Array:
+        weighted = groups * self.weights
+        return metric.points @ weighted.T / (weighted.sum(axis=1) + 1e-300)
+
+    def _tree(self, metric: Metric, rng: np.random.Generator, n_rows: int = TREE_ROWS) -> Array:
+        """Ward's clustering of a few rows. The others are in no group."""
+        rows = rng.permutation(np.flatnonzero(self.weights))[:n_rows]
         groups = np.zeros((self.k, len(self.weights)))
         if len(rows) > 1:
             groups[fcluster(linkage(metric.points[:, rows].T, "ward"), self.k, "maxclust") - 1, rows] = 1

@@ -223,7 +223,7 @@ def _record(
     context: SearchContext, standing: Standing, ended: Optima, statistics: Statistics, full: bool
 ) -> Standing:
     """Note where runs ended, and keep those that are among the best."""
-    family, ends = context.family(standing.candidate), standing.ends.copy()
+    ends = standing.ends.copy()
     ends[ended.number] = ended.objective
     pool = ended.join(standing.optima)
     best, *others = ranking(pool.objective, pool.degenerate, pool.number).tolist()
@@ -237,24 +237,28 @@ def _record(
     )
     if later.objective > standing.objective + SAME_OPTIMUM:
         later = replace(later, idle=0)
-    # What a degenerate run gained may still be worth a warning.
     higher = np.flatnonzero(ended.degenerate & (ended.objective > later.objective))
-    if len(higher) and later.optima and later.objective > -np.inf:
-        sizes = family.isolated_size(take(statistics, higher), unflatten(family.specs, ended.theta[higher]))
-        found = [
-            pair
-            for pair in zip(ended.objective[higher].tolist(), sizes.tolist(), strict=True)
-            if pair[1] < np.inf
-        ]
-        later = replace(later, isolated=max([later.isolated, *found]))
-        top = higher[ended.objective[higher].argmax()]
-        if later.point_mass is None or ended.objective[top] > later.point_mass.objective:
-            thetas, objectives = (
-                (later.optima.theta[0], ended.theta[top]),
-                (later.objective, ended.objective[top]),
-            )
-            later = replace(
-                later,
-                point_mass=find_point_mass(family, context.sample, thetas, objectives) or later.point_mass,
-            )
-    return later
+    return (
+        _note_degenerate(context, later, ended.take(higher), take(statistics, higher))
+        if len(higher)
+        else later
+    )
+
+
+def _note_degenerate(
+    context: SearchContext, standing: Standing, runs: Optima, statistics: Statistics
+) -> Standing:
+    """Degenerate runs that beat the others may have found a small cluster, or a value that many rows share."""
+    family = context.family(standing.candidate)
+    sizes = family.isolated_size(statistics, unflatten(family.specs, runs.theta))
+    found = zip(runs.objective[sizes < np.inf].tolist(), sizes[sizes < np.inf].tolist(), strict=True)
+    top, point_mass = runs.objective.argmax(), standing.point_mass
+    if (
+        standing.optima
+        and standing.objective > -np.inf
+        and (not point_mass or runs.objective[top] > point_mass.objective)
+    ):
+        thetas = standing.optima.theta[0], runs.theta[top]
+        objectives = standing.objective, runs.objective[top]
+        point_mass = find_point_mass(family, context.sample, thetas, objectives) or point_mass
+    return replace(standing, isolated=max([standing.isolated, *found]), point_mass=point_mass)

@@ -38,7 +38,8 @@ def quiet():
 
 def fit(name, data=None, model=None, **options):
     case = CASES[name]
-    return engine.fit(case.columns() if data is None else data, model or case.model, **case.options | options)
+    model = {"prior": "none"} | (model or case.model)
+    return engine.fit(case.columns() if data is None else data, model, **case.options | options)
 
 
 @cache
@@ -250,6 +251,16 @@ def test_stored_parameters_reload_unchanged(name):
     assert restarted.log_likelihood == pytest.approx(result.log_likelihood, abs=1e-3)
     assert restarted.result["n_starts"] == 1
     assert "components_moved" not in restarted.warnings
+
+
+@every_case
+def test_the_weak_prior_keeps_the_bound_and_trades_likelihood_for_prior(name):
+    result = fit(name, model=CASES[name].model | {"prior": "weak"}, **from_result(name))
+    engine.assert_bound(result)
+    assert result.result["converged"]
+    at_the_start = result.initial_log_likelihood + result.records.runs[0]["initial_log_prior"]
+    assert result.log_likelihood + result.result["log_prior"] >= at_the_start
+    assert result.log_likelihood <= fitted(name).log_likelihood + 1e-3
 
 
 @every_case

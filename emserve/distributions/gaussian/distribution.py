@@ -23,6 +23,8 @@ SINGULAR = 1e-11
 _PROJECTION_ROUNDS = 20
 # A small cluster is plainly there if it has so many rows, and lies so many widths from every large one.
 FEWEST_ISOLATED, ISOLATION = 3, 4.0
+# A row gains about so many nats from having shaped its own component's covariance. Beyond that, EM cannot move it.
+MOST_PARAMETERS_PER_ROW = 3
 
 
 class MultivariateNormal(Component):
@@ -59,6 +61,8 @@ class MultivariateNormal(Component):
         self.fixed = fixed.union(*map(self.resolve_fixed, fixed))
         self._rows_needed = structure.rows_needed(d) * (self.covariance_name not in self.fixed)
         self.fewest_rows = k * self._rows_needed
+        if structure.code[2] == "V" and self._rows_needed:
+            self.fewest_rows_to_rank = max(n_free // MOST_PARAMETERS_PER_ROW, self.fewest_rows)
 
     def pack(self, rows: Rows) -> e_step.NormalBlock:
         return e_step.pack(rows.values, self.structure.diagonal)
