@@ -27,6 +27,7 @@ class Plan(BaseModel):
     grid: Grid
     init: dict[str, Any]  # the parameters given, or copied from another fit
     seconds: float | None = None  # an estimate of the computing time
+    content_hash: str | None = None  # of the stored data set, which may be deleted before the fit
     causes_for_prior: tuple[Notice, ...] = ()  # known before any search
 
     @cached_property

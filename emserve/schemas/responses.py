@@ -38,6 +38,8 @@ class Dataset(Reply):
     id: str
     name: str | None
     n_rows: int
+    content_hash: str | None
+    """Equal for equal tables. Null only in a data set of version 0.1.0 that has not been read for it."""
     columns: list[Column]
     warnings: list[Notice]
     created_at: datetime

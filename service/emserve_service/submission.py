@@ -17,6 +17,7 @@ from emserve.store.webhooks import check_webhook_url
 from emserve.tables.datasets import ingest_table, open_dataset
 from emserve.tables.table import MemoryTable, Table
 from emserve_service.backend import Caller
+from emserve_service.content_hashes import content_hash_of
 from emserve_service.data import discard_files, request_table, row_batches
 from emserve_service.fitted import find_fitted
 
@@ -43,6 +44,11 @@ def submit_fit(caller: Caller, request: FitRequest, idempotency_key: str | None 
     files_are_needed = False
     try:
         plan = plan_fit(request, table, backend.limits, warm_start).model_dump(mode="json")
+        plan["content_hash"] = (
+            content_hash_of(caller, project.dataset(dataset))
+            if isinstance(dataset, str)
+            else dataset.content_hash
+        )
         fit = NewFit(request.name, request.metadata, plan, dataset, request.webhook_url, idempotency)
         try:
             fit_id, files_are_needed = transitions.submit(project.engine, project.name, fit, backend.limits)
@@ -62,7 +68,9 @@ def _store_inline(caller: Caller, table: MemoryTable) -> tuple[NewDataset, Table
     caller.backend.check_folder()
     storage, dataset_id = caller.backend.storage, new_id("ds")
     stored = ingest_table(table, storage, dataset_id, caller.backend.limits)
-    dataset = NewDataset(dataset_id, None, stored.n_rows, stored.columns, stored.warnings)
+    dataset = NewDataset(
+        dataset_id, None, stored.n_rows, stored.columns, stored.warnings, stored.content_hash
+    )
     return dataset, open_dataset(storage, dataset_id, stored.n_rows, stored.columns)
 
 

@@ -129,7 +129,7 @@ def test_a_date_and_a_time_of_day_order_rows_together(tmp_path, name, clock, mod
 )
 def test_newest_first_is_never_fitted_or_scored_in_silence(times):
     data = {**times, "a": panel()["a"][:40]}
-    fitted = engine.fit(data, ONE, init={"parameters": one().parameters}, max_iterations=1)
+    fitted = engine.fit(data, ONE, init={"parameters": one().parameters}, max_iter=1)
     backwards = rows_of(data, slice(None, None, -1))
     assert "reverse_order" not in fitted.warnings
     assert "reverse_order" in [notice.code for notice in engine.plan(backwards, ONE).warnings]
