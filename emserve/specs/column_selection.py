@@ -1,6 +1,5 @@
 """A table's columns as a family may use them: which to take, and what the mathematics must know of each."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, takewhile
@@ -16,6 +15,7 @@ from emserve.errors import InvalidRequest, Notice
 from emserve.limits import Limits
 from emserve.numerics.arrays import Array
 from emserve.specs.encoding import numbers_of, weights_of
+from emserve.specs.identifiers import is_identifier
 from emserve.tables.cells import as_levels
 from emserve.tables.columns import Column, quoted
 from emserve.tables.table import SAMPLE_ROWS, Table
@@ -26,8 +26,6 @@ FEW_VALUES = 30
 MAX_CODED_VALUES = 12  # integers with no more values than this are taken for categories
 MAX_DEFAULT_LEVELS = 50
 SCALES = (1e-100, 1e100)  # beyond these, variances and their products leave float64
-
-_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|zip|zipcode|postcode)$|^id[\W_])|[a-z](Id|ID)$")
 
 # Says why a family cannot use a column, or None if it can.
 ExclusionRule = Callable[[Column], str | None]
@@ -55,7 +53,7 @@ class ColumnSelector:
         self.init = init  # the parameters given, whose levels and classes come first
         self.notices: list[Notice] = []
         self._roles: dict[str, str] = {}
-        self._sample = table.sample(table.names)
+        self.sample = table.sample(table.names)
         self._weights: str | None = None  # the weight column, if it leaves rows out
 
     def column(self, name: str, field: str, may_be_empty: bool = False) -> Column:
@@ -80,7 +78,7 @@ class ColumnSelector:
     def leave_out_weightless(self, name: str) -> None:
         """Rows of weight 0 are not in the data, so they must set no column's centre, scale or levels."""
         self._weights = name
-        self._sample = self._sample.filter(weights_of(self._sample[name], name, 0) > 0)
+        self.sample = self.sample.filter(weights_of(self.sample[name], name, 0) > 0)
 
     def choose(
         self, listed: list[str] | None, exclusion_reason: ExclusionRule, allow_none: bool = False
@@ -121,7 +119,7 @@ class ColumnSelector:
             return "it is constant"
         if column.is_row_number or _counts_rows(column, n_rows):
             return "it is a row number"
-        if column.type != "number" and _IDENTIFIER.search(column.name):
+        if is_identifier(column, self.table):
             return "it is an identifier"
         return None
 
@@ -162,7 +160,7 @@ class ColumnSelector:
 
     def sample_of(self, variable: Variable, column: Column) -> Array:
         """The sample's observed cells, as the family would see them."""
-        cells = numbers_of(self._sample[column.name], variable, column.missing_codes)
+        cells = numbers_of(self.sample[column.name], variable, column.missing_codes)
         return cells[~np.isnan(cells)]
 
     def _missed_values(self, variable: Variable, column: Column, seen: Array) -> Array:

@@ -1,0 +1,196 @@
+"""Cells that do not belong in their column: codes for a missing value, and lone far values.
+
+Both lie at a column's end, beyond a gap. The gap is measured in units of `_tail_scale`: under an exponential
+tail, a gap of g such units has a chance of about exp(−g), so a long tail is not taken for a fault.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from emserve.em.data import Variable
+from emserve.errors import Notice
+from emserve.fitting.data_checks.data import CheckedData, listed, written
+from emserve.numerics.arrays import Array
+from emserve.specs.column_selection import FEW_VALUES, NUMERIC
+from emserve.specs.encoding import numbers_of
+from emserve.tables.columns import Column, quoted
+from emserve.tables.table import SAMPLE_ROWS
+
+MOST_WARNINGS = 5  # of each rule, since each may read a whole column to find its row
+TAIL_CELLS = 20
+MOST_CODES = 4  # at one end of a column, as in 96, 97, 98, 99
+CODE_GAP = 8.0  # in tail scales, summed over the cells that hold the code
+MOST_FAR_CELLS = 3  # at one end; more may be a cluster
+FAR_GAP = 15.0  # in tail scales
+
+# Nines, which may end in 6, 7 or 8; other repeated digits; small negative numbers; the limits of integer types.
+_CODE = re.compile(
+    r"-?(9+[6-9](\.9+)?|[7-9]|9\.9+|77+|88+|255|3276[78]|65535|214748364[78]|4294967295)|-[1-6]|-(11|66)+"
+)
+_FILL_VALUE = 1e20  # and beyond, as in netCDF and raster files
+
+
+def missing_codes(data: CheckedData) -> Iterator[Notice]:
+    """One warning for each set of codes, with all the columns that hold it."""
+    holders: dict[tuple[float, ...], list[Column]] = defaultdict(list)
+    for variable, column in _numeric_columns(data):
+        cells = _sorted_cells(data, column)
+        for sign in (-1, 1):
+            codes = _codes(cells[::-sign], sign)
+            # Counts and amounts are often 0, and their distributions expect it.
+            if codes and (codes != (0,) or variable.domain == "real"):
+                holders[codes].append(column)
+                data.has_code.add(column.name)
+    if (name := data.layout.label_column) and (codes := _label_codes(data.columns[name])):
+        holders[codes].append(data.columns[name])
+
+    for codes, columns in islice(holders.items(), MOST_WARNINGS):
+        first = columns[0]
+        if (row := data.first_row(first, codes[0])) is None:
+            continue
+        others = f" So do {listed(column.name for column in columns[1:])}." if columns[1:] else ""
+        # A code such as 9 or -1 may be an honest value in another column.
+        scope = "" if others and abs(codes[0]) >= 99 else f"{first.name[:60]}:"
+        detail = (
+            f"Column {quoted(first.name)} has {written(codes[0])} in row {row}"
+            f"{''.join(f', and also {written(code)}' for code in codes[1:])}, apart from its other values."
+            f"{others} That looks like a code for a missing value, but it is fitted as data. If it is one, "
+            f"upload the file with {'&'.join(f'missing={scope}{written(code)}' for code in codes)}"
+            f"{' and the same for the other columns' * bool(others and scope)} (inline, send null)."
+        )
+        yield Notice("suspected_missing_code", detail)
+
+
+def _codes(cells: Array, sign: int) -> tuple[float, ...]:
+    """The codes at one end of a column, from its cells in order from that end: the highest for sign 1."""
+    starts = np.flatnonzero(cells[1:] != cells[:-1]) + 1  # of each distinct value after the first
+    if len(starts) < 2:
+        return ()
+    values = cells[np.append(0, starts[: MOST_CODES + FEW_VALUES])]
+    n_like_codes = next((i for i, value in enumerate(values[:MOST_CODES]) if not _is_code(value)), MOST_CODES)
+    # Among measurements, any value that recurs on its own may be a code, such as 0 or -200.
+    recurs = starts[0] >= 3 and len(starts) >= FEW_VALUES
+    for count in range(min(max(n_like_codes, recurs), len(starts) - 1), 0, -1):
+        n_cells, innermost, others = starts[count - 1], values[count - 1], values[count:]
+        rest, gap = sign * cells[n_cells:], abs(innermost - others[0])
+        if innermost < 0 <= others[0] and sign < 0 and len(others) >= 5:
+            return tuple(values[:count].tolist())  # the only negative values
+        # A scale of answers has no holes, but a design such as 1, 3, 9 has ever wider ones.
+        step = abs(np.diff(others[:4])).max()
+        excess = gap - (step if step == 1 else 4 * step)
+        is_apart = n_cells * excess > CODE_GAP * max(_tail_scale(rest), step)
+        if is_apart and (count <= n_like_codes or gap > _width(rest)):
+            return tuple(values[:count].tolist())
+    return ()
+
+
+def _is_code(value: float) -> bool:
+    return abs(value) >= _FILL_VALUE or bool(_CODE.fullmatch(written(value)))
+
+
+def _label_codes(column: Column) -> tuple[float, ...]:
+    """Classes are names, so no gap is needed: scikit-learn marks an unknown class with −1, beside 0, 1, …"""
+    if column.type != "integer" or len(column.levels or ()) < 3:
+        return ()
+    values = np.array(column.levels, dtype=float)
+    if values[0] < 0 <= values[1] and _is_code(values[0]):
+        return (float(values[0]),)
+    return (float(values[-1]),) if _is_code(values[-1]) and values[-1] > 2 * values[-2] else ()
+
+
+def far_cells(data: CheckedData) -> Iterator[Notice]:
+    found = (
+        (variable, column, value)
+        for variable, column in _numeric_columns(data)
+        if column.name not in data.has_code and not _expects_far_cells(data, variable)
+        for value in _far_value(data, variable, column)
+    )
+    for variable, column, value in islice(found, MOST_WARNINGS):
+        if (row := data.first_row(column, value)) is None:
+            continue
+        low, high = np.nanquantile(data.numbers(column), [0.05, 0.95], method="nearest")
+        detail = (
+            f"Column {quoted(column.name)} has {written(value)} in row {row}, far from its other values, most of "
+            f"which lie between {low:g} and {high:g}. One such cell can take a component to itself, or distort "
+            f"the others. If it is an error, correct it, or upload the file with "
+            f"missing={column.name[:60]}:{written(value)} (inline, send null).{_robust_model(data, variable)}"
+        )
+        yield Notice("far_value", detail)
+
+
+def _far_value(data: CheckedData, variable: Variable, column: Column) -> Iterator[float]:
+    """The furthest cell, if it and at most two more lie far from all the others on the model's scale."""
+    cells = _sorted_cells(data, column)
+    if len(cells) < TAIL_CELLS:
+        return
+    scaled = numbers_of(cells, variable) if variable.transform else cells
+    # The extreme of a whole table lies beyond a sample's. This allows for a tail as heavy as Student's t₃.
+    allowance = ((data.table.n_rows - column.n_missing) / len(cells)) ** (1 / 3)
+    for sign in (1, -1):
+        outward = sign * scaled[::-sign]
+        gaps = -np.diff(outward[: MOST_FAR_CELLS + 1])
+        gap, rest = gaps.max() / allowance, outward[gaps.argmax() + 1 :]
+        if gap <= _width(rest):
+            continue
+        steps = -np.diff(rest)
+        steps = steps[steps > 0]
+        # A column that is all but constant says too little about what is far.
+        if len(steps) >= 3 and gap > FAR_GAP * max(_tail_scale(rest), steps.min()):
+            yield float(cells[::-sign][0])
+            return
+
+
+def _expects_far_cells(data: CheckedData, variable: Variable) -> bool:
+    if variable.levels is not None:
+        return True  # a level has no distance
+    if variable.name not in data.layout.names:
+        return False
+    return (
+        data.spec.family in ("student_t_mixture", "multinomial_mixture")
+        or bool(data.setting("noise_component"))
+        or (data.setting("distributions") or {}).get(variable.name) == "student_t"
+    )
+
+
+def _robust_model(data: CheckedData, variable: Variable) -> str:
+    if variable.name not in data.layout.names or data.setting("response_column"):
+        return ""
+    if data.spec.family == "gaussian_mixture":
+        return " If it is real, use the family 'student_t_mixture', or set model.noise_component."
+    if "distributions" in type(data.spec).model_fields and variable.domain == "real":
+        instead = ", in place of model.covariance" if data.setting("covariance") else ""
+        return f" If it is real, give the column 'student_t' in model.distributions{instead}."
+    return ""
+
+
+def _numeric_columns(data: CheckedData) -> Iterator[tuple[Variable, Column]]:
+    """The modelled columns and the covariates that hold numbers, also where those are taken as levels."""
+    for variable in {v.name: v for v in (*data.layout.covariates, *data.layout.variables)}.values():
+        column = data.columns[variable.name]
+        if column.type in NUMERIC and column.name != data.setting("rater_column"):
+            yield variable, column
+
+
+def _sorted_cells(data: CheckedData, column: Column) -> Array:
+    """The sample's observed cells, and the whole column's extremes where a sample may have missed them."""
+    cells = data.numbers(column)
+    cells = np.sort(cells[~np.isnan(cells)])
+    if not len(cells) or data.table.n_rows <= SAMPLE_ROWS:
+        return cells
+    low, high = column.minimum or 0.0, column.maximum or 0.0
+    return np.concatenate([[low] * int(low < cells[0]), cells, [high] * int(high > cells[-1])])
+
+
+def _tail_scale(descending: Array) -> float:
+    """The mean excess of the highest cells over the next one: the scale of an exponential tail."""
+    count = min(TAIL_CELLS, len(descending) // 2)
+    return float(np.mean(descending[:count] - descending[count]))
+
+
+def _width(descending: Array) -> float:
+    """The range, without the cells at the other end that may be far themselves."""
+    return float(descending[0] - descending[-1 - MOST_FAR_CELLS])
