@@ -15,15 +15,12 @@ N_LAGS = 1
 
 
 def residual_sums(family: Family, parameters: Parameters, rows: Rows, fields: dict[str, Array]) -> Sums:
-    """`lagged_sums` of the residuals, and of the cells themselves. Empty for a family without one-step means."""
+    """`lagged_sums` of the residuals. Empty for a family without one-step means."""
     if (means := family.one_step_means(parameters, rows, fields)) is None:
         return {}
     residuals = rows.values - means
     residuals[[variable.levels is not None for variable in family.variables]] = np.nan
-    sums = lagged_sums(
-        np.vstack([residuals, np.where(np.isnan(residuals), np.nan, rows.values)]), rows, N_LAGS
-    )
-    return dict(zip(("lagged_residuals", "lagged_cells"), np.split(sums, 2, axis=-1), strict=True))
+    return {"lagged_residuals": lagged_sums(residuals, rows, N_LAGS)}
 
 
 def lagged_sums(series: Array, rows: Rows, n_lags: int = 1) -> Array:
@@ -43,15 +40,12 @@ def lagged_sums(series: Array, rows: Rows, n_lags: int = 1) -> Array:
     return sums
 
 
-def autocovariance(sums: Array) -> Array:
-    """[1 + n_lags, d] from `lagged_sums`; NaN without pairs. Each lag is an average over its own pairs, so that
-    short sequences do not shrink it."""
+def autocorrelation(sums: Array) -> Array:
+    """[n_lags, d] from `lagged_sums`, for lags 1, 2, …; NaN where a column has no pairs or does not vary.
+
+    Each lag is an average over its own pairs, so that short sequences do not shrink it.
+    """
     counts, totals, products = sums
     with np.errstate(all="ignore"):
-        return products / counts - (totals[0] / counts[0]) ** 2
-
-
-def autocorrelation(sums: Array) -> Array:
-    """[n_lags, d] from `lagged_sums`, for lags 1, 2, …; NaN where a column has no pairs or does not vary."""
-    covariances = autocovariance(sums)
-    return np.clip(covariances[1:] / np.where(covariances[0] > 0, covariances[0], np.nan), -1, 1)
+        covariances = products / counts - (totals[0] / counts[0]) ** 2
+        return np.clip(covariances[1:] / np.where(covariances[0] > 0, covariances[0], np.nan), -1, 1)

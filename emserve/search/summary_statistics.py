@@ -7,6 +7,7 @@ import numpy as np
 
 from emserve.em.data import Rows
 from emserve.numerics.arrays import Array, Parameters, Sums, with_prefix, without_prefix
+from emserve.search.autocorrelation import residual_sums
 from emserve.search.column_moments import column_sums
 from emserve.search.family import Family
 from emserve.search.rare_groups import lowest_expected, worst_rows
@@ -91,6 +92,7 @@ def describe(family: Family, parameters: Parameters, rows: Rows, cutoffs: Cutoff
     if family.unit != "item":
         sums |= column_sums(family.variables, rows.values, groups)
         sums["cell_totals"] = np.nansum(rows.values * weights, axis=1)  # on the model's scale
+    sums |= residual_sums(family, parameters, rows, fields)
     if cutoffs.poorly_fitted is not None:
         sums["worst_rows"] = worst_rows(used, fields["log_density"], cutoffs.poorly_fitted)
     if (edges := cutoffs.edges) is not None:
