@@ -13,6 +13,7 @@ from emserve.em.parameters import is_complete, unflatten
 from emserve.em.state import RunBatch, Stop
 from emserve.errors import Notice
 from emserve.fitting.context import FitContext
+from emserve.fitting.residual_warnings import residual_warnings
 from emserve.fitting.summary import summarize
 from emserve.numerics.arrays import Array, Parameters, Sums
 from emserve.prediction.model import FORMAT, VERSION
@@ -73,6 +74,7 @@ def build_result(context: FitContext, work: Refinement) -> CandidateResult | Non
     if not isfinite(log_likelihood):
         return None
     notices = family.diagnose(statistics, parameters) + plan.spec.check_identifiability(family)
+    notices += residual_warnings(family, sums)
     run, gain, search = None, 0.0, {}
     if runs := work.finished:
         best = runs.take([0])
