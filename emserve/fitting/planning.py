@@ -13,6 +13,8 @@ from emserve.em.data import Rows
 from emserve.em.parameters import is_complete, overlay, placeholder, to_unconstrained
 from emserve.errors import InvalidRequest, Notice
 from emserve.families.registry import DEFAULT_FAMILY, parse_model
+from emserve.fitting.data_checks import check_data
+from emserve.fitting.data_checks.roles import is_fully_labelled
 from emserve.fitting.plan import Plan
 from emserve.fitting.progress import work_done
 from emserve.fitting.state import FitState
@@ -52,6 +54,7 @@ def plan_fit(
         selector.notices += source.notices()
         sample = source.sample(MAX_SAMPLE_ROWS, windows=1)
         layout = spec.rescale_from_sample(layout, sample, selector)
+        selector.notices += check_data(spec, layout, selector)
         grid = _grid(spec, layout, sample, selector)
         _check_prior(spec, grid)
         _check_bootstrap(spec, layout, options)
@@ -168,6 +171,8 @@ def _grid(spec: ModelSpec, layout: Layout, sample: Rows, selector: ColumnSelecto
         raise bad_model("n_components", detail)
     furthest = min(MAX_AUTO_COMPONENTS, limits.max_components, spec.most_automatic(layout, sample))
     wanted = asked or range(fewest, max(fewest, furthest) + 1)
+    if not selector.init and is_fully_labelled(layout, selector.table):
+        wanted = asked = [fewest]  # no row is left for another component
     sizes = tuple(k for k in wanted if k <= most)
     if not sizes:
         detail = (
