@@ -53,7 +53,7 @@ class Options(Body):
     init: Init | None = None
     fixed: Names = []
     """Parameters held at their `init` values."""
-    criterion: Literal["bic", "aic", "icl"] = "bic"
+    criterion: Literal["bic", "aic", "icl", "sabic", "caic"] = "bic"
     max_seconds: float | None = Field(None, gt=0)
     """Computing time after which the fit ends with the best so far."""
     threads: Annotated[Count, Field(le=256)] | None = None

@@ -1,6 +1,7 @@
 """Replies about data sets, fits and the service."""
 
 from datetime import datetime
+from math import exp
 from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import Field
@@ -8,6 +9,7 @@ from pydantic import Field
 from emserve.errors import Notice
 from emserve.schemas.reply import Reply
 from emserve.schemas.results import FitResult, StopReason
+from emserve.search.selection import penalty
 from emserve.tables.columns import Column
 
 Item = TypeVar("Item")
@@ -137,6 +139,11 @@ class Candidate(Reply):
     aic: float | None
     bic: float | None
     icl: float | None
+    sabic: float | None
+    caic: float | None
+    classification_entropy: float | None
+    smallest_share: float | None
+    n_starts_at_best: int | None
     degenerate: bool | None
     small_sample_penalty: float | None
     """These two are as in a fit's result."""
@@ -153,7 +160,21 @@ def candidate_view(record: dict[str, Any], winner: int | None) -> dict[str, Any]
     screened_only = record["run"] is None and record["log_likelihood"] is not None
     shown = _LATER_FIGURES | {name: value for name, value in record.items() if name != "figures"}
     derived = {"selected": record["candidate"] == winner, "screened_only": screened_only}
-    return shown | (record.get("figures") or {}) | derived | {"model": fitted_model_view(record["model"])}
+    return (
+        shown
+        | (record.get("figures") or later_criteria(record))
+        | derived
+        | {"model": fitted_model_view(record["model"])}
+    )
+
+
+def later_criteria(figures: dict[str, Any]) -> dict[str, float]:
+    """For a fit stored without SABIC and CAIC. Its BIC tells what it counted as n."""
+    if figures["bic"] is None or "sabic" in figures:
+        return {}
+    deviance, n_parameters = -2 * figures["log_likelihood"], figures["n_parameters"]
+    n = exp((figures["bic"] - deviance) / max(n_parameters, 1))
+    return {name: deviance + penalty(name, n_parameters, n) for name in ("sabic", "caic")}
 
 
 def fitted_model_view(model: dict[str, Any]) -> dict[str, Any]:

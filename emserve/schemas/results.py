@@ -25,6 +25,14 @@ class FitResult(Reply):
     aic: float
     bic: float
     icl: float | None
+    sabic: float | None = None
+    """BIC with ln((n + 2) / 24) for ln n."""
+    caic: float | None = None
+    """BIC with ln n + 1 for ln n."""
+    classification_entropy: float | None = None
+    """From 0 to 1, where every row's class is certain. Null with fewer than two classes."""
+    smallest_share: float | None = None
+    """Of the smallest class."""
     degenerate: bool | None = None
     """Whether a component has collapsed. Such a model ranks below any other, whatever its criterion."""
     small_sample_penalty: float | None = None

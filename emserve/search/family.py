@@ -135,6 +135,14 @@ class Family(LatentModel):
     def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
         """Exactly n rows."""
 
+    def simulate(self, parameters: Parameters, rows: Rows, rng: np.random.Generator) -> Array:
+        """[d, n] other cells for these rows, given their units and covariates. The caller blanks the missing ones.
+
+        A family with covariates, predictors or lags draws given those of `rows`, and leaves its predictors as they are.
+        """
+        lengths = [len(rows)] if rows.lengths is None else rows.lengths.tolist()
+        return np.concatenate([self.sample(parameters, n, rng).values for n in lengths], axis=1)
+
     def forecast(
         self, parameters: Parameters, carried: dict[str, Array], steps: int, coverage: float
     ) -> Forecast:

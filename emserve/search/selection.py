@@ -51,8 +51,9 @@ class Score:
 
 
 def penalty(criterion: str, n_parameters: int, n: float) -> float:
-    """What "aic", or else "bic" and "icl", add to −2ℓ."""
-    return n_parameters * (2.0 if criterion == "aic" else log(n))
+    """What a criterion adds to −2ℓ. "icl" has the penalty of "bic"."""
+    others = {"aic": 2.0, "sabic": log((n + 2) / 24), "caic": log(n) + 1}
+    return n_parameters * others.get(criterion, log(n))
 
 
 def small_sample_penalty(n_parameters: int, n_values: float) -> float:

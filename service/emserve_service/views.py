@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import Row
 
-from emserve.schemas.responses import Alias, Dataset, Fit, fitted_model_view
+from emserve.schemas.responses import Alias, Dataset, Fit, fitted_model_view, later_criteria
 
 LEVELS_SHOWN = 100
 _HEAVY = ("standard_errors", "intervals")
@@ -41,6 +41,11 @@ def _fit_with(fit: Row[Any], result: dict[str, Any] | None) -> dict[str, Any]:
     if result:
         result = result | {
             "log_prior": result.get("log_prior", 0.0),
+            "classification_entropy": result.get("classification_entropy"),
+            "smallest_share": result.get(
+                "smallest_share", min(result.get("parameters", {}).get("weights", ()), default=None)
+            ),
+            **later_criteria(result),
             "model": fitted_model_view(result["model"]),
         }
     return _pick(fit, _FIT_FIELDS) | {"progress": progress, "result": result}
