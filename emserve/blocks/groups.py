@@ -41,7 +41,7 @@ class GroupedSource(Source):
         frequency: Frequency | None = None,
     ) -> None:
         """Gaps are judged by `frequency`, by default the table's own."""
-        self.n_rows, self.encoder, self._unit, self._table = table.n_rows, encoder, unit, table
+        self.n_rows, self.encoder, self._unit, self.table = table.n_rows, encoder, unit, table
         units = number_units(table, encoder.layout, unit, folder)
         self.names, self.lengths = units.names, units.lengths
         if limits is not None:
@@ -129,7 +129,7 @@ class GroupedSource(Source):
     def notices(self) -> list[Notice]:
         layout = self.encoder.layout
         if self._unit == "sequence" and layout.time_column is None:
-            return reverse_order_notices(self._table, layout.group_column)
+            return reverse_order_notices(self.table, layout.group_column)
         return self._gaps.notices(layout.time_column or "")
 
     def ends(self) -> dict[str, Any]:
@@ -156,6 +156,9 @@ class GroupedSource(Source):
 
     def units_of(self, start: int, stop: int) -> slice:
         return slice(*np.searchsorted(self._starts, [start, stop]))
+
+    def table_rows(self, start: int, stop: int) -> Array:
+        return self.input_rows[start:stop]
 
     def first_input_rows(self, units: slice) -> Array:
         return self.input_rows[self._starts[:-1][units]]

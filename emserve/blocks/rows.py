@@ -43,7 +43,7 @@ def open_source(
 class RowSource(Source):
     def __init__(self, table: Table, encoder: Encoder, folder: Path | None) -> None:
         self.n_rows, self.encoder = table.n_rows, encoder
-        self._table, self._folder = table, folder
+        self.table, self._folder = table, folder
         self._names = encoder.layout.inputs(encoder.training)
         self._chunk_rows = min(row_group_rows(len(table.names)), table.n_rows)
         self._places: dict[int, int] = {}  # chunk → its place in the cache
@@ -77,7 +77,7 @@ class RowSource(Source):
         if self._overflow and self._overflow[0] == chunk:
             return self._overflow[1]
         start = chunk * self._chunk_rows
-        rows = self.encoder.encode(self._table.read(self._names, start, start + self._chunk_rows), start)
+        rows = self.encoder.encode(self.table.read(self._names, start, start + self._chunk_rows), start)
         # Passes go round in order, so evicting an old chunk would only make the next pass miss it.
         has_room = len(self._places) < len(self._cache)
         stacked = self._cache[len(self._places)] if has_room else np.empty(self._cache.shape[1:])
@@ -90,7 +90,7 @@ class RowSource(Source):
 
     @cached_property
     def _sample(self) -> Rows:
-        return self.encoder.encode(self._table.sample(self._names))
+        return self.encoder.encode(self.table.sample(self._names))
 
     def sample(self, n_rows: int, windows: int) -> Rows:
         rows = self._sample
@@ -109,11 +109,11 @@ class RowSource(Source):
         examples, wanted = [], np.full(len(layout.classes), EXAMPLES_PER_CLASS)
         for start in range(0, self.n_rows, self._chunk_rows):
             stop = start + self._chunk_rows
-            labels = self.encoder.labels_of(self._table.read([layout.label_column], start, stop)[0])
+            labels = self.encoder.labels_of(self.table.read([layout.label_column], start, stop)[0])
             chosen = [np.flatnonzero(labels == k)[:count] for k, count in enumerate(wanted)]
             wanted -= [len(rows) for rows in chosen]
             if len(rows := np.concatenate(chosen)):
-                examples.append(self.encoder.encode(self._table.read(self._names, start, stop).take(rows)))
+                examples.append(self.encoder.encode(self.table.read(self._names, start, stop).take(rows)))
             if not wanted.any():
                 break
         return examples
@@ -133,7 +133,7 @@ class RowSource(Source):
         examples = []
         wanted = np.full(len(usual), np.clip(MAX_RARE_EXAMPLES // len(usual), 1, EXAMPLES_PER_COLUMN))
         for start in range(0, self.n_rows, self._chunk_rows):
-            rows = self.encoder.encode(self._table.read(self._names, start, start + self._chunk_rows), start)
+            rows = self.encoder.encode(self.table.read(self._names, start, start + self._chunk_rows), start)
             chosen = [
                 np.flatnonzero((abs(rows.values[place] - middle) > 0) & (rows.weights > 0))[:count]
                 for (place, middle), count in zip(usual.items(), wanted, strict=True)

@@ -9,11 +9,13 @@ from emserve.em.data import Rows
 from emserve.errors import Notice
 from emserve.numerics.arrays import Array
 from emserve.specs.encoding import Encoder
+from emserve.tables.table import Table
 
 
 class Source(ABC):
     n_rows: int
     encoder: Encoder
+    table: Table
 
     @abstractmethod
     def edges(self, block_rows: int) -> Array:
@@ -26,6 +28,10 @@ class Source(ABC):
     @abstractmethod
     def sample(self, n_rows: int, windows: int) -> Rows:
         """About that many rows, the same each time; all of them, in order, if there are no more."""
+
+    def table_rows(self, start: int, stop: int) -> Array:
+        """Where a block's rows stand in the table."""
+        return np.arange(start, stop)
 
     def notices(self) -> list[Notice]:
         return []

@@ -159,6 +159,13 @@ class MultinomialLogit(NewtonComponent):
         )
         return separation.step_length(length, extent)
 
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        """With "average" as these coefficients give it, from which its standard errors follow."""
+        statistics = super().finalize_statistics(parameters, sums)
+        if "expected" in sums:
+            statistics["average"] = simplex.floored_shares(sums["expected"], parameters["average"])
+        return statistics
+
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
         """The intercepts' likelihood equations make the average equal to the expected counts' shares."""
         average = simplex.floored_shares(
