@@ -1,28 +1,22 @@
 """The fields of families in which each component is a regression of a response on `columns`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
 
 from emserve.distributions.regression.base import Regression
-from emserve.distributions.regression.glm import LogisticRegression, PoissonRegression
-from emserve.distributions.regression.linear import LinearRegression
+from emserve.distributions.regression.registry import ResponseDistribution, build_regression
 from emserve.em.data import Variable
-from emserve.specs.base import Components
+from emserve.specs.base import Components, bad_model
 from emserve.specs.column_selection import ColumnSelector
 from emserve.specs.layout import Layout
 from emserve.specs.predictors import predictor_of, require_predictor, response_of, validate_design
 
-_REGRESSIONS: dict[str, Callable[[Sequence[Variable], int, frozenset[str]], Regression]] = {
-    "gaussian": LinearRegression,
-    "poisson": PoissonRegression,
-    "bernoulli": LogisticRegression,
-}
-
 
 class Regressions(Components):
-    distribution: Literal["gaussian", "poisson", "bernoulli"] | None = None
+    distribution: ResponseDistribution | None = None
     """Of the response. Default: bernoulli for text or booleans, where the later of two levels is 1; else gaussian."""
+    shared_variance: bool = False
+    """One residual variance for all components of a gaussian response."""
 
     def choose_regression(self, selector: ColumnSelector, layout: Layout, name: str) -> tuple[Layout, str]:
         """The layout with the predictors and then this response, and `distribution`. Claim the roles first."""
@@ -30,6 +24,10 @@ class Regressions(Components):
         distribution = self.distribution or (
             "bernoulli" if column.type in ("text", "boolean") else "gaussian"
         )
+        if self.shared_variance and distribution != "gaussian":
+            raise bad_model(
+                "shared_variance", f"A {distribution!r} response has no residual variance. Leave it out."
+            )
         response = response_of(selector, column, distribution)
         columns = selector.choose(self.columns, require_predictor, allow_none=True)
         predictors = [predictor_of(selector, column) for column in columns]
@@ -39,4 +37,4 @@ class Regressions(Components):
     def regression_emission(self, variables: Sequence[Variable], fixed: frozenset[str]) -> Regression:
         """Of a candidate."""
         assert self.distribution is not None
-        return _REGRESSIONS[self.distribution](variables, self.k, fixed)
+        return build_regression(self.distribution, variables, self.k, fixed, self.shared_variance)
