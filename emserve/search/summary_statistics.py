@@ -88,6 +88,7 @@ def describe(family: Family, parameters: Parameters, rows: Rows, cutoffs: Cutoff
         sums["sizes"] = groups[1:].sum(axis=1)
         sums["members"] = np.bincount(likeliest, weights, family.n_components)
         sums["certainty"] = np.bincount(likeliest, weights * certainty, family.n_components)
+        sums["entropy"] = -weights @ np.vecdot(probabilities, np.log(probabilities + 1e-300))
         sums["log_certainty"] = (weights * np.log(certainty)).sum()
     if family.unit != "item":
         sums |= column_sums(family.variables, rows.values, groups)
