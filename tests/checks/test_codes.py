@@ -1,0 +1,65 @@
+"""docs/codes.md lists exactly the warning and error codes that the source can give."""
+
+import ast
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from emserve.limits import Limits
+
+ROOT = Path(__file__).parents[2]
+PACKAGES = ("emserve", "service/emserve_service", "worker/emserve_worker")
+
+
+def literals(node):
+    """The strings that an expression can be, if it spells them out."""
+    if isinstance(node, ast.IfExp):
+        return literals(node.body) + literals(node.orelse)
+    return [node.value] if isinstance(node, ast.Constant) and isinstance(node.value, str) else []
+
+
+def name_of(node):
+    return getattr(node, "id", None) or getattr(node, "attr", None)
+
+
+def codes_in_source():
+    """A code is spelt out beside its sentence: in a call that makes a warning or an error, or in a table."""
+    nodes = defaultdict(list)
+    for path in (path for package in PACKAGES for path in (ROOT / package).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            nodes[type(node)].append(node)
+    makers = {"Notice", "warn", "EmserveError"}
+    while more := {c.name for c in nodes[ast.ClassDef] if makers & set(map(name_of, c.bases))} - makers:
+        makers |= more
+    found = list(Limits.model_fields)
+    for call in nodes[ast.Call]:
+        if name_of(call.func) in makers:
+            for argument in [*call.args[:1], *(each.value for each in call.keywords if each.arg == "code")]:
+                found += literals(argument)
+    for pair in nodes[ast.Tuple]:  # (code, sentence)
+        if len(pair.elts) == 2 and any(re.search(r"\w \w.*\.( |$)", text) for text in literals(pair.elts[1])):
+            found += literals(pair.elts[0])
+    for table in nodes[ast.Dict]:  # a warning as JSON
+        found += [
+            code
+            for key, value in zip(table.keys, table.values, strict=True)
+            if literals(key) == ["code"]
+            for code in literals(value)
+        ]
+    for assignment in nodes[ast.Assign]:  # code → the way out
+        if name_of(assignment.targets[0]) == "_ADVICE":
+            found += [code for key in assignment.value.keys for code in literals(key)]
+    return {code for code in found if re.fullmatch(r"[a-z0-9_]+", code)} | {
+        "dataset_damaged",
+        "dataset_missing",
+    }
+
+
+def test_the_page_lists_every_code_and_no_other():
+    rows = re.findall(r"^\| `(\w+)` \|(.*)\|$", (ROOT / "docs" / "codes.md").read_text(), re.MULTILINE)
+    listed, in_source = {code for code, _ in rows}, codes_in_source()
+    assert sorted(in_source - listed) == [], "Give these a line in docs/codes.md."
+    assert sorted(listed - in_source) == [], (
+        "Nothing gives these codes, or they are not spelt out in the source."
+    )
+    assert all(cell.strip() for _, cells in rows for cell in cells.split("|"))
