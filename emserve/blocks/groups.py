@@ -58,6 +58,8 @@ class GroupedSource(Source):
             self._sort(self._times)
         if encoder.training and encoder.layout.weight_column is not None:
             self._check_weights()
+        for name in encoder.layout.needed_by_next_step:
+            self._check_present(name)
 
     def _scatter(self, table: Table, unit_of_row: Array, folder: Path | None) -> None:
         """Put each row in its unit's span, in the table's order."""
@@ -120,6 +122,21 @@ class GroupedSource(Source):
                 f"Weights vary within the {self._unit} that holds row {row}. "
                 f"A weight repeats a whole {self._unit}, so give all its rows the same.",
                 field="model.weight_column",
+            )
+
+    def _check_present(self, name: str) -> None:
+        layout, rows = self.encoder.layout, self.unstack(self._stacked)
+        if rows.covariates is None or name in layout.names:
+            missing = np.isnan(rows.values[layout.names.index(name)])
+        else:
+            missing = np.isnan(rows.covariates[layout.covariate_places([name])[0]])
+        missing[self._starts[1:] - 1] = False
+        if missing.any():
+            raise InvalidRequest(
+                "missing_value",
+                f"Column {quoted(name)} has no value that the model knows in row "
+                f"{self.input_rows[missing].min() + 1}, and the next step depends on it. "
+                "Fill it in, or split the sequence after that row.",
             )
 
     @property

@@ -18,6 +18,7 @@ class Layout:
     single_sequence: bool = False
     missing_codes: dict[str, list[str]] = field(default_factory=dict)
     time_of_day_column: str | None = None  # orders the rows within the time column's days
+    needed_by_next_step: tuple[str, ...] = ()  # columns that only a sequence's last row may lack
     covariates: tuple[Variable, ...] = ()  # given and not modelled; a regression's predictor may be one too
     weight_scale: float = 1.0  # brings sampling weights to a mean of 1
 
