@@ -55,7 +55,8 @@ class MultinomialLogit(NewtonComponent):
         `shape` is (K,), or (K, K) for a logit from each class.
         """
         self.name, self.prefix, self.average_name = name, f"{name}_", average_name
-        self.design, self.places = Design([covariates[place] for place in places]), list(places)
+        self.variables, self.places = [covariates[place] for place in places], list(places)
+        self.design = Design(self.variables)
         self.n_components = k = shape[-1]
         self.fixed = frozenset({"coefficients"} if f"{name}_coefficients" in fixed else ())
         p, n_groups, axes = len(self.design.terms), prod(shape[:-1]), tuple(range(len(shape)))
@@ -99,7 +100,7 @@ class MultinomialLogit(NewtonComponent):
         return probabilities, logs
 
     def log_density(self, prepared: tuple[Parameters, Array], block: LogitBlock) -> tuple[Array, Accumulate]:
-        """Rows that lack a covariate must get no counts."""
+        """Rows that lack a covariate have the average probabilities, and must get no counts."""
         parameters, offsets = prepared
         probabilities, logs = self.probabilities(parameters["coefficients"], block.x)
 
@@ -112,6 +113,8 @@ class MultinomialLogit(NewtonComponent):
                 **self._derivatives(counts, probabilities, block.x),
             }
 
+        if not block.complete.all():
+            logs[..., ~block.complete] = simplex.finite_log(parameters["average"])[..., None]
         return logs + offsets, accumulate
 
     def _derivatives(self, counts: Array, probabilities: Array, x: Array) -> Sums:

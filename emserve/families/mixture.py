@@ -1,4 +1,4 @@
-"""A finite mixture of any emission:  p(x) = Σ_k π_k f(x; θ_k)."""
+"""A finite mixture of any emission:  p(x) = Σ_k π_k f(x; θ_k).  The weights π_k may depend on covariates."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from emserve.em.component import Component
 from emserve.em.composite import Product
 from emserve.em.data import Rows
 from emserve.families.composition import Composition, PartitionInitializer
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, normalize
+from emserve.numerics.arrays import Array, Fields, Parameters, Statistics, Sums, draw, normalize
 from emserve.search.family import Initializer
 
 
@@ -29,13 +29,21 @@ class Mixture(Composition):
         fixed: frozenset[str] = frozenset(),
         classes: Sequence[str] | None = None,
         initializer: Callable[[Composition, Rows], Initializer] = PartitionInitializer,
+        weights: Component | None = None,
+        others: Sequence[Component] = (),
     ) -> None:
+        """`weights` are constant by default. `others` are any further factors of p(z)."""
         k = emission.n_components
-        super().__init__([MixingWeights(k, fixed)], emission)
+        self.weights = weights or MixingWeights(k, fixed)
+        super().__init__([self.weights, *others], emission)
         self.row_factor, self.make_initializer = Product(self.factors), initializer
         self.classes = None if classes is None else (*classes, *[None] * (k - len(classes)))
         self.cost = self.cost.plus(2 * k, 10 * k + 10)
         self._last_prepared: tuple[Parameters, Any] | None = None
+
+    def has_observations(self, rows: Rows) -> Array:
+        observed = self.emission.has_observations(rows)
+        return observed & self.weights.has_observations(rows) if self.weights.varies_by_row else observed
 
     def pack(self, rows: Rows) -> MixtureBlock:
         allowed = None
@@ -57,7 +65,11 @@ class Mixture(Composition):
         return {"log_likelihood": log_density.sum(axis=-1), **sums}
 
     def component_order_key(self, statistics: Statistics, parameters: Parameters) -> Array:
-        return parameters["weights"]
+        return self.average_weights(parameters)
+
+    def average_weights(self, parameters: Parameters) -> Array:
+        """[S, K] the first of the weights' parameters."""
+        return parameters[self.weights.prefix + next(iter(self.weights.specs))]
 
     @property
     def public_names(self) -> list[str]:
@@ -66,29 +78,55 @@ class Mixture(Composition):
     def export(self, parameters: Parameters) -> dict[str, Any]:
         return ({} if self.classes is None else {"classes": list(self.classes)}) | super().export(parameters)
 
-    def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
-        block = self.pack(rows)
-        # A served model passes the same parameters every time, and for one row preparing them costs the most.
-        if (last := self._last_prepared) is None or last[0] is not parameters:
-            last = self._last_prepared = parameters, self.prepare(parameters)
-        scores, _ = self.row_factor.log_density(last[1], block.factors)
+    # Predictions, for one run
+
+    def class_priors(self, parameters: Parameters, rows: Rows) -> Array:
+        """[K, n or 1] the classes' probabilities before a row's cells."""
+        factor = self.weights
+        if not factor.varies_by_row:
+            return self.average_weights(parameters).T
+        prepared = factor.prepare(factor.own(parameters), np.zeros((1, self.n_components)))
+        return np.exp(factor.log_density(prepared, factor.pack(rows))[0][0])
+
+    def classify(self, parameters: Parameters, scores: Array, block: MixtureBlock) -> Fields:
+        """From log p(x, k) [1, K, n], which it overwrites."""
         totals, (log_density,) = normalize(scores, block.allowed)
         probabilities = (scores[0] / totals).T
-        unlabelled = rows.labels is not None and self.infer(parameters, replace(rows, labels=None))
-        fields = {
+        return {
             "label": probabilities.argmax(axis=1),
             "probabilities": probabilities,
             "log_density": log_density,
-            "log_marginal": unlabelled["log_marginal"] if unlabelled else log_density,
         }
-        return self.emission.predict(
-            parameters, block.factors[self.emission], parameters["weights"].T, fields
-        )
+
+    def infer(self, parameters: Parameters, rows: Rows) -> Fields:
+        block = self.pack(rows)
+        # A served model passes the same parameters every time, and for one row preparing them costs the most.
+        if (last := self._last_prepared) is None or last[0] is not parameters:
+            last = self._last_prepared = parameters, self.prepare_rows(parameters)
+        scores, _ = self.row_factor.log_density(last[1], block.factors)
+        fields = self.classify(parameters, scores, block)
+        if self.weights.varies_by_row:
+            fields["log_density"][~self.weights.has_observations(rows)] = np.nan
+        unlabelled = rows.labels is not None and self.infer(parameters, replace(rows, labels=None))
+        fields["log_marginal"] = unlabelled["log_marginal"] if unlabelled else fields["log_density"]
+        priors = self.class_priors(parameters, rows)
+        return self.emission.predict(parameters, block.factors[self.emission], priors, fields)
 
     def impute(self, parameters: Parameters, rows: Rows) -> Array:
         probabilities = self.infer(parameters, rows)["probabilities"]
         return self.emission.impute(parameters, self.emission.pack(rows), probabilities.T)
 
     def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
-        components = rng.choice(self.n_components, size=n, p=parameters["weights"][0])
+        """With covariates, the modelled columns of a population like the training data's."""
+        components = rng.choice(self.n_components, size=n, p=self.average_weights(parameters)[0])
         return Rows(self.emission.sample(parameters, components, rng), np.ones(n))
+
+    def simulate(self, parameters: Parameters, rows: Rows, rng: np.random.Generator) -> Array:
+        return self.emission.simulate(parameters, rows, self.draw_classes(parameters, rows, rng), rng)
+
+    def draw_classes(self, parameters: Parameters, rows: Rows, rng: np.random.Generator) -> Array:
+        """[n]. A labelled row keeps its class."""
+        drawn = draw(
+            np.broadcast_to(self.class_priors(parameters, rows).T, (len(rows), self.n_components)), rng
+        )
+        return drawn if rows.labels is None else np.where(rows.labels < 0, drawn, rows.labels).astype(int)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from emserve.distributions.uniform_noise import Box
 from emserve.em.data import Variable
 
 
@@ -21,6 +22,7 @@ class Layout:
     needed_by_next_step: tuple[str, ...] = ()  # columns that only a sequence's last row may lack
     covariates: tuple[Variable, ...] = ()  # given and not modelled; a regression's predictor may be one too
     weight_scale: float = 1.0  # brings sampling weights to a mean of 1
+    noise_box: Box | None = None  # that a noise component is spread over
 
     @property
     def names(self) -> list[str]:

@@ -13,15 +13,14 @@ from emserve.errors import InvalidRequest
 from emserve.numerics.arrays import Array
 from emserve.specs.base import bad_model
 from emserve.specs.column_selection import NUMERIC, ColumnSelector, bad_column, require_categories
-from emserve.specs.encoding import Encoder
 from emserve.specs.layout import Layout
+from emserve.specs.scan import rows_with_weight
 from emserve.tables.columns import Column, quoted
 
 MAX_TERMS = 1_000  # every start and component holds a matrix of terms × terms
 MAX_LOGIT_TERMS = 200  # a logit's matrix spans all the components
 COLLINEAR = 1e-11  # the smallest eigenvalue of the terms' correlations that float64 can work with
 LEAST_USABLE_SHARE = 0.004  # 20 rows of the smallest sample that the search starts from
-NUMBERS_PER_SLICE = 2**22
 
 
 @dataclass(frozen=True)
@@ -130,17 +129,13 @@ def _validated(
 
 def _survey(selector: ColumnSelector, layout: Layout, design: Design) -> _Survey:
     """Over all rows, since a sample may miss a rare level."""
-    codes = {column.name: column.missing_codes for column in selector.table.columns}
-    encoder, p = Encoder(replace(layout, missing_codes=codes), training=True), len(design.terms)
-    gram, n_incomplete, first, size = np.zeros((p, p)), 0, 0, NUMBERS_PER_SLICE // p
-    for batch in selector.table.batches(layout.inputs(training=True)):
-        for start in range(0, batch.num_rows, size):
-            rows = encoder.encode(batch.slice(start, size), first + start)
-            incomplete = np.isnan(rows.values).any(axis=0)
-            x = design.matrix(rows.values[: len(design.predictors), ~incomplete & (rows.weights > 0)])
-            gram += x @ x.T
-            n_incomplete += int((incomplete & (rows.weights > 0)).sum())
-        first += batch.num_rows
+    p = len(design.terms)
+    gram, n_incomplete = np.zeros((p, p)), 0
+    for rows in rows_with_weight(selector.table, layout, p):
+        incomplete = np.isnan(rows.values).any(axis=0)
+        x = design.matrix(rows.values[: len(design.predictors), ~incomplete])
+        gram += x @ x.T
+        n_incomplete += int(incomplete.sum())
     return _Survey(gram, n_incomplete)
 
 

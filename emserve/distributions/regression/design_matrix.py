@@ -5,6 +5,7 @@ A categorical one has an indicator for each level but its first, the baseline.
 """
 
 from collections.abc import Sequence
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,11 @@ INTERCEPT = "intercept"
 
 def term_name(column: str, level: str) -> str:
     return f"{column}[{level}]"
+
+
+def n_patterns(predictors: Sequence[Variable]) -> float:
+    """How many combinations of values they can take."""
+    return prod(len(variable.levels) if variable.levels else inf for variable in predictors)
 
 
 class Design:

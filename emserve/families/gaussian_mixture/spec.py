@@ -3,15 +3,17 @@ from typing import Any, Literal, Self
 
 from emserve.distributions.gaussian.distribution import MultivariateNormal
 from emserve.families.mixture import Mixture
+from emserve.families.noisy_mixture import NoisyMixture
 from emserve.search.family import Family
-from emserve.specs.base import Labelled
 from emserve.specs.column_selection import MAX_CODED_VALUES, ColumnSelector, require_numeric
 from emserve.specs.covariance import Covariances
 from emserve.specs.examples import example_data
 from emserve.specs.layout import Layout
+from emserve.specs.membership import Membership
+from emserve.specs.noise import Noise
 
 
-class GaussianMixture(Covariances, Labelled):
+class GaussianMixture(Covariances, Noise, Membership):
     """Clusters and densities of measurements: each component is a multivariate normal distribution."""
 
     family: Literal["gaussian_mixture"]
@@ -36,6 +38,8 @@ class GaussianMixture(Covariances, Labelled):
         return self.resolved(selector, layout, covariance=self.chosen_covariance(selector))
 
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
-        return Mixture(
-            MultivariateNormal(layout.variables, self.k, self.structure, fixed), fixed, layout.classes
-        )
+        emission = MultivariateNormal(layout.variables, self.k, self.structure, fixed)
+        weights = self.mixing_weights(layout, fixed)
+        if noise := self.uniform_noise(layout, fixed):
+            return NoisyMixture(emission, layout.classes, weights, noise)
+        return Mixture(emission, classes=layout.classes, weights=weights)

@@ -5,6 +5,8 @@ from math import prod
 
 import numpy as np
 
+from emserve.distributions.regression.design_matrix import n_patterns
+from emserve.em.data import Variable
 from emserve.errors import Notice
 from emserve.search.family import Family
 
@@ -13,12 +15,15 @@ MAX_RANKED_COLUMNS = 12
 MAX_RANKED_PARAMETERS = 600
 
 
-def check_identifiability(family: Family) -> list[Notice]:
+def check_identifiability(family: Family, covariates: Sequence[Variable] = ()) -> list[Notice]:
     n_levels = [len(variable.levels or ()) for variable in family.variables]
     if 0 in n_levels or family.classes is not None:
         return []
     determined = prod(n_levels) - 1
-    if len(n_levels) <= MAX_RANKED_COLUMNS and family.n_parameters <= MAX_RANKED_PARAMETERS:
+    if covariates:
+        # Covariates shift the classes' shares, which can tell classes apart that the answers alone do not.
+        determined *= int(min(n_patterns(covariates), family.n_parameters)) if len(n_levels) > 1 else 1
+    elif len(n_levels) <= MAX_RANKED_COLUMNS and family.n_parameters <= MAX_RANKED_PARAMETERS:
         determined = determined_parameters(n_levels, family.n_components)
     detail = (
         f"The model has {family.n_parameters} parameters, but these columns can determine only "

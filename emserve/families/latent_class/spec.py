@@ -5,14 +5,14 @@ from emserve.errors import Notice
 from emserve.families.latent_class.identifiability import check_identifiability
 from emserve.families.mixture import Mixture
 from emserve.search.family import Family
-from emserve.specs.base import Labelled
 from emserve.specs.column_selection import ColumnSelector
 from emserve.specs.distributions import Distributions
 from emserve.specs.examples import example_data
 from emserve.specs.layout import Layout
+from emserve.specs.membership import Membership
 
 
-class LatentClass(Distributions, Labelled):
+class LatentClass(Distributions, Membership):
     """Types and segments from answers, counts, waiting times and measurements, independent within a class."""
 
     family: Literal["latent_class"]
@@ -30,7 +30,13 @@ class LatentClass(Distributions, Labelled):
         return self.resolved(selector, replace(layout, variables=variables), distributions=distributions)
 
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
-        return Mixture(self.column_emission(layout, fixed), fixed, layout.classes)
+        return Mixture(
+            self.column_emission(layout, fixed),
+            fixed,
+            layout.classes,
+            weights=self.mixing_weights(layout, fixed),
+        )
 
     def check_identifiability(self, family: Family) -> list[Notice]:
-        return check_identifiability(family)
+        assert isinstance(family, Mixture)
+        return check_identifiability(family, family.weights.variables)

@@ -7,14 +7,15 @@ from emserve.errors import Notice
 from emserve.families.mixture import Mixture
 from emserve.families.regression_mixture.initialization import RegressionInitializer
 from emserve.search.family import Family
-from emserve.specs.base import Components, Labelled, bad_model
+from emserve.specs.base import bad_model
 from emserve.specs.column_selection import ColumnSelector
 from emserve.specs.examples import example_data
 from emserve.specs.layout import Layout
+from emserve.specs.membership import Membership
 from emserve.specs.predictors import predictor_of, require_predictor, response_of, validate_design
 
 
-class RegressionMixture(Components, Labelled):
+class RegressionMixture(Membership):
     """Groups that respond differently: each component is a regression of the response on `columns`."""
 
     family: Literal["regression_mixture"]
@@ -49,10 +50,15 @@ class RegressionMixture(Components, Labelled):
         layout = validate_design(selector, layout)
         return self.resolved(selector, layout, columns=layout.names[:-1], distribution=distribution)
 
+    def given_columns(self) -> list[str]:
+        return self.columns or []
+
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
         assert self.distribution is not None
         emission = build_regression(self.distribution, layout.variables, self.k, fixed, self.shared_variance)
-        return Mixture(emission, fixed, layout.classes, RegressionInitializer)
+        return Mixture(
+            emission, fixed, layout.classes, RegressionInitializer, self.mixing_weights(layout, fixed)
+        )
 
     def check_identifiability(self, family: Family) -> list[Notice]:
         n_patterns = prod(len(v.levels) if v.levels else inf for v in family.variables[:-1])

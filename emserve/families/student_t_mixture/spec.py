@@ -4,17 +4,19 @@ from typing import Any, Literal, Self
 from emserve.distributions.student_t import MultivariateT
 from emserve.em.data import Variable
 from emserve.families.mixture import Mixture
+from emserve.families.noisy_mixture import NoisyMixture
 from emserve.families.student_t_mixture.initialization import RobustInitializer, is_outlier
 from emserve.numerics.arrays import Array
 from emserve.search.family import Family
-from emserve.specs.base import Labelled
 from emserve.specs.column_selection import ColumnSelector, require_numeric
 from emserve.specs.covariance import Covariances
 from emserve.specs.examples import example_data
 from emserve.specs.layout import Layout
+from emserve.specs.membership import Membership
+from emserve.specs.noise import Noise
 
 
-class StudentTMixture(Covariances, Labelled):
+class StudentTMixture(Covariances, Noise, Membership):
     """Clusters despite outliers: each component is a Student-t, with its own 1 to 200 degrees of freedom."""
 
     family: Literal["student_t_mixture"]
@@ -39,7 +41,10 @@ class StudentTMixture(Covariances, Labelled):
 
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
         emission = MultivariateT(layout.variables, self.k, self.structure, fixed)
-        return Mixture(emission, fixed, layout.classes, RobustInitializer)
+        weights = self.mixing_weights(layout, fixed)
+        if noise := self.uniform_noise(layout, fixed):
+            return NoisyMixture(emission, layout.classes, weights, noise)
+        return Mixture(emission, fixed, layout.classes, RobustInitializer, weights)
 
 
 def _with_trimmed_moments(variable: Variable, cells: Array) -> Variable:

@@ -1,0 +1,110 @@
+"""A share ε of the rows that belongs to no component, and is spread evenly over a box (Banfield and Raftery, 1993).
+
+The density keeps its value outside the box, so that a new row far from everything is noise too.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from emserve.distributions.probabilities import Probabilities
+from emserve.em.data import Rows
+from emserve.em.parameters import ParameterSpec, parse_parameters
+from emserve.numerics import simplex
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
+
+SHARES = "noise_shares"  # 1 − ε and ε
+_PUBLIC = {
+    "noise_weight": ParameterSpec((), "probability", 0),
+    "noise_density": ParameterSpec((), "positive", 0),
+}
+
+
+@dataclass(frozen=True)
+class Box:
+    """On the scale on which a family sees the columns."""
+
+    centre: tuple[float, ...]
+    widths: tuple[float, ...]  # along the columns
+    sides: tuple[float, ...]  # along its own axes
+    axes: tuple[tuple[float, ...], ...] | None = None  # one in each row; None if they are the columns
+
+    @property
+    def log_volume(self) -> float:
+        return float(np.log(self.sides).sum())
+
+
+class UniformNoise(Probabilities):
+    """As a factor of each component's density it is 1 − ε. The mixture adds the noise's own term."""
+
+    def __init__(self, box: Box, is_estimated: bool, fixed: frozenset[str]) -> None:
+        """An estimated volume counts as a parameter."""
+        is_fixed = not fixed.isdisjoint({"noise_weight", "weights"})
+        super().__init__(SHARES, "noise_counts", (2,), frozenset([SHARES] * is_fixed), axes=())
+        self.box = box
+        self.n_estimated = int(is_estimated)
+
+    def log_uniform(self, rows: Rows) -> Array:
+        """[n] of each row's observed cells.
+
+        The margins of a tilted box have no simple form. One cell is taken as uniform over its width, and each further
+        cell takes an equal part of what the tilt saves.
+        """
+        observed, log_widths = ~np.isnan(rows.values), np.log(self.box.widths)
+        further = np.maximum(observed.sum(axis=0) - 1, 0) / max(len(observed) - 1, 1)
+        return further * (log_widths.sum() - self.box.log_volume) - log_widths @ observed
+
+    def prepare(self, parameters: Parameters, offsets: Array) -> Array:
+        return np.log(parameters[SHARES][:, :1]) + offsets
+
+    def log_weight(self, parameters: Parameters) -> Array:
+        """[S, 1] log ε."""
+        return simplex.finite_log(parameters[SHARES][:, 1:])
+
+    def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
+        return super().finalize_statistics(parameters, sums) | {
+            "noise_log_uniform": sums["noise_log_uniform"]
+        }
+
+    def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
+        return super().expected_log_density(statistics, parameters) + statistics.get("noise_log_uniform", 0.0)
+
+    def with_weight(self, weights: Array) -> Parameters:
+        """From ε [S]."""
+        return {SHARES: np.stack([1 - weights, weights], axis=1)}
+
+    def fit_to(self, block: Any, responsibilities: Array) -> Parameters:
+        """The components' responsibilities do not say what is left for the noise, so the initializer sets that."""
+        return self.with_weight(np.full(len(responsibilities), 0.5))
+
+    @property
+    def public_names(self) -> list[str]:
+        return list(_PUBLIC)
+
+    def export(self, parameters: Parameters) -> dict[str, Any]:
+        """On very wide data the density can lie beyond float64."""
+        log_density = -self.box.log_volume
+        return {
+            "noise_weight": float(parameters[SHARES][0, 1]),
+            "noise_density": float(np.exp(log_density)) if abs(log_density) < 700 else None,
+        }
+
+    def parse(self, given: dict[str, Any]) -> Parameters:
+        """The model sets the density, so a given one is only checked."""
+        parsed = parse_parameters(_PUBLIC, given)
+        return self.with_weight(parsed["noise_weight"]) if "noise_weight" in parsed else {}
+
+    def resolve_fixed(self, name: str) -> list[str]:
+        return [SHARES] if name in ("noise_weight", "weights") else []
+
+    def draw(self, n: int, rng: np.random.Generator) -> Array:
+        """[d, n]."""
+        offsets = rng.uniform(-0.5, 0.5, (n, len(self.box.sides))) * self.box.sides
+        return (self.box.centre + (offsets if self.box.axes is None else offsets @ self.box.axes)).T
+
+    def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
+        row = list(self.export(parameters).values())
+        return [
+            {"title": "Noise, in no component", "columns": ["share of the rows", "density"], "rows": [row]}
+        ]

@@ -1,0 +1,202 @@
+"""A mixture with uniform noise:  p(x) = ε / V + (1 − ε) Σ_k π_k f(x; θ_k).
+
+Inside, the π_k sum to 1. Users see (1 − ε) π_k.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from emserve.distributions.uniform_noise import SHARES, UniformNoise
+from emserve.em.component import Component
+from emserve.em.data import Rows
+from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter
+from emserve.families.composition import PartitionInitializer
+from emserve.families.mixture import Mixture, MixtureBlock
+from emserve.numerics.arrays import Array, Fields, Parameters, Sums, normalize, standardized
+from emserve.search.family import Start
+from emserve.search.partitions import Metric, Partition, WeightedPoints, agree_with_labels
+from emserve.search.split_merge import SplitAndMerge, posterior
+
+# Shares of the rows that starts take for noise, in turn. Their number is prime to that of the partitions' strategies.
+GUESSED_SHARES = (0.1, 0.5, 0.01, 0.75, 0.25, 0.03, 0.9)
+START_WEIGHTS = (0.01, 0.9)  # from nearer 0 or 1, EM would take long to come back
+PROBE_ROWS, NEIGHBOURS = 300, 5
+
+
+@dataclass(frozen=True)
+class NoisyBlock(MixtureBlock):
+    log_uniform: Array  # [n]
+    unlabelled: Array | bool  # [n] the rows that may be noise
+
+
+class NoisyMixture(Mixture):
+    def __init__(
+        self, emission: Component, classes: Sequence[str] | None, weights: Component, noise: UniformNoise
+    ) -> None:
+        super().__init__(
+            emission, classes=classes, initializer=NoiseInitializer, weights=weights, others=[noise]
+        )
+        self.noise, self.unimodal, self.cost = noise, False, self.cost.plus(4, 50)
+
+    @property
+    def n_parameters(self) -> int:
+        return super().n_parameters + self.noise.n_estimated
+
+    def pack(self, rows: Rows) -> NoisyBlock:
+        unlabelled = rows.labels is None or rows.labels < 0
+        return NoisyBlock(
+            **vars(super().pack(rows)), log_uniform=self.noise.log_uniform(rows), unlabelled=unlabelled
+        )
+
+    def log_noise(self, parameters: Parameters, block: NoisyBlock) -> Array:
+        """[S, n] log p(x, noise)."""
+        return np.where(block.unlabelled, self.noise.log_weight(parameters) + block.log_uniform, -np.inf)
+
+    def prepare(self, parameters: Parameters) -> tuple[Parameters, Any]:
+        return parameters, self.prepare_rows(parameters)
+
+    def e_step(self, prepared: tuple[Parameters, Any], block: Any) -> Sums:
+        responsibilities, accumulate = self.row_factor.log_density(prepared[1], block.factors)
+        totals, log_clusters = normalize(responsibilities, block.allowed)
+        log_noise = self.log_noise(prepared[0], block)
+        log_density = np.logaddexp(log_clusters, log_noise)
+        in_clusters, in_noise = (
+            block.weights * np.exp(each - log_density) for each in (log_clusters, log_noise)
+        )
+        responsibilities *= (in_clusters / totals)[:, None]
+        return {
+            "log_likelihood": log_density @ block.weights,
+            "sizes": responsibilities.sum(axis=-1),
+            "noise_counts": np.stack([in_clusters.sum(axis=-1), in_noise.sum(axis=-1)], axis=1),
+            "noise_log_uniform": in_noise @ block.log_uniform,
+            **accumulate(responsibilities),
+        }
+
+    def export(self, parameters: Parameters) -> dict[str, Any]:
+        exported = super().export(parameters)
+        return exported | {"weights": (parameters[SHARES][0, 0] * np.array(exported["weights"])).tolist()}
+
+    def parse(self, given: dict[str, Any]) -> Parameters:
+        """Weights that sum to 1, as those of a fit without noise, leave the noise's weight open."""
+        if given.get("weights") is None:
+            return super().parse(given)
+        weights = parse_parameter(
+            "weights", ParameterSpec((self.n_components,), "positive", 0), given["weights"]
+        )[0]
+        rest, noise = 1 - weights.sum(), self.noise.parse(given)
+        if rest < -0.011 or (noise and abs(rest - noise[SHARES][0, 1]) > 0.011):
+            raise bad_init("weights", "must sum to 1 less noise_weight")
+        implied = {"noise_weight": rest} if not noise and rest > 1e-9 else {}
+        return super().parse(given | implied | {"weights": weights / weights.sum()})
+
+    def resolve_fixed(self, name: str) -> list[str]:
+        """Weights that follow from covariates cannot be held."""
+        return super().resolve_fixed(name) if name != "weights" or self.weights.resolve_fixed(name) else []
+
+    def classify(self, parameters: Parameters, scores: Array, block: Any) -> Fields:
+        fields, log_noise = super().classify(parameters, scores, block), self.log_noise(parameters, block)[0]
+        log_density = np.logaddexp(fields["log_density"], log_noise)
+        probabilities = fields["probabilities"] * np.exp(fields["log_density"] - log_density)[:, None]
+        in_noise = np.exp(log_noise - log_density)
+        return {
+            "label": np.where(in_noise > probabilities.max(axis=1), -1, fields["label"]),
+            "probabilities": probabilities,
+            "noise_probability": in_noise,
+            "log_density": log_density,
+        }
+
+    def impute(self, parameters: Parameters, rows: Rows) -> Array:
+        fields = self.infer(parameters, rows)
+        from_clusters = self.emission.impute(parameters, self.emission.pack(rows), fields["probabilities"].T)
+        return from_clusters + np.outer(self.noise.box.centre, fields["noise_probability"])
+
+    def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
+        rows = super().sample(parameters, n, rng)
+        return replace(rows, values=self._with_noise(parameters, rows.values, True, rng))
+
+    def simulate(self, parameters: Parameters, rows: Rows, rng: np.random.Generator) -> Array:
+        unlabelled = rows.labels is None or rows.labels < 0
+        return self._with_noise(parameters, super().simulate(parameters, rows, rng), unlabelled, rng)
+
+    def _with_noise(
+        self, parameters: Parameters, values: Array, allowed: Array | bool, rng: np.random.Generator
+    ) -> Array:
+        is_noise = (rng.random(values.shape[1]) < parameters[SHARES][0, 1]) & allowed
+        values[:, is_noise] = self.noise.draw(is_noise.sum(), rng)
+        return values
+
+
+class NoiseInitializer(PartitionInitializer):
+    """Takes the rows with the most distant neighbours for noise, and partitions the others.
+
+    Its guesses and scores are [K + 1, n], with the noise last.
+    """
+
+    family: NoisyMixture
+
+    def __init__(self, family: Any, rows: Rows) -> None:
+        super().__init__(family, rows.select(rows.weights > 0))
+        self._dense: dict[float, tuple[Array, WeightedPoints]] = {}
+
+    @cached_property
+    def _densest_first(self) -> Array:
+        metric, n = self.points.plain, len(self.rows)
+        probes = np.unique(np.linspace(0, n - 1, PROBE_ROWS).astype(int))
+        rank = min(NEIGHBOURS, len(probes) - 1)
+        distances = Metric(metric.points[:, probes]).distances(metric.points)
+        return np.argsort(np.partition(distances, rank, axis=1)[:, rank], kind="stable")
+
+    def partition(self, start: Start) -> Array:
+        share, k = GUESSED_SHARES[start.number % len(GUESSED_SHARES)], self.family.n_components
+        if share not in self._dense:
+            fewest = 2 * k * (len(self.family.variables) + 1)
+            kept = np.sort(self._densest_first[: max(int((1 - share) * len(self.rows)), fewest)])
+            # Distant rows set the columns' scales, so without them the scales are set anew.
+            points = standardized(self.points.plain.points[:, kept])
+            self._dense[share] = kept, WeightedPoints(points, self.rows.weights[kept], k)
+        kept, dense = self._dense[share]
+        guess = np.zeros((k + 1, len(self.rows)))
+        guess[-1] = 1
+        guess[:-1, kept], guess[-1, kept] = dense.partition(start), 0
+        return guess
+
+    @cached_property
+    def _noisy_block(self) -> NoisyBlock:
+        return self.family.pack(self.rows)
+
+    def scores(self, optimum: Parameters) -> Array:
+        return np.concatenate([super().scores(optimum), self.family.log_noise(optimum, self._noisy_block)])
+
+    def split_and_merge(self, scores: Array) -> Partition:
+        """Most moves leave the noise as it is. In every third it takes part, so that a cluster can rise from it."""
+        points, weights, k = self.points.plain.points, self.rows.weights, self.family.n_components
+        noise = posterior(scores)[-1]
+        among_clusters = SplitAndMerge(WeightedPoints(points, weights * (1 - noise), k), scores[:-1])
+        among_all = SplitAndMerge(WeightedPoints(points, weights, k + 1), scores)
+
+        def partition(start: Start) -> Array:
+            if start.number % 3 < 2:
+                return np.concatenate([among_clusters.partition(start) * (1 - noise), noise[None]])
+            guess = among_all.partition(start)
+            return np.roll(guess, k - (guess @ (noise * weights)).argmax(), axis=0)
+
+        return partition
+
+    def fit_to(self, guesses: Array) -> Parameters:
+        """Noise takes no part in the smoothing either, as one distant row would swamp every covariance."""
+        factor, weights, labels = self.family.row_factor, self.rows.weights, self.rows.labels
+        clusters, noise = guesses[:, :-1], guesses[:, -1]
+        if labels is not None:
+            clusters, noise = (
+                np.stack([agree_with_labels(each, labels) for each in clusters]),
+                noise * (labels < 0),
+            )
+        smoothing = factor.start_smoothing * min(1.0, weights.max()) / weights.sum()
+        parameters = factor.fit_to(self.block, (clusters + smoothing * (1 - noise[:, None])) * weights)
+        return parameters | self.family.noise.with_weight(
+            np.clip(noise @ weights / weights.sum(), *START_WEIGHTS)
+        )

@@ -1,0 +1,55 @@
+"""The fields that every mixture has: known classes, and covariates that say who is in which."""
+
+from typing import Any, Self
+
+from emserve.distributions.multinomial_logit import MultinomialLogit
+from emserve.distributions.probabilities import MixingWeights
+from emserve.em.component import Component
+from emserve.specs.base import Components, Labelled
+from emserve.specs.column_selection import ColumnSelector
+from emserve.specs.fields import Names
+from emserve.specs.layout import Layout
+from emserve.specs.predictors import warn_of_incomplete_rows, with_covariates
+
+
+class Membership(Components, Labelled):
+    membership_columns: Names | None = None
+    """Covariates on which class membership depends, by a multinomial logit. They are not modelled themselves."""
+
+    def given_columns(self) -> list[str]:
+        """Those of `columns` that are not modelled either, and so may be covariates too."""
+        return []
+
+    def claim_roles(self, selector: ColumnSelector) -> Layout:
+        layout, shared = super().claim_roles(selector), set(self.given_columns())
+        for name in self.membership_columns or ():
+            if name in shared:
+                shared.remove(name)
+            else:
+                selector.role(name, "membership_columns")
+        return layout
+
+    def resolved(self, selector: ColumnSelector, layout: Layout, **fields: Any) -> tuple[Self, Layout]:
+        if names := self.membership_columns:
+            layout, n_incomplete = with_covariates(selector, layout, names, "membership")
+            self.report_missing_covariates(selector, n_incomplete)
+        return super().resolved(selector, layout, **fields)
+
+    def report_missing_covariates(self, selector: ColumnSelector, n_rows: int) -> None:
+        if n_rows:
+            warn_of_incomplete_rows(selector, n_rows, "a membership covariate", self.membership_columns or [])
+
+    def implied_size(self, init: dict[str, Any]) -> int | None:
+        return super().implied_size(
+            {name: value for name, value in init.items() if name != "membership_terms"}
+        )
+
+    def input_columns(self, layout: Layout) -> list[str]:
+        return list(dict.fromkeys([*super().input_columns(layout), *(self.membership_columns or ())]))
+
+    def mixing_weights(self, layout: Layout, fixed: frozenset[str]) -> Component:
+        """Of a candidate."""
+        if not self.membership_columns:
+            return MixingWeights(self.k, fixed)
+        places = layout.covariate_places(self.membership_columns)
+        return MultinomialLogit("membership", "weights", layout.covariates, places, (self.k,), fixed)

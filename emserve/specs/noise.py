@@ -1,0 +1,92 @@
+"""The `noise_component` field, and the box that the noise is spread over."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import Field, StrictBool
+
+from emserve.distributions.uniform_noise import Box, UniformNoise
+from emserve.numerics.arrays import Array
+from emserve.specs.base import Components
+from emserve.specs.column_selection import ColumnSelector
+from emserve.specs.layout import Layout
+from emserve.specs.scan import rows_with_weight
+from emserve.tables.table import Table
+
+FLAT = 1e-12  # the least eigenvalue of correlations, below which the columns are functions of each other
+
+
+class Noise(Components):
+    noise_component: StrictBool | Annotated[float, Field(gt=0, strict=True)] = False
+    """Adds a uniform component for rows that belong to no cluster. A number is its volume, after any transforms;
+    true takes the smaller of the data's bounding boxes, on the columns and on the principal components."""
+
+    def resolved(self, selector: ColumnSelector, layout: Layout, **fields: Any) -> tuple[Self, Layout]:
+        if self.noise_component is not False:
+            box = _bounding_box(selector.table, layout)
+            if self.noise_component is True:
+                tilted = _principal_box(selector.table, layout, box)
+                box = tilted if tilted and tilted.log_volume < box.log_volume else box
+            else:
+                stretch = np.exp((np.log(self.noise_component) - box.log_volume) / len(box.sides))
+                sides = tuple((stretch * np.array(box.sides)).tolist())
+                box = Box(box.centre, sides, sides)
+            layout = replace(layout, noise_box=box)
+        return super().resolved(selector, layout, **fields)
+
+    def uniform_noise(self, layout: Layout, fixed: frozenset[str]) -> UniformNoise | None:
+        return layout.noise_box and UniformNoise(layout.noise_box, self.noise_component is True, fixed)
+
+
+def _slices(table: Table, layout: Layout) -> Iterator[tuple[Array, Array]]:
+    """Cells [d, n] and weights [n]."""
+    for rows in rows_with_weight(
+        table, Layout(layout.variables, layout.weight_column), len(layout.variables)
+    ):
+        yield rows.values, rows.weights
+
+
+def _extent(pieces: Iterator[Array]) -> tuple[Array, Array]:
+    """The middle and the width of each coordinate, over pieces [d, n]."""
+    ends = [
+        (np.fmin.reduce(piece, axis=1, initial=np.inf), np.fmax.reduce(piece, axis=1, initial=-np.inf))
+        for piece in pieces
+    ]
+    low, high = np.min([low for low, _ in ends], axis=0), np.max([high for _, high in ends], axis=0)
+    return (low + high) / 2, high - low
+
+
+def _bounding_box(table: Table, layout: Layout) -> Box:
+    centre, widths = _extent(values for values, _ in _slices(table, layout))
+    # A column can be constant or empty in the rows that have weight.
+    sides = tuple(np.where(widths > 0, widths, [variable.scale for variable in layout.variables]).tolist())
+    return Box(tuple(np.nan_to_num(centre).tolist()), sides, sides)
+
+
+def _principal_box(table: Table, layout: Layout, upright: Box) -> Box | None:
+    """Around the complete rows. None if they are the fewer, or lie in a plane."""
+    d, n_rows, n_complete = len(layout.variables), 0, 0
+    moments = np.zeros((d + 1, d + 1))
+    for values, weights in _slices(table, layout):
+        complete = ~np.isnan(values).any(axis=0)
+        points = np.concatenate([values[:, complete], np.ones((1, complete.sum()))])
+        moments += (points * weights[complete]) @ points.T
+        n_rows, n_complete = n_rows + len(weights), n_complete + points.shape[1]
+    if d == 1 or n_complete <= d or 2 * n_complete < n_rows:
+        return None
+    scatter = moments[:d, :d] - np.outer(moments[:d, d], moments[:d, d]) / moments[d, d]
+    norms = np.sqrt(scatter.diagonal())
+    if not (norms > 0).all() or np.linalg.eigvalsh(scatter / np.outer(norms, norms))[0] < FLAT:
+        return None
+    axes = np.linalg.eigh(scatter)[1].T
+    centre, sides = _extent(
+        axes @ values[:, ~np.isnan(values).any(axis=0)] for values, _ in _slices(table, layout)
+    )
+    return Box(
+        tuple((centre @ axes).tolist()),
+        upright.widths,
+        tuple(sides.tolist()),
+        tuple(map(tuple, axes.tolist())),
+    )

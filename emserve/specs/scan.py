@@ -1,0 +1,23 @@
+"""Every row of a table as a family would see it, for checks and settings that a sample could get wrong."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from emserve.em.data import Rows
+from emserve.specs.encoding import Encoder
+from emserve.specs.layout import Layout
+from emserve.tables.table import Table
+
+NUMBERS_PER_SLICE = 2**22
+
+
+def rows_with_weight(table: Table, layout: Layout, width: int) -> Iterator[Rows]:
+    """In slices, for work that holds `width` numbers for each row."""
+    codes = {column.name: column.missing_codes for column in table.columns}
+    encoder = Encoder(replace(layout, missing_codes=codes), training=True)
+    first, size = 0, NUMBERS_PER_SLICE // width
+    for batch in table.batches(layout.inputs(training=True)):
+        for start in range(0, batch.num_rows, size):
+            rows = encoder.encode(batch.slice(start, size), first + start)
+            yield rows if rows.weights.all() else rows.select(rows.weights > 0)
+        first += batch.num_rows
