@@ -126,10 +126,13 @@ def _components(summary: dict[str, Any]) -> Iterator[str]:
         ["share", *across("share", ".1%"), ""],
         ["certainty", *across("certainty", ".1%"), ""],
     ]
+    # A real mean where there is one: `typical` may be a geometric mean, or hold for one baseline category.
+    columns = [each["typical"] | each.get("mean", {}) for each in components]
+    overall = summary["overall"] | summary.get("overall_mean", {})
     typical = [
-        [name, *format_values([*values, summary["overall"].get(name)])]
-        for name in components[0]["typical"]
-        if (values := [each["typical"][name] for each in components]) != [None] * len(components)
+        [name, *format_values([*values, overall.get(name)])]
+        for name in columns[0]
+        if (values := [each[name] for each in columns]) != [None] * len(components)
     ]
     if typical:
         yield _section("Sizes and typical values", [*rows, [""] * len(rows[0]), *typical])
