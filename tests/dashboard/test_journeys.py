@@ -164,8 +164,8 @@ def test_ticked_fits_are_compared_and_every_page_fits_a_phone(embedded_service, 
         page.locator(f"#{fit['id']} input").check()
     page.get_by_role("button", name="Compare").click()
     wait_until_drawn(page)
-    expect(page.locator("#criteria tbody tr").first).to_contain_text(re.compile(r"2,322.19\s+Best"))
-    expect(page.locator("#incomparable")).to_have_count(0)
+    expect(page.locator(".criteria tbody tr").first).to_contain_text(re.compile(r"2,322.19\s+Best"))
+    expect(page.locator(".incomparable")).to_have_count(0)
     for path in (None, "/", "/datasets", f"/datasets/{faithful['id']}", "/fits/new"):
         if path:
             page.goto(embedded_service.url + path)

@@ -59,6 +59,15 @@ def test_the_elbo_chart_is_the_stored_trace(service):
     assert "<polyline" in page_text(service, "/", dataset_id=fit["dataset_id"])
 
 
+def test_under_a_prior_the_trace_is_of_the_bound_that_was_checked(stack, faithful):
+    fit = stack.fit(request_on(faithful, n_components=3, prior="conjugate"))
+    trace = stack.items(f"/v1/fits/{fit['id']}/iterations")
+    chart, _ = plots(page_text(stack, f"/fits/{fit['id']}"))
+    objective, elbo = (np.array(named(chart, name)["y"]) for name in ("ℓ + p", "ELBO + p"))
+    assert objective[1:] == pytest.approx([row["log_likelihood"] + row["log_prior"] for row in trace])
+    assert (objective[:-1] <= elbo + 1e-8).all() and (elbo <= objective[1:]).all()
+
+
 def test_long_traces_and_large_tables_are_thinned(stack, faithful):
     fit = stack.fit(request_on(faithful, {"n_starts": 1, "tol": 0, "max_iter": 600}, n_components=2))
     text = page_text(stack, f"/fits/{fit['id']}")
@@ -289,16 +298,6 @@ def test_the_form_works_as_it_opens(stack, family):
     assert reply.status_code == 303, re.findall('class="(?:error|banner).*', reply.text)
     assert stack.get("/v1" + reply.headers["location"])["model"]["family"] == family
     stack.http.delete("/v1" + reply.headers["location"])
-
-
-def test_fits_on_other_data_or_columns_are_not_ranked(stack, faithful):
-    first, narrower, elsewhere = (
-        stack.fit(request_on(dataset, n_components=1, columns=columns))["id"]
-        for dataset, columns in [(faithful, None), (faithful, ["waiting"]), (stack.upload(FAITHFUL), None)]
-    )
-    for other, notice in [(narrower, "do not use the same columns"), (elsewhere, "not on the same data set")]:
-        text = page_text(stack, "/compare", fit=[first, other])
-        assert notice in text and "Best" not in text and "Lower is better" not in text
 
 
 def test_the_list_is_filtered_and_paged(stack):

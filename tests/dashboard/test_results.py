@@ -42,7 +42,7 @@ def repeats(stack):
 @pytest.fixture(scope="module")
 def collapsed(stack, repeats):
     start = {"n_starts": 1, "init": {"parameters": {"means": [[0, 0], [6, 6], [3, 3]]}}}
-    return stack.fit(request_on(repeats, start, "collapsed", covariance="VVI"))
+    return stack.fit(request_on(repeats, start, "collapsed", covariance="VVI", prior="none"))
 
 
 @pytest.fixture(scope="module")
@@ -78,17 +78,34 @@ def test_rejected_candidates_are_set_apart_and_any_candidate_opens(stack, visit,
     assert "no such candidate" in page_text(stack, f"/fits/{fit['id']}", 404, candidate=9)
 
 
-def test_a_comparison_shows_warnings_on_a_phone_and_outlives_a_deleted_fit(stack, visit, repeats, collapsed):
+def test_a_candidate_that_was_only_screened_says_so_and_can_be_fitted_alone(stack, visit, faithful):
+    fit = stack.fit(request_on(faithful, {"seed": 0}, n_components=[1, 2], covariance="full"))
+    screened, _ = stack.items(f"/v1/fits/{fit['id']}/candidates")
+    assert screened["screened_only"]
+    page = visit(stack, f"/fits/{fit['id']}")
+    expect(page.locator("#accepted tbody tr")).to_contain_text(["Winner", "Screened only"])
+    expect(page.locator("#enumeration tbody tr")).to_contain_text(["1 component", "2 components"])
+    expect(page.locator("#enumeration .best").first).to_have_text("2,322.19")
+    page.locator("#enumeration a").first.click()
+    expect(page.locator("#figure .legend li")).to_have_count(1)
+    page.get_by_role("link", name="fit it alone").click()
+    expect(page.get_by_label("Components (K)")).to_have_value("1")
+
+
+def test_a_comparison_ranks_as_the_service_does_and_outlives_a_deleted_fit(stack, visit, repeats, collapsed):
     other = stack.fit(request_on(repeats, n_components=2))
     page = visit(stack, f"/compare?fit={collapsed['id']}&fit={other['id']}")
     page.set_viewport_size(PHONE)
-    expect(page.locator("#criteria").get_by_text("Degenerate component")).to_be_in_viewport(ratio=1)
+    assert collapsed["result"]["bic"] < other["result"]["bic"]
+    expect(page.locator(".criteria tbody tr")).to_contain_text(["Best", "collapsed"])
+    expect(page.locator(".criteria tbody tr").last.locator(".best")).to_have_count(0)
+    expect(page.locator(".criteria").get_by_text("Degenerate component")).to_be_in_viewport(ratio=1)
     expect(page.get_by_text("has collapsed")).to_be_visible()
     assert fits_the_screen(page)
     stack.http.delete(f"/v1/fits/{other['id']}")
     page.reload()
     expect(page.locator("#gone")).to_contain_text("1 fit")
-    expect(page.locator("#criteria tbody tr")).to_have_count(1)
+    expect(page.locator(".criteria tbody tr")).to_have_count(1)
     expect(page.locator(".best")).to_have_count(0)
 
 
@@ -104,8 +121,10 @@ def test_names_are_whole_levels_in_order_and_numbers_distinct(stack, visit, surv
     expect(levels.locator("tbody td:first-child")).to_have_text(ANSWERS * 3)
     expect(levels.locator("tbody tr").nth(1).locator("td").last).to_have_text("0")
     summary = page.get_by_role("region", name="Summary")
-    expect(summary.get_by_role("row", name="latitude")).to_contain_text(re.compile(r"40\.751\s+40\.753"))
-    expect(summary.get_by_role("row", name="year")).to_contain_text(re.compile(r"2015\s+2019"))
+    expect(summary.get_by_role("row", name="latitude")).to_contain_text(
+        re.compile(r"40\.751\s+sd \S+\s+40\.753")
+    )
+    expect(summary.get_by_role("row", name="year")).to_contain_text(re.compile(r"2015\s+sd \S+\s+2019"))
     assert not re.search("…|e−10|component \\d", page.locator("#fitted").inner_text())
     assert fits_the_screen(page)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import Row
 
+from emserve.families.registry import FAMILIES
 from emserve.schemas.requests import Options
 
 
@@ -16,10 +17,20 @@ def request_of(fit: Row[Any]) -> dict[str, Any]:
         "name": fit.name,
         "metadata": fit.metadata,
         "data": {"dataset_id": fit.dataset_id},
-        "model": {name: value for name, value in fit.model.items() if value not in (None, {})},
+        "model": given_fields(fit.model),
         "options": Options.model_validate(fit.options).model_dump(mode="json", exclude_defaults=True),
     }
     return {name: value for name, value in request.items() if value}
+
+
+def given_fields(model: dict[str, Any]) -> dict[str, Any]:
+    """Without those that are at their defaults, or empty. No columns is not the default, which is all."""
+    fields = FAMILIES[model["family"]].model_fields
+    return {
+        name: value
+        for name, value in model.items()
+        if name == "n_components" or value not in (None, {}, fields[name].default)
+    }
 
 
 def without_data(request: dict[str, Any]) -> str:

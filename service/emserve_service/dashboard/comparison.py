@@ -1,88 +1,118 @@
 """Several fits side by side."""
 
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from sqlalchemy import Row
 
-from emserve.fitting.plan import Plan
+from emserve.search.selection import Score
 from emserve.store.queries import Project, Rows
+from emserve_service.backend import Caller
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart
+from emserve_service.dashboard.likelihoods import observations_of
+from emserve_service.dashboard.ranking import CRITERIA, score_of
 from emserve_service.dashboard.traces import heights_in_view, iteration_axis, read_traces
 
-CRITERIA = ("bic", "aic", "icl")
+
+@dataclass(frozen=True)
+class Entry:
+    fit: Row[Any]
+    place: int  # among all the fits shown, which picks its colour
+
+    @property
+    def name(self) -> str:
+        return str(self.fit.name or self.fit.id)
+
+    def value(self, criterion: str) -> float | None:
+        return (self.fit.result or {}).get(criterion)
+
+    def score(self, criterion: str) -> Score:
+        return score_of(self.fit.result or {}, self.fit.warnings, criterion)
 
 
-def incomparable_reason(project: Project, fits: Rows) -> str | None:
-    """Why the fits' likelihoods cannot be ranked, if they cannot."""
-    if len({fit.dataset_id for fit in fits}) > 1:
-        return "These fits are not on the same data set."
-    plans = [Plan.model_validate(project.plan(fit.id)) for fit in fits]
-    if len({_columns(plan) for plan in plans}) > 1:
-        return "These fits do not use the same columns in the same roles."
-    if len({_discrete_columns(plan) for plan in plans}) > 1:
-        return "Some of these fits give a column a probability, and others a density."
-    return None
+@dataclass(frozen=True)
+class Group:
+    """Fits whose likelihoods are of the same thing, from the best down."""
+
+    entries: list[Entry]
+    difference: str | None  # from the first group
+
+    @cached_property
+    def criteria(self) -> list[str]:
+        return [name for name in CRITERIA if any(each.value(name) is not None for each in self.entries)]
+
+    def standing(self, entry: Entry, criterion: str) -> str | float | None:
+        """Either "best" or "degenerate", or how far it is behind the best. None where there is nothing to rank."""
+        scores = [each.score(criterion) for each in self.entries if each.value(criterion) is not None]
+        if len(scores) < 2 or entry.value(criterion) is None:
+            return None
+        own, best = entry.score(criterion), min(scores, key=lambda score: score.rank)
+        if own.degenerate:
+            return "degenerate"
+        return "best" if own.rank == best.rank else own.criterion - best.criterion
 
 
-def _columns(plan: Plan) -> tuple[Any, ...]:
-    layout = plan.layout
-    item = layout.group_column if plan.spec.unit == "item" else None
-    return (
-        frozenset(layout.names),
-        layout.weight_column,
-        layout.label_column,
-        item,
-        plan.model.get("response_column"),
-    )
+def group_fits(caller: Caller, fits: Rows) -> list[Group]:
+    """The largest group first."""
+    alike = defaultdict(list)
+    for place, fit in enumerate(fits):
+        alike[observations_of(caller, fit)].append(Entry(fit, place))
+    keys = sorted(alike, key=lambda key: -len(alike[key]))
+    return [
+        Group(
+            sorted(alike[key], key=lambda entry: entry.score("bic").rank),
+            None if key == keys[0] else key.difference_from(keys[0]),
+        )
+        for key in keys
+    ]
 
 
-def _discrete_columns(plan: Plan) -> frozenset[str]:
-    return frozenset(v.name for v in plan.layout.variables if v.levels or v.domain in ("count", "binary"))
+def group_charts(project: Project, group: Group) -> list[Chart]:
+    if len(group.entries) < 2:
+        return []
+    return [chart for chart in (_criteria_chart(group), _traces_chart(project, group)) if chart]
 
 
-def lowest(fits: Rows) -> dict[str, float | None]:
-    """Of each criterion that at least two of the fits have."""
-    results = [fit.result for fit in fits if fit.result]
-    values = {name: [result[name] for result in results if result[name] is not None] for name in CRITERIA}
-    return {name: min(found) if len(found) > 1 else None for name, found in values.items()}
-
-
-def traces_chart(project: Project, fits: Rows) -> Chart | None:
-    traces = {k: trace for k, fit in enumerate(fits) for trace in read_traces(project, fit, others=0)}
-    last = max((int(trace.iteration[-1]) for trace in traces.values()), default=0)
+def _traces_chart(project: Project, group: Group) -> Chart | None:
+    # Priors differ between fits, so only ℓ is on one scale.
+    traces = [
+        (entry, trace.without_prior())
+        for entry in group.entries
+        for trace in read_traces(project, entry.fit, others=0)
+    ]
+    last = max((int(trace.iteration[-1]) for _, trace in traces), default=0)
     if not last:
         return None
-    tip = "%{meta[0]}<br>Iteration %{x}<br>ℓ %{y:,.4f}"
-    data = []
-    for k, trace in traces.items():
-        x, y, named = trace.iteration, trace.log_likelihood, {"meta": [charts.wrapped(_name(fits[k]))]}
-        data.append(charts.line(x, y, charts.colour(k), tip) | named)
-        data.append(
-            charts.dots(x[-1:], y[-1:], charts.colour(k), tip, symbol=charts.symbol(k), size=8) | named
-        )
-    heights = np.concatenate([heights_in_view(trace, last) for trace in traces.values()])
+    data, tip = [], "%{meta[0]}<br>Iteration %{x}<br>ℓ %{y:,.4f}"
+    for entry, trace in traces:
+        x, y, named = trace.iteration, trace.objective, {"meta": [charts.wrapped(entry.name)]}
+        ink, symbol = charts.colour(entry.place), charts.symbol(entry.place)
+        data.append(charts.line(x, y, ink, tip) | named)
+        data.append(charts.dots(x[-1:], y[-1:], ink, tip, symbol=symbol, size=8) | named)
+    heights = np.concatenate([heights_in_view(trace, last) for _, trace in traces])
     layout = {"xaxis": iteration_axis(last), "yaxis": charts.score_axis("Log-likelihood", heights)}
-    legend = [charts.component_entry(k, _name(fits[k])) for k in traces]
-    return Chart("Traces", data, layout, legend)
+    return Chart("Traces", data, layout, [charts.component_entry(e.place, e.name) for e, _ in traces])
 
 
-def criteria_chart(fits: Rows) -> Chart | None:
-    scored = {k: fit for k, fit in enumerate(fits) if fit.result}
+def _criteria_chart(group: Group) -> Chart | None:
+    """A degenerate fit is left out: its criteria would look the best."""
+    scored = [entry for entry in group.entries if not entry.score("bic").degenerate]
     if len(scored) < 2:
         return None
     data, tip = [], "%{meta[0]}<br>%{text} %{x:,.2f}"
-    names = [name.upper() for name in CRITERIA]
-    for place, (k, fit) in enumerate(scored.items()):
-        heights = charts.staggered(len(CRITERIA), place, len(scored))
-        values = [fit.result[name] for name in CRITERIA]
-        trace = charts.dots(values, heights, charts.colour(k), tip, symbol=charts.symbol(k), size=11)
-        data.append(trace | {"meta": [charts.wrapped(_name(fit))], "text": names})
+    names = [name.upper() for name in group.criteria]
+    for place, entry in enumerate(scored):
+        heights, values = (
+            charts.staggered(len(names), place, len(scored)),
+            [*map(entry.value, group.criteria)],
+        )
+        trace = charts.dots(
+            values, heights, charts.colour(entry.place), tip, symbol=charts.symbol(entry.place), size=11
+        )
+        data.append(trace | {"meta": [charts.wrapped(entry.name)], "text": names})
     layout = {"xaxis": charts.axis("Lower is better"), "yaxis": charts.named_axis("Criterion", names, True)}
-    legend = [charts.component_entry(k, _name(fit)) for k, fit in scored.items()]
-    return Chart("Criteria", data, layout, legend)
-
-
-def _name(fit: Row[Any]) -> str:
-    return str(fit.name or fit.id)
+    return Chart("Criteria", data, layout, [charts.component_entry(e.place, e.name) for e in scored])

@@ -45,7 +45,8 @@ def _convergence(fit: Row[Any]) -> Diagnostic:
 
 def _bound(result: dict[str, Any]) -> Diagnostic:
     if result["monotone"]:
-        return Diagnostic("good", "The bound held", "The ELBO never fell, and never passed the likelihood.")
+        subject = "With the log-prior added, the ELBO" if result.get("log_prior") else "The ELBO"
+        return Diagnostic("good", "The bound held", f"{subject} never fell, and never passed the likelihood.")
     return Diagnostic(
         "bad", "The bound broke", "A step lost more than rounding explains, so the run was ended."
     )

@@ -12,9 +12,12 @@ from starlette.datastructures import QueryParams
 
 from emserve.errors import EmserveError
 from emserve.families.registry import FAMILIES
+from emserve.schemas.requests import Options
 from emserve.tables.columns import quoted
-from emserve_service.dashboard.fit_form import OPTIONS, PER_COLUMN, columns_label, json_object, label_of
+from emserve_service.dashboard.fit_form import json_object
+from emserve_service.dashboard.form_fields import PER_COLUMN, columns_label, field_kinds, label_of
 
+OPTIONS = field_kinds(Options)
 JSON_FIELDS = ("options", "metadata")
 # By pydantic's type of error. They are filled in from its context.
 _MESSAGES = {
@@ -68,7 +71,7 @@ def refusal_errors(error: EmserveError, family: str, values: QueryParams, names:
         if (name := match[1] or match[2]) not in paths:
             return match[0]
         mentioned.append(paths[name])
-        return f"“{columns_label(family) if name == 'columns' else label_of(name)}”"
+        return f"“{columns_label(values) if name == 'columns' else label_of(name)}”"
 
     message = _FIELD_NAME.sub(reword, error.detail)
     field = error.field
@@ -99,8 +102,7 @@ def _field_of_column(detail: str, values: QueryParams, names: list[str]) -> str 
         if detail.startswith(f"Column {quoted(name)} "):
             if str(place) in values.getlist("model.columns"):
                 return "model.columns"
-            roles = (
-                path for path, value in values.items() if path.endswith("_column") and value == str(place)
-            )
+            chosen = (path for path, value in values.multi_items() if value == str(place))
+            roles = (path for path in chosen if path.endswith(("_column", "_columns")))
             return next(roles, "model.columns")
     return None

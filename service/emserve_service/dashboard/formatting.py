@@ -1,5 +1,6 @@
 """Numbers, times and names as the pages write them."""
 
+import json
 import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -75,8 +76,19 @@ def percent(share: float | None) -> str:
     return NOTHING if share is None else f"{share:.1%}"
 
 
+def p_value(value: float | None) -> str:
+    return NOTHING if value is None else "< 0.001" if value < 0.001 else f"{value:.3f}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def to_text(value: Any) -> str:
+    """A request's value as one would type it."""
+    if isinstance(value, list):
+        return ", ".join(map(to_text, value))
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def shorten(text: str, width: int = LONGEST_NAME) -> str:

@@ -16,6 +16,7 @@ from emserve.errors import EmserveError, InvalidRequest, Unauthorized
 from emserve.store.schema import UNFINISHED
 from emserve_service.dashboard import charts, formatting
 from emserve_service.dashboard.assets import asset_url
+from emserve_service.dashboard.ranking import CRITERIA
 
 SIGN_IN_PATH, SIGN_OUT_PATH = "/sign-in", "/sign-out"
 SESSION_COOKIE = "emserve_session"
@@ -55,6 +56,7 @@ _templates.globals |= {
     "asset": asset_url,
     "component_entry": charts.component_entry,
     "form_token": secrets.token_urlsafe,
+    "CRITERIA": CRITERIA,
     "UNFINISHED": UNFINISHED,
 }
 _templates.filters |= {
@@ -63,6 +65,7 @@ _templates.filters |= {
         formatting.ago, formatting.counted, formatting.describe_structure, formatting.duration,
         formatting.family_title, formatting.humanize, formatting.model_shape, formatting.number,
         formatting.percent, formatting.score, formatting.shorten, formatting.span, formatting.structure_of,
+        formatting.p_value,
     )
 }  # fmt: skip
 

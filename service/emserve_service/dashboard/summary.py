@@ -1,12 +1,21 @@
 """A model's summary, in the page's names for components and parameters."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any
 
 from emserve.prediction.model import FittedModel
-from emserve_service.dashboard.formatting import amounts, component_names, numbers, probabilities
+from emserve_service.dashboard.formatting import (
+    NOTHING,
+    amounts,
+    component_names,
+    number,
+    numbers,
+    percent,
+    probabilities,
+)
 from emserve_service.dashboard.levels import natural_order
 from emserve_service.dashboard.parameters import parameter_tables
 
@@ -16,10 +25,9 @@ Groups = list[tuple[str | None, list[list[str]]]]  # rows of text, under a headi
 
 
 @dataclass(frozen=True)
-class TypicalRow:
+class ColumnRow:
     column: str
-    cells: list[tuple[str, str]]  # each component's value, and its interval if it has one
-    overall: str
+    cells: list[tuple[str, str]]  # for each component and then overall: a value, and a note beneath it
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ class SummaryTable:
 class Summary:
     components: list[dict[str, Any]]  # as in the API, and each with a `name`
     total_size: int
-    typical: list[TypicalRow]
+    sections: dict[str, list[ColumnRow]]  # by heading
     is_cut: bool
     tables: list[SummaryTable]
 
@@ -43,22 +51,54 @@ def summarize(model: FittedModel) -> Summary:
     summary, names = model.summary(), component_names(model.document["model"], model.parameters)
     every = summary["components"]
     components = [each | {"name": name} for each, name in zip(every[:MOST_COLUMNS], names, strict=False)]
-    overall = summary["overall"] if components and components[0]["typical"] else {}
+    sections = {heading: rows for heading, rows in _sections(summary, components) if rows}
     return Summary(
         components,
         round(sum(each["size"] for each in every)),
-        [_typical_row(components, *item) for item in islice(overall.items(), MOST_ROWS)],
-        len(every) > MOST_COLUMNS or len(overall) > MOST_ROWS,
+        sections,
+        len(every) > MOST_COLUMNS or len(summary["overall"]) > MOST_ROWS,
         [_table(table, model, names) for table in summary["tables"]],
     )
 
 
-def _typical_row(components: list[dict[str, Any]], column: str, overall: Any) -> TypicalRow:
+def _sections(
+    summary: dict[str, Any], components: list[dict[str, Any]]
+) -> Iterator[tuple[str, list[ColumnRow]]]:
+    if not components:
+        return
+    first, columns = components[0], [*islice(summary["overall"], MOST_ROWS)]
+    if has_moments := "overall_mean" in summary:  # a fit stored by an earlier version has none
+        means, shares = summary["overall_mean"], summary["overall_level_shares"]
+        yield "Mean of the rows", [_mean_row(summary, components, name) for name in columns if name in means]
+        yield "Commonest level", [_level_row(summary, components, name) for name in columns if name in shares]
+    if first["typical"] and (first.get("intervals") or not has_moments):
+        shown = [name for name in columns if not has_moments or name in first["intervals"]]
+        yield "Typical values", [_typical_row(components, name, summary["overall"][name]) for name in shown]
+
+
+def _mean_row(summary: dict[str, Any], components: list[dict[str, Any]], column: str) -> ColumnRow:
+    means = [*(each["mean"][column] for each in components), summary["overall_mean"][column]]
+    spreads = [*(each["std"][column] for each in components), summary["overall_std"][column]]
+    written = [*amounts(means[:-1]), numbers(means)[-1]]
+    return ColumnRow(
+        column, [(mean, f"sd {number(sd, 3)}") for mean, sd in zip(written, spreads, strict=True)]
+    )
+
+
+def _level_row(summary: dict[str, Any], components: list[dict[str, Any]], column: str) -> ColumnRow:
+    def commonest(shares: dict[str, float | None]) -> tuple[str, str]:
+        level = max(shares, key=lambda each: shares[each] or 0)
+        return (level, percent(shares[level])) if shares[level] else (NOTHING, "")
+
+    groups = [*(each["level_shares"] for each in components), summary["overall_level_shares"]]
+    return ColumnRow(column, [commonest(group[column]) for group in groups])
+
+
+def _typical_row(components: list[dict[str, Any]], column: str, overall: Any) -> ColumnRow:
     values = [each["typical"].get(column) for each in components]
     intervals = [" to ".join(numbers((each.get("intervals") or {}).get(column) or [])) for each in components]
-    return TypicalRow(
-        column, list(zip(amounts(values), intervals, strict=True)), numbers([*values, overall])[-1]
-    )
+    cells = [*zip(amounts(values), intervals, strict=True), (numbers([*values, overall])[-1], "")]
+    return ColumnRow(column, cells)
 
 
 def _table(table: dict[str, Any], model: FittedModel, names: list[str]) -> SummaryTable:

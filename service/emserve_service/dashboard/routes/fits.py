@@ -69,8 +69,8 @@ def show_fit(caller: CurrentCaller, request: Request, fit_id: str, candidate: in
         "selection": selection,
         "criterion_chart": candidates.criterion_chart(fit, selection),
     }
-    for other in tried:
-        if other.candidate == candidate != fit.winning_candidate:
+    for other in selection.candidates:
+        if other["candidate"] == candidate != fit.winning_candidate:
             return render(request, "candidate.html", candidate=other, **shared)
     run_traces, asked = traces.read_traces(project, fit), commands.request_of(fit)
     workers, _ = project.workers()
@@ -110,20 +110,14 @@ def compare_fits(
     project = caller.project
     found = [_if_found(project.fit, each) for each in fit[:MOST_COMPARED]]
     fits = list({row.id: row for row in found if row}.values())
-    incomparable = comparison.incomparable_reason(project, fits)
-    drawn = [
-        None if incomparable else comparison.criteria_chart(fits),
-        comparison.traces_chart(project, fits),
-    ]
+    groups = comparison.group_fits(caller, fits)
     return render(
         request,
         "compare.html",
         fits=fits,
         n_gone=found.count(None),
         n_over=len(fit[MOST_COMPARED:]),
-        incomparable=incomparable,
-        lowest=comparison.lowest(fits),
-        charts=[chart for chart in drawn if chart],
+        groups=[(group, comparison.group_charts(project, group)) for group in groups],
     )
 
 

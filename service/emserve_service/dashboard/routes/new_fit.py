@@ -14,8 +14,8 @@ from emserve.schemas.requests import FitRequest
 from emserve.tables.table import Table
 from emserve_service.backend import Caller, CurrentCaller
 from emserve_service.bodies import read_json, validate
-from emserve_service.dashboard import fit_form, form_errors
-from emserve_service.dashboard.commands import request_of
+from emserve_service.dashboard import fit_form, form_errors, form_fields
+from emserve_service.dashboard.commands import given_fields, request_of
 from emserve_service.dashboard.pages import page_router, redirect, render
 from emserve_service.data import stored_table
 from emserve_service.submission import submit_fit
@@ -32,12 +32,15 @@ def show_form(
     dataset_id: str = "",
     family: str = DEFAULT_FAMILY,
     like: str = "",
+    candidate: int | None = None,
 ) -> Response:
-    """`like` is a fit whose request fills the form."""
+    """`like` is a fit whose request fills the form, with the model of its `candidate` if one is given."""
     asked: dict[str, Any] = {}
     if like:
         fit = caller.project.fit(like)
         asked, family, dataset_id = request_of(fit), fit.family, dataset_id or fit.dataset_id
+        if candidate is not None:
+            asked["model"] = given_fields(caller.project.candidate(fit.id, candidate).model)
     _check_family(family)
     if not dataset_id:
         if not (newest := caller.project.dataset_names(1)):
@@ -109,16 +112,16 @@ def _form(
         status,
         datasets=datasets,
         dataset_id=dataset_id,
-        families={name: fit_form.family_blurb(name) for name in FAMILIES},
+        families={name: form_fields.family_blurb(name) for name in FAMILIES},
         family=family,
         like=request.query_params.get("like"),
         columns=table.columns if "columns" in FAMILIES[family].model_fields else None,
-        names=table.names,
         form=values,
         ticked=set(values.getlist("model.columns")),
-        per_column=fit_form.per_column_choices(family),
-        model_controls=fit_form.model_controls(family, values),
-        option_controls=fit_form.option_controls(values),
-        columns_label=fit_form.columns_label(family),
+        per_column=form_fields.per_column_choices(family, table.columns),
+        model_controls=form_fields.controls(family, "model", values, table.names),
+        option_controls=form_fields.controls(family, "options", values, table.names),
+        columns_label=form_fields.columns_label(values),
+        label_of=form_fields.label_of,
         errors=errors,
     )

@@ -11,7 +11,7 @@ const namedControls = (form) => [...form.elements].filter((control) => control.n
 
 // Columns go by their index, which means nothing in another data set.
 function keyOf(control) {
-  const isAboutColumns = /^order$|_column$|^model\.columns$|\.\d+$/.test(control.name);
+  const isAboutColumns = isBox(control) || /^order$|_column$|\.\d+$/.test(control.name);
   return [control.name, isBox(control) && control.value, isAboutColumns && control.form.dataset.dataset].join();
 }
 
@@ -25,20 +25,36 @@ function restore(form) {
     if (value === undefined) continue;
     if (isBox(control)) control.checked = value;
     else if (!control.options || [...control.options].some((option) => option.value === value)) control.value = value;
-    if (control.value) control.closest("details")?.setAttribute("open", "");
+    if (isBox(control) ? control.checked : control.value) control.closest("details")?.setAttribute("open", "");
   }
+}
+
+// Each column that another control has taken, with that control's label. A predictor may be a covariate too.
+function takenColumns(hasResponse) {
+  const roles = [...fitForm().querySelectorAll("select[name$=_column]")].map((role) => [role.value, role.labels[0].textContent]);
+  const events = [...fitForm().querySelectorAll("tr:has(input:checked) [name^='model.event_columns.']")];
+  const covariates = hasResponse ? [] : [...fitForm().querySelectorAll(".several :checked")];
+  return new Map([
+    ...events.map((event) => [event.value, "Event"]),
+    ...covariates.map((box) => [box.value, "Covariate"]),
+    ...roles,
+  ]);
 }
 
 // A column with a role, such as the response, cannot be ticked as well.
 function showRoles() {
-  const roles = new Map([...fitForm().querySelectorAll("select[name$=_column]")].map((role) => [role.value, role]));
+  if (!columnBoxes().length) return;
+  const hasResponse = Boolean(fitForm().elements["model.response_column"]?.value);
+  const taken = takenColumns(hasResponse);
   for (const box of columnBoxes()) {
-    const role = roles.get(box.value);
-    box.disabled = Boolean(role);
-    box.checked &&= !role;
-    box.closest("td").querySelector(".role").textContent = role?.labels[0].textContent ?? "";
+    box.disabled = taken.has(box.value);
+    box.checked &&= !box.disabled;
+    box.closest("td").querySelector(".role").textContent = taken.get(box.value) ?? "";
   }
-  document.getElementById("none-ticked")?.toggleAttribute("hidden", columnBoxes().some((box) => box.checked));
+  document.getElementById("columns-label").textContent = hasResponse ? "Predictors" : "Columns";
+  const note = document.getElementById("none-ticked");
+  note.textContent = hasResponse ? "No predictor is ticked, so each component gets an intercept alone." : "No column is ticked.";
+  note.hidden = columnBoxes().some((box) => box.checked);
 }
 
 // Another data set or family has other fields. Only those are replaced, so the arrow keys go on working.
@@ -73,6 +89,6 @@ export function setUpFitForm() {
     if (target.form !== fitForm()) return;
     if (target.id === "every-column") for (const box of columnBoxes()) box.checked = target.checked;
     showRoles();
-    remember(isBox(target) ? columnBoxes() : [target]);
+    remember(isBox(target) ? [...columnBoxes(), target] : [target]);
   });
 }

@@ -6,7 +6,7 @@ import { detailOf } from "./notice.js";
 const isReadable = (file) => file.slice(0, 1).arrayBuffer().then(() => true, () => false);
 
 // Sheets of one workbook would otherwise be data sets of the same name.
-const datasetName = (file, sheet) => (sheet && /\.xls[xm]$/i.test(file.name) ? `${file.name}, sheet ${sheet}` : file.name);
+const datasetName = (file, sheet) => (sheet && /\.(xls[xmb]?|ods)$/i.test(file.name) ? `${file.name}, sheet ${sheet}` : file.name);
 
 export function setUpUpload() {
   const form = document.getElementById("upload");
