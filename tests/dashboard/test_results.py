@@ -79,17 +79,15 @@ def test_rejected_candidates_are_set_apart_and_any_candidate_opens(stack, visit,
 
 
 def test_a_candidate_that_was_only_screened_says_so_and_can_be_fitted_alone(stack, visit, faithful):
-    fit = stack.fit(request_on(faithful, {"seed": 0}, n_components=[1, 2], covariance="full"))
-    screened, _ = stack.items(f"/v1/fits/{fit['id']}/candidates")
-    assert screened["screened_only"]
+    fit = stack.fit(request_on(faithful, {"seed": 0}, n_components=[2, 3], covariance=["full", "EII"]))
     page = visit(stack, f"/fits/{fit['id']}")
-    expect(page.locator("#accepted tbody tr")).to_contain_text(["Winner", "Screened only"])
-    expect(page.locator("#enumeration tbody tr")).to_contain_text(["1 component", "2 components"])
+    expect(page.locator("#enumeration tbody tr")).to_contain_text(["2 components", "3 components"])
     expect(page.locator("#enumeration .best").first).to_have_text("2,322.19")
-    page.locator("#enumeration a").first.click()
-    expect(page.locator("#figure .legend li")).to_have_count(1)
+    page.locator("#accepted tr", has_text="Screened only").get_by_text("3 components, EII").click()
+    expect(page.locator("#figure .legend li")).to_have_count(3)
     page.get_by_role("link", name="fit it alone").click()
-    expect(page.get_by_label("Components (K)")).to_have_value("1")
+    expect(page.get_by_label("Components (K)")).to_have_value("3")
+    expect(page.get_by_label("Covariance")).to_have_value("EII")
 
 
 def test_a_comparison_ranks_as_the_service_does_and_outlives_a_deleted_fit(stack, visit, repeats, collapsed):

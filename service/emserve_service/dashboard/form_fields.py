@@ -9,6 +9,7 @@ from starlette.datastructures import QueryParams
 
 from emserve.families.registry import FAMILIES
 from emserve.schemas.requests import Options
+from emserve.specs.base import ModelSpec
 from emserve.specs.covariance import StructureName
 from emserve.tables.columns import Column
 from emserve_service.dashboard.formatting import describe_structure, humanize, to_text
@@ -57,8 +58,12 @@ class Control:
     choices: dict[str, str] = field(default_factory=dict)  # value → text; none for a text box
 
     @property
+    def name(self) -> str:
+        return self.path.partition(".")[2]
+
+    @property
     def is_basic(self) -> bool:
-        return self.blank is None or self.path.partition(".")[2] in BASIC
+        return self.blank is None or self.name in BASIC
 
 
 def schema_of(family: str, part: str) -> type[BaseModel]:
@@ -75,10 +80,10 @@ def field_kinds(schema: type[BaseModel]) -> dict[str, Kind]:
 
 
 def controls(family: str, part: str, values: QueryParams, names: list[str]) -> list[Control]:
-    """Of "model" or "options". Required ones come first, and those that choose columns last."""
+    """Of "model" or "options". Required ones come first, and those that every family has come last."""
     schema = schema_of(family, part)
     found = [_control(schema, part, name, kind, values, names) for name, kind in field_kinds(schema).items()]
-    return sorted(found, key=lambda each: (each.blank is not None, get_args(Kind).index(each.kind)))
+    return sorted(found, key=lambda each: (each.blank is not None, each.name in ModelSpec.model_fields))
 
 
 def per_column_choices(family: str, columns: list[Column]) -> dict[str, list[dict[str, str]]]:

@@ -11,6 +11,7 @@ from emserve.em.data import Variable
 from emserve.fitting.plan import Plan
 from emserve.tables.table import Table
 from emserve_service.backend import Caller
+from emserve_service.content_hashes import content_hash_of
 from emserve_service.dashboard.figures.context import table_if_kept
 
 
@@ -44,10 +45,11 @@ def observations_of(caller: Caller, fit: Row[Any]) -> Observations:
     modelled = [v for v in layout.variables if response in (None, v.name)]
     given = [v for v in (*layout.variables, *layout.covariates) if v not in modelled]
     discrete = {v.name for v in modelled if v.levels or v.domain in ("count", "binary")}
+    content_hash = plan.content_hash
+    if content_hash is None and table is not None:  # a fit stored by an earlier version
+        content_hash = content_hash_of(caller, caller.project.dataset(fit.dataset_id))
     return Observations(
-        fit.dataset_id
-        if table is None
-        else caller.project.dataset(fit.dataset_id).content_hash or fit.dataset_id,
+        content_hash or fit.dataset_id,
         frozenset(v.name for v in modelled),
         # However a table is cut into sequences, its likelihood is of the same cells.
         (unit, None if unit == "sequence" else layout.group_column),
