@@ -23,6 +23,7 @@ from emserve.tables.table import SAMPLE_ROWS
 MOST_WARNINGS = 5  # of each rule, since each may read a whole column to find its row
 TAIL_CELLS = 20
 MOST_CODES = 4  # at one end of a column, as in 96, 97, 98, 99
+FEWEST_REPEATS = 3
 CODE_GAP = 8.0  # in tail scales, summed over the cells that hold the code
 MOST_FAR_CELLS = 3  # at one end; more may be a cluster
 FAR_GAP = 15.0  # in tail scales
@@ -73,19 +74,31 @@ def _codes(cells: Array, sign: int) -> tuple[float, ...]:
     values = cells[np.append(0, starts[: MOST_CODES + FEW_VALUES])]
     n_like_codes = next((i for i, value in enumerate(values[:MOST_CODES]) if not _is_code(value)), MOST_CODES)
     # Among measurements, any value that recurs on its own may be a code, such as 0 or -200.
-    recurs = starts[0] >= 3 and len(starts) >= FEW_VALUES
+    recurs = starts[0] >= FEWEST_REPEATS and len(starts) >= FEW_VALUES
     for count in range(min(max(n_like_codes, recurs), len(starts) - 1), 0, -1):
         n_cells, innermost, others = starts[count - 1], values[count - 1], values[count:]
         rest, gap = sign * cells[n_cells:], abs(innermost - others[0])
-        if innermost < 0 <= others[0] and sign < 0 and len(others) >= 5:
-            return tuple(values[:count].tolist())  # the only negative values
         # A scale of answers has no holes, but a design such as 1, 3, 9 has ever wider ones.
         step = abs(np.diff(others[:4])).max()
         excess = gap - (step if step == 1 else 4 * step)
         is_apart = n_cells * excess > CODE_GAP * max(_tail_scale(rest), step)
         if is_apart and (count <= n_like_codes or gap > _width(rest)):
             return tuple(values[:count].tolist())
+        are_the_only_negatives = sign < 0 and innermost <= -1 and others[0] >= 0 and len(others) >= 5
+        if are_the_only_negatives and _breaks_tail(
+            n_cells, np.diff(starts[count - 1 : count + 2]), gap / step
+        ):
+            return tuple(values[:count].tolist())
     return ()
+
+
+def _breaks_tail(n_cells: int, next_counts: Array, gap: float) -> bool:
+    """Whether so many cells, `gap` steps below two values with these counts, are no part of a tail that fades."""
+    nearest, second = next_counts
+    if gap > 1.5:
+        return n_cells >= FEWEST_REPEATS or nearest >= max(second / 2, TAIL_CELLS)
+    is_floor = nearest >= max(second, TAIL_CELLS)  # as 0 is for counts
+    return bool(is_floor or n_cells > 2 * nearest**2 / second + FEWEST_REPEATS)
 
 
 def _is_code(value: float) -> bool:
