@@ -1,6 +1,6 @@
 """The base of column distributions. The m columns that have one kind of distribution are computed together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +22,16 @@ class ColumnGroup(NamedTuple):
     columns: list[int]  # their places in a row
     k: int
     fixed: bool
+    events: list[int] | None = None  # of censored columns: their event columns' places among the covariates
 
 
 def path_of(variable: Variable) -> str:
     return f"distributions.{variable.name}"
+
+
+def fewest_counts(sizes: Array, counts: Array) -> Array:
+    """[S, K] the least of each class's size and its counts [S, K, m]. A count of 0 estimates nothing, so is skipped."""
+    return np.minimum(sizes, np.where(np.round(counts) > 0, counts, np.inf).min(axis=-1))
 
 
 class ColumnDistribution(Component):
@@ -39,7 +45,7 @@ class ColumnDistribution(Component):
 
     def __init__(self, group: ColumnGroup) -> None:
         self.group, self.variables, self.n_components = group, group.variables, group.k
-        self.prefix = f"{'fixed ' * group.fixed}{group.kind}:"
+        self.prefix = f"{'fixed ' * group.fixed}{'censored ' * bool(group.events)}{group.kind}:"
         self.shape = (group.k, len(group.variables))
         self.means, self.scales, self.floors = np.array(
             [(v.mean, v.scale, v.floor) for v in self.variables]
@@ -52,6 +58,12 @@ class ColumnDistribution(Component):
     def cells(self, rows: Rows) -> Array:
         return rows.values[self.group.columns]
 
+    def censored(self, rows: Rows) -> Array | None:
+        """[m, n] where all that is known is that the duration is at least the cell."""
+        if self.group.events is None or rows.covariates is None:
+            return None
+        return np.asarray(rows.covariates[self.group.events] != 1)
+
     def for_all(self, values: Array) -> Array:
         """One run's parameter that gives every class these values [m]."""
         return np.broadcast_to(values, (1, *self.shape))
@@ -59,6 +71,10 @@ class ColumnDistribution(Component):
     def fields_of(self, parameters: Parameters, column: int) -> list[Array]:
         """Each [K, 1]."""
         return [parameters[field][0, :, column, None] for field in self.fields]
+
+    def fields_by_row(self, parameters: Parameters, components: Array) -> list[Array]:
+        """Each [m, n], for rows of these classes."""
+        return [parameters[field][0, components].T for field in self.fields]
 
     def embed(self, rows: Rows) -> Array:
         return standardized(self.cells(rows))
@@ -86,10 +102,14 @@ class ColumnDistribution(Component):
         """[S, K, m] where the variance rests on its floor."""
         return np.zeros((1, *self.shape), dtype=bool)
 
+    def variance_rows(self, statistics: Statistics) -> Array:
+        """[S, K] the rows from which each class estimates its variances."""
+        return statistics["sizes"]
+
     def _degeneracy(self, statistics: Statistics, parameters: Parameters) -> tuple[Array, Array]:
         """[S, K, m] collapsed; [S, K] so few rows that a mean and a variance would only fit chance."""
         needs_rows = self.has_variance and not self.group.fixed and self.prior is None
-        too_few = np.round(statistics["sizes"]) < FEWEST_ROWS * needs_rows
+        too_few = np.round(self.variance_rows(statistics)) < FEWEST_ROWS * needs_rows
         return self.collapsed(statistics, parameters) & (not self.group.fixed), too_few
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
@@ -98,20 +118,39 @@ class ColumnDistribution(Component):
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         collapsed, too_few = (flags[0] for flags in self._degeneracy(statistics, parameters))
-        details = []
+        details, columns = [], dict(self.flagged(collapsed))
         for k in range(self.n_components):
-            if names := [repr(self.variables[j].name) for j in np.flatnonzero(collapsed[k]).tolist()]:
+            if k in columns:
                 details.append(
-                    f"Component {k} has collapsed in column{'s' * (len(names) > 1)} "
-                    f"{', '.join(names[:LISTED_COLUMNS])}: its variance rests on the floor, which inflates the "
-                    "likelihood. Look for repeated values, or use fewer components or another distribution."
+                    f"Component {k} has collapsed in {columns[k]}: its variance rests on the floor, which inflates "
+                    "the likelihood. Look for repeated values, or use fewer components or another distribution."
                 )
             elif too_few[k]:
                 details.append(
-                    f"Component {k} estimates its variances from {statistics['sizes'][0, k]:.1f} rows, "
-                    f"and needs {FEWEST_ROWS}. Use fewer components."
+                    f"Component {k} estimates its variances from {self.variance_rows(statistics)[0, k]:.1f} "
+                    f"rows, and needs {FEWEST_ROWS}. Use fewer components."
                 )
         return [Notice("degenerate_component", detail) for detail in details]
+
+    def flagged(self, flags: Array) -> Iterator[tuple[int, str]]:
+        """Each class that has one of the flags [K, m], with the words that name its columns."""
+        for k in np.flatnonzero(flags.any(axis=1)).tolist():
+            names = [repr(self.variables[j].name) for j in np.flatnonzero(flags[k]).tolist()]
+            yield k, f"column{'s' * (len(names) > 1)} {', '.join(names[:LISTED_COLUMNS])}"
+
+    def without_events(self, events: Array) -> list[Notice]:
+        """From each class's expected number of events [1, K, m]."""
+        if self.group.events is None or self.group.fixed:
+            return []
+        return [
+            Notice(
+                "no_events",
+                f"Component {k} has only censored durations in {columns}. The data shows that they are long, "
+                "but not how long: read the class as those to whom the event does not happen, and ignore its "
+                "parameters there.",
+            )
+            for k, columns in self.flagged(np.round(events[0]) == 0)
+        ]
 
     @property
     def public_names(self) -> list[str]:

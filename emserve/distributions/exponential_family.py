@@ -14,21 +14,26 @@ from typing import Any
 import numpy as np
 from scipy.special import gammainc, gammaln, pdtr
 
-from emserve.distributions.column import ColumnDistribution, ColumnGroup
+from emserve.distributions.column import LISTED_COLUMNS, ColumnDistribution, ColumnGroup
 from emserve.em.component import Accumulate
 from emserve.em.data import Rows
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec
+from emserve.errors import Notice
 from emserve.numerics import special
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, standardized, weigh_rows
 
 MIN_POISSON_RATE = 1e-10
+MIN_HAZARD = 1e-15  # of an exponential, over the column's mean duration
 LARGE_COUNT = 1e4
+# A Poisson that nobody asked for is questioned if the variance within classes is so many times the mean,
+# and the excess is so many standard errors.
+OVERDISPERSED, BEYOND_CHANCE = 2.0, 6.0
 MAX_GAMMA_SHAPE = 1e6  # beyond it, the features' terms cancel
 
 
-class _ExponentialFamily(ColumnDistribution):
-    """Features are [1 where observed, then `_features`] for each column, then the row's constant, then 1."""
+class ExponentialFamily(ColumnDistribution):
+    """Features are [1 where seen uncensored, then `_features`] by column, then the row's constant, then 1."""
 
     has_additive_statistics = True
 
@@ -52,10 +57,25 @@ class _ExponentialFamily(ColumnDistribution):
     def _estimate(self, averages: Array, previous: Parameters) -> Parameters:
         """From the features' averages [fields, S, K, m]."""
 
+    def _better(
+        self, estimate: Parameters, previous: Parameters, averages: Array, bounded: Array
+    ) -> Parameters:
+        """Where a bound has moved the estimate, it is not quite the maximum, and the earlier one may be better."""
+        if not bounded.any():
+            return estimate
+        ours, theirs = (
+            constant + (np.array(slopes) * averages).sum(axis=0)
+            for constant, *slopes in map(self._coefficients, (estimate, previous))
+        )
+        return {f: np.where(bounded & (theirs > ours), previous[f], estimate[f]) for f in self.fields}
+
     def pack(self, rows: Rows) -> Array:
         values = self.cells(rows)
         features, constants = self._features(values)
-        features = [~np.isnan(values), *features, np.nansum(constants, axis=0, keepdims=True)]
+        exact = ~np.isnan(values)
+        if (censored := self.censored(rows)) is not None:
+            exact &= ~censored
+        features = [exact, *features, np.nansum(constants, axis=0, keepdims=True)]
         return np.nan_to_num(np.concatenate([*features, np.ones((1, values.shape[1]))]), copy=False)
 
     def embed(self, rows: Rows) -> Array:
@@ -80,8 +100,15 @@ class _ExponentialFamily(ColumnDistribution):
         return (sums * self.prepare(parameters, np.zeros(sums.shape[:2]))).sum(axis=(1, 2))
 
 
-class Poisson(_ExponentialFamily):
+class Poisson(ExponentialFamily):
+    """Where a column is Poisson only by default, the sums include "squares", by which that choice is checked."""
+
     fields = ("rate",)
+
+    def __init__(self, group: ColumnGroup) -> None:
+        super().__init__(group)
+        self._by_default = np.array([variable.by_default for variable in self.variables])
+        self._is_checked = self._by_default.any() and not group.fixed
 
     def _features(self, x: Array) -> tuple[list[Array], Array]:
         units = self.units[:, None]
@@ -94,6 +121,39 @@ class Poisson(_ExponentialFamily):
 
     def _estimate(self, averages: Array, previous: Parameters) -> Parameters:
         return self.project({"rate": self.units + averages[0]})
+
+    def log_density(self, prepared: Any, block: Array) -> tuple[Array, Accumulate]:
+        log_densities, accumulate = super().log_density(prepared, block)
+        if not self._is_checked:
+            return log_densities, accumulate
+        return log_densities, lambda responsibilities: {
+            **accumulate(responsibilities),
+            "squares": weigh_rows(responsibilities, block[self.shape[1] : -2] ** 2),
+        }
+
+    def _moments(self, statistics: Statistics) -> tuple[Array, Array, Array]:
+        """The origins about which "squares" are summed, the counts, and the sums about those origins."""
+        counts, excesses = np.split(statistics["sums"][..., :-2], 2, axis=-1)
+        return self.units, counts, excesses
+
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        if not self._is_checked:
+            return []
+        origins, counts, excesses = self._moments(statistics)
+        scatters = statistics["squares"] - excesses**2 / np.maximum(counts, 1e-300)
+        ratios = (scatters.sum(axis=1) / (origins * counts + excesses).sum(axis=1))[0]
+        by_chance = 1 + BEYOND_CHANCE * np.sqrt(2 / counts[0].sum(axis=0))
+        doubtful = np.flatnonzero(self._by_default & (ratios > np.maximum(OVERDISPERSED, by_chance)))
+        return [
+            Notice(
+                "overdispersed",
+                f"Column {self.variables[j].name!r} is Poisson by default, but within the components its variance "
+                f"is {ratios[j]:.1f} times its mean, so they are spent on its spread, and their probabilities are "
+                "too sure. In model.distributions, give it 'negative_binomial', or 'zero_inflated_poisson' if "
+                "only its zeros are too many.",
+            )
+            for j in doubtful[:LISTED_COLUMNS].tolist()
+        ]
 
     def embed(self, rows: Rows) -> Array:
         return standardized(np.sqrt(self.cells(rows)))  # its variance is much the same at any rate
@@ -135,16 +195,21 @@ class LargePoisson(Poisson):
         cells = special.poisson_log_density(np.log(rates), x) * observed  # [S, K, m, n]
 
         def accumulate(responsibilities: Array) -> Sums:
+            excesses = (x - rates) * observed
             return {
                 "counts": responsibilities @ observed.T,
-                "excesses": np.matvec((x - rates) * observed, responsibilities),
+                "excesses": np.matvec(excesses, responsibilities),
                 "values": np.matvec(cells, responsibilities),
+                **({"squares": np.matvec(excesses**2, responsibilities)} if self._is_checked else {}),
             }
 
         return cells.sum(axis=2) + offsets, accumulate
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         return {**sums, "origins": parameters["rate"]}
+
+    def _moments(self, statistics: Statistics) -> tuple[Array, Array, Array]:
+        return statistics["origins"], statistics["counts"], statistics["excesses"]
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
         rates = statistics["origins"] + statistics["excesses"] / statistics["counts"]
@@ -163,8 +228,11 @@ def poisson_columns(group: ColumnGroup) -> Poisson:
     return LargePoisson(group) if large else Poisson(group)
 
 
-class Exponential(_ExponentialFamily):
-    """The variance 1 / λ² has the column's floor, or a component could sit on the zeros."""
+class Exponential(ExponentialFamily):
+    """The variance 1 / λ² has the column's floor, or a component could sit on the zeros.
+
+    A censored cell has the log-probability −λ x, so it only lacks the first feature.
+    """
 
     fields = ("rate",)
 
@@ -181,10 +249,14 @@ class Exponential(_ExponentialFamily):
         return self.project({"rate": self.for_all(1 / self.units)})
 
     def project(self, parameters: Parameters) -> Parameters:
-        return {"rate": np.minimum(parameters["rate"], self.floors**-0.5)}
+        return {"rate": np.clip(parameters["rate"], MIN_HAZARD / self.units, self.floors**-0.5)}
 
     def collapsed(self, statistics: Statistics, parameters: Parameters) -> Array:
         return parameters["rate"] >= self.floors**-0.5
+
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        events = statistics["sums"][..., : self.shape[1]]
+        return super().diagnose(statistics, parameters) + self.without_events(events)
 
     def component_means(self, parameters: Parameters) -> Array:
         return 1 / parameters["rate"][0]
@@ -196,7 +268,7 @@ class Exponential(_ExponentialFamily):
         return rng.exponential(self.component_means(parameters)[components].T)
 
 
-class Gamma(_ExponentialFamily):
+class Gamma(ExponentialFamily):
     """The variance a / b² has the column's floor."""
 
     fields = ("shape", "rate")
@@ -217,15 +289,7 @@ class Gamma(_ExponentialFamily):
         means = averages[0] * self.units
         shapes = special.best_shape(np.log(averages[0]) - averages[1], MAX_GAMMA_SHAPE)
         floored = np.minimum(shapes, self._most_shape(means))
-        estimate = {"shape": floored, "rate": floored / means}
-        if not (on_floor := floored < shapes).any():
-            return estimate
-        # On the floor the best mean is not quite the cells' own, so the earlier parameters may be better.
-        ours, theirs = (
-            constant + linear * averages[0] + logarithmic * averages[1]
-            for constant, linear, logarithmic in map(self._coefficients, (estimate, previous))
-        )
-        return {f: np.where(on_floor & (theirs > ours), previous[f], estimate[f]) for f in self.fields}
+        return self._better({"shape": floored, "rate": floored / means}, previous, averages, floored < shapes)
 
     def pooled_estimate(self) -> Parameters:
         shapes = (self.units / self.scales) ** 2
@@ -250,6 +314,6 @@ class Gamma(_ExponentialFamily):
         return gammainc(shapes, rates * np.maximum(values, 0))
 
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
-        shapes, rates = (parameters[field][0, components].T for field in self.fields)
+        shapes, rates = self.fields_by_row(parameters, components)
         # A small shape can give a draw that underflows to 0, which the model itself would refuse.
         return np.maximum(rng.gamma(shapes, 1 / rates), np.finfo(float).tiny)

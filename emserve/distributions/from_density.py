@@ -1,17 +1,14 @@
-"""Columns of a `Distribution`, fitted by Newton's method on finite differences of its log-density.
+"""Columns of a `Distribution`, fitted by Newton's method on finite differences of its log-density."""
 
-The density is evaluated once for each distinct value in a block, which makes counts and rounded data cheap.
-"""
-
-from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, cast
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from emserve.distributions.column import ColumnDistribution, ColumnGroup
 from emserve.distributions.density import Density, pooled_fit
+from emserve.distributions.distinct_cells import DistinctCells
+from emserve.distributions.newton_columns import positive_definite
 from emserve.distributions.plugin import Distribution
 from emserve.em.component import Accumulate
 from emserve.em.data import Rows
@@ -24,24 +21,6 @@ from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, choose
 # Both are in units of each coordinate.
 DIFFERENCE = 1e-4
 LONGEST_STEP = 2.0
-NEGLIGIBLE = 1e-80  # a responsibility this small is only the E-step's floor
-
-
-@dataclass(frozen=True)
-class DistinctCells:
-    values: Array  # [u] of one column
-    codes: Array  # [n] each row's place among them, or u if it is missing
-    rows: csr_array  # [u, n] which rows have each
-
-
-def _distinct(cells: Array) -> DistinctCells:
-    seen = np.flatnonzero(~np.isnan(cells))
-    values, places = np.unique(cells[seen], return_inverse=True)
-    codes = np.full(len(cells), len(values))
-    codes[seen] = places
-    return DistinctCells(
-        values, codes, csr_array((np.ones(len(seen)), (places, seen)), (len(values), len(cells)))
-    )
 
 
 class DensityColumns(ColumnDistribution, NewtonComponent):
@@ -91,13 +70,13 @@ class DensityColumns(ColumnDistribution, NewtonComponent):
             name: self.for_all(values) for name, values in self.density.parameters(self._pooled()[0]).items()
         }
 
-    def fit_to(self, block: list[DistinctCells], responsibilities: Array) -> Parameters:
+    def fit_to(self, block: DistinctCells, responsibilities: Array) -> Parameters:
         """Without the smoothing, which would stretch every class's support over all the data."""
         own = responsibilities > 0.01 * responsibilities.max(axis=1, keepdims=True)
         return super().fit_to(block, responsibilities * own)
 
-    def pack(self, rows: Rows) -> list[DistinctCells]:
-        return [_distinct(cells) for cells in self.cells(rows)]
+    def pack(self, rows: Rows) -> DistinctCells:
+        return DistinctCells(self.cells(rows))
 
     def prepare(self, parameters: Parameters, offsets: Array) -> tuple[Array, Array | None, Array]:
         target = self.target_of(parameters)
@@ -107,29 +86,22 @@ class DensityColumns(ColumnDistribution, NewtonComponent):
             offsets,
         )
 
-    def log_density(self, prepared: Any, block: list[DistinctCells]) -> tuple[Array, Accumulate]:
+    def log_density(self, prepared: Any, block: DistinctCells) -> tuple[Array, Accumulate]:
         at, target, offsets = prepared
-        tables = [self.density.log_density(cells.values, at[:, :, j]) for j, cells in enumerate(block)]
-        total = offsets[..., None]
-        for table, cells in zip(tables, block, strict=True):
-            total = total + np.append(table, np.zeros((*offsets.shape, 1)), axis=-1).take(
-                cells.codes, axis=-1
-            )
+        values = [block.values[span] for span in block.spans]
+        tables = [self.density.log_density(x, at[:, :, j]) for j, x in enumerate(values)]
 
         def accumulate(responsibilities: Array) -> Sums:
-            by_row, columns = responsibilities.reshape(offsets.size, -1).T, []
-            for j, (table, cells) in enumerate(zip(tables, block, strict=True)):
-                weights = (cells.rows @ by_row).T.reshape(table.shape)
-                weights = np.where(weights < NEGLIGIBLE, 0, weights)
+            by_value, columns = block.tally(responsibilities), []
+            for j, (x, table, span) in enumerate(zip(values, tables, block.spans, strict=True)):
+                weights = by_value[..., span]
                 if target is None:
-                    columns.append(self._column_sums(j, cells.values, at[:, :, j], table, weights))
+                    columns.append(self._column_sums(j, x, at[:, :, j], table, weights))
                 else:
-                    columns.append(
-                        {"value": _total(weights, self.density.log_density(cells.values, target[:, :, j]))}
-                    )
+                    columns.append({"value": _total(weights, self.density.log_density(x, target[:, :, j]))})
             return {name: np.stack([sums[name] for sums in columns], axis=2) for name in columns[0]}
 
-        return total, accumulate
+        return block.look_up(np.concatenate(tables, axis=-1), offsets), accumulate
 
     def _column_sums(self, column: int, x: Array, at: Array, table: Array, weights: Array) -> Sums:
         sums = {"value": _total(weights, table), "counts": weights.sum(axis=-1)}
@@ -179,10 +151,8 @@ class DensityColumns(ColumnDistribution, NewtonComponent):
             return super().component_means(parameters)
         return self.density.array("mean", self.shape, **self._first_run(parameters))
 
-    def impute(self, parameters: Parameters, block: list[DistinctCells], probabilities: Array) -> Array:
-        if all(
-            cells.rows.nnz == len(cells.codes) for cells in block
-        ):  # nothing is missing, so no mean is needed
+    def impute(self, parameters: Parameters, block: DistinctCells, probabilities: Array) -> Array:
+        if block.is_complete:  # so no mean is needed
             return super().impute(parameters, block, probabilities)
         return self.density.array("mean", self.shape, **self._first_run(parameters)).T @ probabilities
 
@@ -220,5 +190,4 @@ def _derivatives(changes: Array, counts: Array, p: int) -> tuple[Array, Array]:
     hessian = np.where(
         linalg.outer(inside, inside), hessian / DIFFERENCE**2, counts[..., None, None] * np.eye(p)
     )
-    values, axes = linalg.eigh(hessian)
-    return gradient, (axes * np.maximum(abs(values), 1e-6 * counts[..., None])[..., None, :]) @ axes.mT
+    return gradient, positive_definite(hessian, 1e-6 * counts)

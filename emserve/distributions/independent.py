@@ -21,16 +21,29 @@ class Independent(Product):
     factors: Sequence[ColumnDistribution]
 
     def __init__(
-        self, variables: Sequence[Variable], kinds: Sequence[str], k: int, fixed: frozenset[str] = frozenset()
+        self,
+        variables: Sequence[Variable],
+        kinds: Sequence[str],
+        k: int,
+        fixed: frozenset[str] = frozenset(),
+        events: dict[str, int] | None = None,
     ) -> None:
-        """`kinds` name the columns' distributions. The columns that `fixed` names form groups of their own."""
-        members = defaultdict(list)
+        """`kinds` name the columns' distributions. The columns that `fixed` names form groups of their own.
+
+        So do censored ones. `events` gives the place of each one's event column among the covariates.
+        """
+        members, events = defaultdict(list), events or {}
         for column, (variable, kind) in enumerate(zip(variables, kinds, strict=True)):
-            members[kind, not fixed.isdisjoint({"distributions", path_of(variable)})].append(column)
-        groups = [
-            ColumnGroup(kind, [variables[j] for j in js], js, k, is_fixed)
-            for (kind, is_fixed), js in members.items()
-        ]
+            is_fixed = not fixed.isdisjoint({"distributions", path_of(variable)})
+            members[kind, is_fixed, variable.name in events].append(column)
+        groups = []
+        for (kind, is_fixed, is_censored), js in members.items():
+            own = [variables[j] for j in js]
+            groups.append(
+                ColumnGroup(
+                    kind, own, js, k, is_fixed, [events[v.name] for v in own] if is_censored else None
+                )
+            )
         super().__init__([find_kind(group.kind, group.variables[0].package).build(group) for group in groups])
         self.variables = variables
         places = {j: (f, place) for f in self.factors for place, j in enumerate(f.group.columns)}

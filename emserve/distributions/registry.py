@@ -8,10 +8,14 @@ from typing import NamedTuple, cast, get_args
 from emserve.distributions.categorical import Categorical
 from emserve.distributions.column import ColumnDistribution, ColumnGroup
 from emserve.distributions.density import LINKS
+from emserve.distributions.durations import Weibull, lognormal_columns
 from emserve.distributions.exponential_family import Exponential, Gamma, poisson_columns
 from emserve.distributions.from_density import DensityColumns
+from emserve.distributions.negative_binomial import NegativeBinomial
 from emserve.distributions.plugin import Distribution
-from emserve.distributions.univariate_normal import Gaussian, Lognormal
+from emserve.distributions.univariate_normal import Gaussian
+from emserve.distributions.univariate_t import StudentT
+from emserve.distributions.zero_inflated import ZeroInflatedLognormal, ZeroInflatedPoisson
 from emserve.em.data import Domain, Transform
 from emserve.errors import InvalidRequest
 
@@ -23,15 +27,22 @@ class ColumnKind(NamedTuple):
     domain: Domain = "real"
     transform: Transform | None = None  # the cells then reach it transformed and centred
     package: str | None = None
+    wants_quantiles: bool = False
+    takes_censoring: bool = False
 
 
 BUILT_IN = {
     "categorical": ColumnKind(Categorical),
     "gaussian": ColumnKind(Gaussian),
     "poisson": ColumnKind(poisson_columns, "count"),
-    "exponential": ColumnKind(Exponential, "nonnegative"),
+    "exponential": ColumnKind(Exponential, "nonnegative", takes_censoring=True),
     "gamma": ColumnKind(Gamma, "positive"),
-    "lognormal": ColumnKind(Lognormal, "positive", "log"),
+    "lognormal": ColumnKind(lognormal_columns, "positive", "log", takes_censoring=True),
+    "weibull": ColumnKind(Weibull, "positive", "log", takes_censoring=True),
+    "student_t": ColumnKind(StudentT, wants_quantiles=True),
+    "negative_binomial": ColumnKind(NegativeBinomial, "count"),
+    "zero_inflated_poisson": ColumnKind(ZeroInflatedPoisson, "count", wants_quantiles=True),
+    "zero_inflated_lognormal": ColumnKind(ZeroInflatedLognormal, "nonnegative", wants_quantiles=True),
 }
 
 
@@ -76,5 +87,8 @@ def _plugin_kind(distribution: type[Distribution], package: str) -> ColumnKind:
     if distribution.support not in get_args(Domain):
         raise ValueError(f"its support must be one of {', '.join(get_args(Domain))}")
     return ColumnKind(
-        partial(DensityColumns, distribution), cast(Domain, distribution.support), package=package
+        partial(DensityColumns, distribution),
+        cast(Domain, distribution.support),
+        package=package,
+        wants_quantiles=True,
     )

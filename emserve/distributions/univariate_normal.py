@@ -17,14 +17,14 @@ from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 
 
 class Gaussian(ColumnDistribution):
-    fields = ("mean", "variance")
+    fields: tuple[str, ...] = ("mean", "variance")
     has_variance = True
 
     def __init__(self, group: ColumnGroup) -> None:
         super().__init__(group)
         variables, k = group.variables, group.k
         m, centres = len(variables), np.array([variable.centre for variable in variables])
-        self._mean, self._variance = self.fields
+        self._mean, self._variance = self.fields[-2:]
         self.specs = {
             self._mean: ParameterSpec(self.shape, "real", k * m, self.scales, centres),
             self._variance: ParameterSpec(self.shape, "positive", k * m, self.scales**2),
@@ -68,7 +68,7 @@ class Gaussian(ColumnDistribution):
         if self.prior:
             counts, scatters = counts + 1, scatters + self._prior_scales
         variances = np.where(counts > 0, scatters / counts, previous[self._variance])
-        return self.project({self._mean: statistics["centres"], self._variance: variances})
+        return {self._mean: statistics["centres"], self._variance: np.maximum(variances, self.floors)}
 
     def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
         scatters = e_step.scatters_about(statistics, parameters[self._mean])
@@ -88,7 +88,7 @@ class Gaussian(ColumnDistribution):
         return ndtr((values - means) / np.sqrt(variances))
 
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
-        means, variances = (parameters[field][0, components].T for field in self.fields)
+        means, variances = self.fields_by_row(parameters, components)
         return rng.normal(means, np.sqrt(variances))
 
 

@@ -19,6 +19,23 @@ def log_constant(shape: Array) -> Array:
     return np.where(shape < _STIRLING_FROM, shape * np.log(shape) - shape - gammaln(shape), series)
 
 
+def log_constant_derivatives(shape: Array) -> tuple[Array, Array]:
+    """c′(a) and c″(a)."""
+    inverse, is_small = 1 / shape, shape < _STIRLING_FROM
+    squared = inverse * inverse
+    first = inverse / 2 + squared * (1 / 12 - squared * (1 / 120 - squared / 252))
+    second = -squared * (1 / 2 + inverse * (1 / 6 - squared * (1 / 30 - squared / 42)))
+    small = shape[is_small]
+    first[is_small], second[is_small] = np.log(small) - digamma(small), 1 / small - zeta(2, small)
+    return first, second
+
+
+def log_ratio(numerator: Array, denominator: Array, difference: Array) -> Array:
+    """Near 1, the ratio is known better from the difference."""
+    excess = difference / denominator
+    return np.where(excess > -0.5, np.log1p(np.maximum(excess, -0.5)), np.log(numerator / denominator))
+
+
 def best_shape(spread: Array, most: float) -> Array:
     """The a ≤ `most` that maximises c(a) − a × spread, where spread is the mean of u − 1 − log u."""
     spread = np.maximum(spread, 0.25 / most)
@@ -38,3 +55,28 @@ def poisson_log_density(log_rates: Array, counts: Array) -> Array:
     return (
         counts * ratios - pivots * np.expm1(ratios) + np.where(counts > 0, log_constant(pivots) - logs, -1.0)
     )
+
+
+def negative_binomial_log_density(means: Array, dispersions: Array, counts: Array) -> Array:
+    """log Γ(x + r) − log Γ(r) − log x! + r log r + x log μ − (x + r) log(μ + r), about μ = x."""
+    pivots, totals, expected = np.maximum(counts, 1), counts + dispersions, means + dispersions
+    at_own_mean = log_constant(dispersions) - log_constant(totals)
+    at_own_mean += np.where(counts > 0, log_constant(pivots) - np.log(pivots), 0)
+    return (
+        at_own_mean
+        + dispersions * log_ratio(totals, expected, counts - means)
+        + counts * log_ratio(means * totals, pivots * expected, dispersions * (means - counts) * (counts > 0))
+    )
+
+
+def negative_binomial_derivatives(
+    means: Array, dispersions: Array, counts: Array
+) -> tuple[list[Array], list[Array]]:
+    """In log μ and log r: the two first derivatives, and the upper triangle of the second."""
+    totals, expected = counts + dispersions, means + dispersions
+    gaps, shares = (counts - means) / expected, means / expected
+    (slope, bend), (total_slope, total_bend) = map(log_constant_derivatives, (dispersions, totals))
+    own = dispersions * (slope - total_slope + log_ratio(totals, expected, counts - means) - gaps)
+    own_second = own + dispersions**2 * (bend - total_bend + gaps**2 / totals)
+    of_mean = dispersions * gaps
+    return [of_mean, own], [-dispersions * shares * totals / expected, of_mean * shares, own_second]

@@ -23,7 +23,19 @@ from emserve.tables.columns import Column
 
 # Installed plug-ins add names to ours.
 DistributionName = (
-    Literal["categorical", "gaussian", "poisson", "exponential", "gamma", "lognormal"]
+    Literal[
+        "categorical",
+        "gaussian",
+        "poisson",
+        "exponential",
+        "gamma",
+        "lognormal",
+        "weibull",
+        "student_t",
+        "negative_binomial",
+        "zero_inflated_poisson",
+        "zero_inflated_lognormal",
+    ]
     | Annotated[str, Field(max_length=100)]
 )
 N_QUANTILES = 41
@@ -80,13 +92,19 @@ class Distributions(Components):
             if column.name not in variables:
                 known = given.get(column.name, {}).get("levels") or []
                 variables[column.name] = _variable(selector, column, kinds[column.name], known)
+            if kinds[column.name] == "poisson" and not asked(column):
+                variables[column.name] = replace(variables[column.name], by_default=True)
         return tuple(variables[name] for name in kinds), kinds
+
+    def event_places(self, layout: Layout) -> dict[str, int]:
+        """Censored column → its event column's place among the covariates."""
+        return {}
 
     def column_emission(self, layout: Layout, fixed: frozenset[str]) -> Independent:
         """Of a candidate."""
         assert isinstance(self.distributions, dict)
         kinds = [self.distributions[name] for name in layout.names]
-        return Independent(layout.variables, kinds, self.k, fixed)
+        return Independent(layout.variables, kinds, self.k, fixed, self.event_places(layout))
 
 
 def _default(column: Column) -> str:
@@ -105,7 +123,7 @@ def _variable(selector: ColumnSelector, column: Column, kind: str, known_levels:
         return selector.categorical(column, known_levels)
     found = find_kind(kind)
     variable = selector.numeric(column, found.transform, found.domain, centred=found.transform is not None)
-    if not found.package:
+    if not found.wants_quantiles:
         return variable
     cells = np.append(selector.sample_of(variable, column), [column.minimum or 0, column.maximum or 0])
     quantiles = np.quantile(cells, np.linspace(0, 1, N_QUANTILES), method="nearest")

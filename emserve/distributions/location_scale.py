@@ -1,0 +1,79 @@
+"""Columns in which z = (x − μ) / σ has a standard density g:  log f(x) = log g(z) − log σ."""
+
+from abc import abstractmethod
+
+import numpy as np
+
+from emserve.distributions.column import FEWEST_ROWS, ColumnGroup, fewest_counts
+from emserve.distributions.newton_columns import NewtonColumns
+from emserve.em.prior import Prior, log_variance_prior
+from emserve.numerics.arrays import Array, Parameters, Statistics
+
+HEAPED = 2.0  # times the least variance that the prior allows
+
+
+class LocationScale(NewtonColumns):
+    """One coordinate is μ, up to a constant, and another is a multiple of log σ."""
+
+    has_variance = True
+    start_steps = 10
+    location_place, scale_place = 0, 1
+    scale_power = 1.0  # the field is σ to this power
+    standard_variance = 1.0  # of z, so that the floor and the prior are those of a Gaussian column
+
+    def __init__(self, group: ColumnGroup) -> None:
+        super().__init__(group)
+        self.bounds[:, :, self.scale_place] = np.sort(self.scale_power * np.log(self.scale_range()), axis=0)
+
+    @abstractmethod
+    def scale_range(self) -> Array:
+        """[2, m] the least σ and the greatest."""
+
+    def scale_at(self, coordinates: Array) -> Array:
+        return np.exp(coordinates[..., self.scale_place] / self.scale_power)
+
+    def units(self, coordinates: Array) -> Array:
+        units = np.ones(coordinates.shape)
+        units[..., self.location_place] = self.scale_at(coordinates)
+        units[..., self.scale_place] = abs(self.scale_power)
+        return units
+
+    def use_prior(self, prior: Prior) -> None:
+        super().use_prior(prior)
+        self._prior_scales = prior.variances_within(self.cells(prior.rows), self.floors)
+
+    def _variances(self, coordinates: Array) -> Array:
+        return self.standard_variance * self.scale_at(coordinates) ** 2
+
+    def log_prior(self, parameters: Parameters) -> Array:
+        if self.prior is None:
+            return super().log_prior(parameters)
+        return log_variance_prior(self._variances(self.coordinates(parameters)), self._prior_scales)
+
+    def prior_derivatives(self, coordinates: Array) -> tuple[Array, Array]:
+        gradient, curvature = super().prior_derivatives(coordinates)
+        if self.prior is not None:
+            ratios = self._prior_scales / self._variances(coordinates)
+            gradient[..., self.scale_place] = (ratios - 1) / self.scale_power
+            curvature[..., self.scale_place] = 2 * ratios / self.scale_power**2
+        return gradient, curvature
+
+    def variance_rows(self, statistics: Statistics) -> Array:
+        return fewest_counts(statistics["sizes"], statistics["exact_counts"])
+
+    def collapsed(self, statistics: Statistics, parameters: Parameters) -> Array:
+        coordinates, counts = self.coordinates(parameters), statistics["exact_counts"]
+        on_floor = self.on_bounds(coordinates)[self.scale_power < 0][..., self.scale_place]
+        if self.prior is None:
+            return on_floor & (np.round(counts) > 0)
+        # On rows that share one value, all the variance is the pseudo-row's.
+        heaped = self._variances(coordinates) * (counts + 1) <= HEAPED * self._prior_scales
+        return (on_floor | heaped) & (np.round(counts) >= FEWEST_ROWS)
+
+
+def location_scale_derivatives(
+    z: Array, slope: Array, bend: Array, exact: Array | float = 1.0
+) -> tuple[list[Array], list[Array]]:
+    """Of h(z) − exact × log σ, in μ / σ and log σ, from h′ and h″."""
+    mixed = bend * z + slope
+    return [-slope, -slope * z - exact], [bend, mixed, mixed * z]
