@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import isfinite
+from math import isfinite, log
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from emserve.search.selection import Candidate, Score, penalty, small_sample_pen
 from emserve.search.standing import AGREEING
 from emserve.search.summary_statistics import e_step_sums, shares_below
 
+CRITERIA = ("aic", "bic", "sabic", "caic")
 _STOPS = {
     "max_iter": Notice(
         "not_converged", "The run reached max_iter before it met tol. Raise options.max_iter, or options.tol."
@@ -92,16 +93,17 @@ def build_result(context: FitContext, work: Refinement) -> CandidateResult | Non
             )
 
     n, n_values, n_parameters = float(sums["n"]), family.n_values(sums["n_cells"]), family.n_parameters
-    aic, bic = (penalty(name, n_parameters, n) - 2 * log_likelihood for name in ("aic", "bic"))
+    criteria = {name: penalty(name, n_parameters, n) - 2 * log_likelihood for name in CRITERIA}
+    bic = criteria["bic"]
     figures: dict[str, Any] = {
         "model": context.model_of(work.candidate),
         "log_likelihood": log_likelihood,
         "log_prior": float(family.log_prior(parameters)[0]),
         "n_parameters": n_parameters,
         "n_rows": int(sums["n_rows"]),
-        "aic": aic,
-        "bic": bic,
+        **criteria,
         "icl": bic - 2 * float(sums["log_certainty"]) if "log_certainty" in sums else None,
+        **_class_figures(sums),
         "degenerate": degenerate,
         "small_sample_penalty": small_sample_penalty(n_parameters, n_values),
         **search,
@@ -122,6 +124,15 @@ def build_result(context: FitContext, work: Refinement) -> CandidateResult | Non
     return CandidateResult(
         work.candidate, work.number, run, figures, notices, document, score, gain, n, theta, rare_rows
     )
+
+
+def _class_figures(sums: Sums) -> dict[str, float | None]:
+    sizes, n = sums.get("sizes", ()), sums["n"]
+    has_entropy = len(sizes) > 1 and "entropy" in sums
+    return {
+        "classification_entropy": float(1 - sums["entropy"] / (n * log(len(sizes)))) if has_entropy else None,
+        "smallest_share": float(min(sizes) / n) if len(sizes) else None,
+    }
 
 
 def _search_figures(work: Refinement, runs: RunBatch) -> dict[str, Any]:

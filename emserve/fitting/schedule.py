@@ -19,7 +19,16 @@ from emserve.search.standing import Standing
 from emserve.search.sweep import Sweep, Work
 
 PIECES_AT_ONCE = 128
-OTHER_FIGURES = ("degenerate", "small_sample_penalty")  # of a candidate, with no column of their own
+# Of a candidate, with no column of their own.
+OTHER_FIGURES = (
+    "sabic",
+    "caic",
+    "classification_entropy",
+    "smallest_share",
+    "n_starts_at_best",
+    "degenerate",
+    "small_sample_penalty",
+)
 
 NO_RESULT = Notice(
     "no_finite_start",
@@ -125,11 +134,12 @@ def _analyse(context: FitContext, state: FitState, out_of_time: bool) -> tuple[F
         best, records = _with_search_warnings(context, state), Records()
     else:
         analysis = ANALYSES[state.stage]
-        last = min(state.n_pieces + PIECES_AT_ONCE, analysis.n_pieces(context, state))
+        n_known = analysis.n_pieces(context, state)
+        last = min(state.n_pieces + PIECES_AT_ONCE, n_known)
         if state.n_pieces < last and not out_of_time:
             pieces = [analysis.piece(context, state, number) for number in range(state.n_pieces, last)]
             subfits = tuple(Subfit(place, piece) for place, piece in enumerate(pieces))
-            return replace(state, subfits=subfits, n_pieces=last), Records()
+            return replace(state, subfits=subfits, n_pieces=last, n_pieces_known=n_known), Records()
         results = [result for _, result in sorted(state.results, key=lambda pair: pair[0])]
         best, records = analysis.finish(context, state, results), analysis.records(context, state, results)
     family = context.family(best.candidate)

@@ -47,6 +47,7 @@ class FitState:
     n: float = 0.0  # the size of the data, once a pass has counted it
     n_runs: int = 0
     n_pieces: int = 0  # of this analysis, handed out so far
+    n_pieces_known: int = 0  # with those still to be handed out
     results: tuple[tuple[int, Any], ...] = ()  # of those that are done, with their numbers
     seconds: float = 0.0
     cut_short: bool = False

@@ -29,7 +29,8 @@ class Analysis(ABC):
         """About how many passes of one run over the data it will take. 0 if the request does not ask for it."""
 
     @abstractmethod
-    def n_pieces(self, context: FitContext, state: FitState) -> int: ...
+    def n_pieces(self, context: FitContext, state: FitState) -> int:
+        """It may grow as `state.results` come in, where some pieces need the results of others."""
 
     def piece(self, context: FitContext, state: FitState, number: int) -> Piece:
         return Piece(self.name, number, state.winner.candidate, state.winner.theta)

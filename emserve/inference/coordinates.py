@@ -1,0 +1,145 @@
+"""Local coordinates φ of a model's free parameters around an estimate:  θ(φ) = project(θ̂ + φ D).
+
+They follow from the parameters' constraints and from `project`, which imposes whatever ties one parameter to
+another, as a covariance structure does. So a family needs no code for them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+from scipy.linalg import qr
+from scipy.sparse import block_diag, coo_array, csr_array, diags_array, vstack
+
+from emserve.em.model import Parametric
+from emserve.em.parameters import ParameterSpec, flatten, unflatten
+from emserve.numerics import linalg
+from emserve.numerics.arrays import Array
+
+NEARLY = 1 - 1e-6  # of the way to a boundary
+DIFFERENCE = 1e-4
+INDEPENDENT = 1e-3  # a direction that keeps less of its length once it is projected is ruled out by the ties
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The ways in which the estimate can move, before any ties. A unit is about a parameter's own size."""
+
+    directions: csr_array  # [m, P]
+    to_boundary: Array  # [m, 2] the steps down and up that come close to the ends of the range; NaN if none
+    groups: Array  # [m] axes of one group are on a boundary together, as those of one covariance are
+    names: Array  # [m] of the specs
+
+
+def find_axes(model: Parametric, theta: Array) -> Axes:
+    """A spec without free parameters has none, and nor has a probability of exactly 0, which is structural."""
+    blocks, ends, groups, names = [], [np.empty((0, 2))], [], []
+    for name, value in unflatten(model.specs, theta).items():
+        spec = model.specs[name]
+        if name in model.fixed or not spec.n_free:
+            blocks.append(coo_array((0, value.size)))
+            continue
+        for block, to_boundary, together in _axes_of(spec, value[0]):
+            first, count = len(groups), block.shape[0]
+            groups += [first] * count if together else range(first, first + count)
+            names += [name] * count
+            blocks.append(coo_array(block))
+            ends.append(np.broadcast_to(to_boundary, (count, 2)))
+    return Axes(
+        csr_array(block_diag(blocks)), np.concatenate(ends), np.array(groups, int), np.array(names, str)
+    )
+
+
+def _axes_of(spec: ParameterSpec, value: Array) -> Iterator[tuple[Array, Array, bool]]:
+    """Consecutive blocks of the directions, with their steps to a boundary, and whether they form a group."""
+    if spec.constraint == "covariance":
+        for matrix in value.reshape(-1, *value.shape[-2:]):
+            deviations, (rows, columns) = np.sqrt(np.diag(matrix)), np.triu_indices(len(matrix))
+            variances, vectors = np.linalg.eigh(matrix / np.outer(deviations, deviations))
+            roots = (deviations[:, None] * vectors * np.sqrt(abs(variances))).T
+            directions = linalg.symmetric(linalg.outer(roots[rows], roots[columns])).reshape(len(rows), -1)
+            yield directions, np.where((rows == columns)[:, None], [-NEARLY, np.nan], np.nan), True
+    elif spec.constraint == "simplex":
+        for shares in value.reshape(-1, value.shape[-1]):
+            # The largest share makes up for a change in any other.
+            moving = np.flatnonzero((shares > 0) & (np.arange(len(shares)) != shares.argmax()))
+            directions = np.zeros((len(moving), len(shares)))
+            directions[np.arange(len(moving)), moving] = shares[moving]
+            directions[:, shares.argmax()] = -shares[moving]
+            yield directions, np.array([-NEARLY, np.nan]), False
+    elif spec.constraint == "probability":
+        p = value.ravel()
+        yield diags_array(p * (1 - p)), NEARLY * np.column_stack([-1 / (1 - p), 1 / p]), False
+    elif spec.constraint == "positive":
+        yield diags_array(value.ravel()), np.array([-NEARLY, 1 / (1 - NEARLY)]), False
+    else:
+        yield diags_array(np.maximum(abs(value), spec.scale).ravel()), np.full(2, np.nan), False
+
+
+def projected(model: Parametric, theta: Array) -> Array:
+    return flatten(model.specs, model.project(unflatten(model.specs, theta)))
+
+
+def places_of(model: Parametric, names: set[str]) -> Array:
+    """[P] whether each number belongs to one of these specs."""
+    return np.repeat(
+        [name in names for name in model.specs], [prod(spec.shape) for spec in model.specs.values()]
+    )
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    model: Parametric
+    theta: Array  # [1, P] the estimate
+    directions: csr_array  # [p, P] D
+    tied: Array  # [P] the numbers that must be projected
+
+    def __len__(self) -> int:
+        return int(self.directions.shape[0])
+
+    def at(self, points: Array) -> Array:
+        """θ [S, P] at φ [S, p]."""
+        theta = self.theta + points @ self.directions
+        return np.where(self.tied, projected(self.model, theta), theta) if self.tied.any() else theta
+
+    def units(self, chosen: Array) -> Array:
+        """φ [len(chosen), p], one unit along each chosen coordinate."""
+        return (np.asarray(chosen)[:, None] == np.arange(len(self))).astype(float)
+
+    def scaled(self, lengths: Array) -> "Coordinates":
+        return replace(self, directions=csr_array(diags_array(lengths) @ self.directions))
+
+    def saved(self) -> tuple[Array, ...]:
+        """Plain arrays, for a checkpoint."""
+        return self.directions.data, self.directions.indices, self.directions.indptr, self.tied
+
+    @classmethod
+    def restored(cls, model: Parametric, theta: Array, saved: tuple[Array, ...]) -> "Coordinates":
+        data, indices, starts, tied = saved
+        return cls(model, theta, csr_array((data, indices, starts), (len(starts) - 1, len(tied))), tied)
+
+
+def free_coordinates(model: Parametric, theta: Array, axes: Axes, held: Array) -> Coordinates:
+    """Independent directions that keep the ties, and leave the `held` [m] axes where they are."""
+    blocks, tied = [csr_array((0, theta.shape[1]))], set()
+    for name in dict.fromkeys(axes.names.tolist()):
+        directions = axes.directions[np.flatnonzero((axes.names == name) & ~held)]
+        if directions.shape[0] and (axes.names == name).sum() > model.specs[name].n_free:
+            tangents = _tangents(model, theta, name, directions.toarray())
+            if len(tangents) < directions.shape[0]:
+                directions = csr_array(tangents)
+                tied.add(name)
+        blocks.append(directions)
+    return Coordinates(model, theta, csr_array(vstack(blocks)), places_of(model, tied))
+
+
+def _tangents(model: Parametric, theta: Array, name: str, directions: Array) -> Array:
+    """A basis of what is left of the directions once they are projected."""
+    own, steps = places_of(model, {name}), DIFFERENCE * directions
+    tangents = own * (projected(model, theta + steps) - projected(model, theta - steps)) / (2 * DIFFERENCE)
+    sizes = np.maximum(abs(directions[:, own]).max(axis=0), 1e-300)  # so that columns' units do not matter
+    lengths = np.linalg.norm(directions[:, own] / sizes, axis=1, keepdims=True)
+    triangle, order = qr((np.nan_to_num(tangents[:, own]) / sizes / lengths).T, mode="r", pivoting=True)
+    rank = min(int((abs(np.diag(triangle)) > INDEPENDENT).sum()), model.specs[name].n_free)
+    return tangents[np.sort(order[:rank])]

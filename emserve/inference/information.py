@@ -1,0 +1,165 @@
+"""The observed information, for any family.
+
+By Fisher's identity the score at θ is the gradient of Q(· | θ) there. So differences of Q give the score with no
+further pass over the data, and differences of the score give the information in two passes for each parameter.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from emserve.em.model import LatentModel
+from emserve.em.parameters import flatten, unflatten
+from emserve.inference.coordinates import Axes, Coordinates, projected
+from emserve.numerics import arrays, cancellation
+from emserve.numerics.arrays import Array, Statistics, Sums
+
+RUNS_AT_ONCE, NUMBERS_AT_ONCE = 64, 2**19
+NO_LOSS = 1e-3  # in ℓ: a parameter that can go to its boundary at so little cost is as good as on it
+# A step of differencing lowers Q by about this much for each row, far above its rounding, or by the most in all.
+STEP_PER_ROW, LARGEST_STEP = 1e-7, 1e-3
+FIRST_LENGTH, MAX_LENGTH = 1e-4, 1e-2  # of a step, in units of its parameter's size
+# Eigenvalues of the information, as shares of what it would be with nothing latent. Weak ones are checked.
+WEAK, NEGLIGIBLE = 1e-3, 1e-7
+UNBOUNDED = 2.0  # a standard error, in units of its parameter's size, beyond which ℓ may not fall at all
+
+
+@dataclass(frozen=True)
+class Objective:
+    """ℓ plus the log-prior, on the whole data."""
+
+    model: LatentModel
+    sums: Callable[[Array], Sums]  # a pass at θ [S, P]
+    has_q: bool = (
+        True  # whether the statistics give Q's gradient. If not, ℓ stands in for Q, at a pass a point
+    )
+
+    def __call__(self, theta: Array) -> Array:
+        def value(runs: Array) -> Array:
+            return self.sums(runs)["log_likelihood"] + self.model.log_prior(unflatten(self.model.specs, runs))
+
+        return _in_batches(value, theta, RUNS_AT_ONCE)
+
+    def statistics(self, theta: Array) -> Statistics:
+        return self.model.finalize_statistics(unflatten(self.model.specs, theta), self.sums(theta))
+
+    def surrogate(self, statistics: Statistics, theta: Array) -> Array:
+        """[S] Q plus the log-prior, from one run's statistics. It has the objective's gradient at that run's θ."""
+        if not self.has_q:
+            return self(theta)
+
+        def value(runs: Array) -> Array:
+            parameters, repeated = unflatten(self.model.specs, runs), arrays.repeat(statistics, len(runs))
+            return self.model.expected_log_density(repeated, parameters) + self.model.log_prior(parameters)
+
+        size = theta.shape[1] + sum(each.size for each in statistics.values())
+        return _in_batches(value, theta, max(NUMBERS_AT_ONCE // size, 1))
+
+
+def _in_batches(function: Callable[[Array], Array], theta: Array, size: int) -> Array:
+    values = np.empty(len(theta))
+    for first in range(0, len(theta), size):
+        cancellation.check()
+        values[first : first + size] = function(theta[first : first + size])
+    return values
+
+
+def on_boundary(objective: Objective, theta: Array, axes: Axes, chosen: Array) -> Array:
+    """Those of the chosen axes along which the estimate can go to the end of its range without loss.
+
+    EM nears a boundary slowly, so no threshold on the parameter itself would do.
+    """
+    places, ends = np.nonzero(np.isfinite(axes.to_boundary[chosen]))
+    if not len(tried := chosen[places]):
+        return tried
+    points = theta + axes.to_boundary[tried, ends, None] * axes.directions[tried].toarray()
+    values = objective(np.concatenate([theta, projected(objective.model, points)]))
+    return tried[values[1:] > values[0] - NO_LOSS]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """How far to step along each coordinate, and what Q does over one such step."""
+
+    lengths: Array  # [p]
+    gradient: Array
+    curvature: Array
+
+
+def find_steps(objective: Objective, coordinates: Coordinates, n: float) -> Steps | None:
+    """Steps that suit each parameter's precision, whatever its units. None if Q ignores a parameter that ℓ has."""
+    statistics, units = objective.statistics(coordinates.theta), np.eye(len(coordinates))
+    centre, wanted = objective.surrogate(statistics, coordinates.theta), min(STEP_PER_ROW * n, LARGEST_STEP)
+    lengths = np.full(len(units), FIRST_LENGTH)
+    for attempt in range(3):
+        above, below = (
+            objective.surrogate(statistics, coordinates.at(sign * lengths * units)) for sign in (1, -1)
+        )
+        curvature = 2 * centre - above - below
+        if attempt < 2:
+            lengths = np.fmin(lengths * np.sqrt(wanted / abs(curvature)), MAX_LENGTH)
+    if objective.has_q and (ignored := (above == centre) & (below == centre)).any():
+        values = objective(np.concatenate([coordinates.theta, coordinates.at((lengths * units)[ignored])]))
+        if (abs(values[1:] - values[0]) > 1e-3 * wanted).any():
+            return None
+    is_rounding = ~(abs(curvature) > 1e-14 * abs(centre))
+    return Steps(lengths, (above - below) / 2, np.where(is_rounding, wanted, abs(curvature)))
+
+
+def information_row(objective: Objective, coordinates: Coordinates, i: int) -> tuple[Array, Array]:
+    """Row i of the information from its diagonal on, and θ [2, P] one step up and down coordinate i."""
+    model, later = objective.model, coordinates.units(np.arange(i, len(coordinates)))
+    centres, slopes = np.stack([later[0], -later[0]]), []
+    theta = coordinates.at(centres)
+    statistics = objective.statistics(theta)
+    for run, centre in enumerate(centres):
+        points = coordinates.at(centre + np.concatenate([later, -later]))
+        above, below = np.split(objective.surrogate(arrays.take(statistics, [run]), points), 2)
+        slopes.append((above - below) / 2)
+    # A parameter that is not free, but follows from the others and the data, is among the statistics.
+    derived = {
+        name: statistics[name] for name in statistics.keys() & model.specs if not model.specs[name].n_free
+    }
+    return (slopes[1] - slopes[0]) / 2, flatten(model.specs, unflatten(model.specs, theta) | derived)
+
+
+@dataclass(frozen=True)
+class Inverse:
+    covariance: Array  # [p, p] of φ, with whatever is not identified held where it is
+    sizes: Array  # [p] of one step along each coordinate, in standard errors with nothing latent
+    flat: Array  # [m, p] orthonormal directions of φ × sizes, along which the data says nothing
+    remaining_gain: float  # in the objective, by a Newton step
+
+
+def invert(objective: Objective, coordinates: Coordinates, steps: Steps, information: Array) -> Inverse:
+    sizes, finite = np.sqrt(steps.curvature), np.isfinite(information)
+    # At an end of its density's support, a parameter has no derivative.
+    usable = np.diag(finite) & np.isfinite(steps.gradient)
+    usable &= finite[:, usable].all(axis=1)
+    scaled = np.where(np.outer(usable, usable), information, 0) / np.outer(sizes, sizes)
+    values, vectors = np.linalg.eigh(scaled)
+    directions = vectors.T / sizes  # the objective's curvature along each is its eigenvalue
+    slopes, strong = directions @ np.where(usable, steps.gradient, 0), values > WEAK
+    newton = (slopes[strong] / values[strong]) @ directions[strong]
+
+    def losses(chosen: Array, lengths: Array) -> Array:
+        """[2, chosen] how far the objective falls from its maximum, on either side."""
+        moves = directions[chosen] * lengths[:, None]
+        found = objective(coordinates.at(newton + np.concatenate([0 * newton[None], moves, -moves])))
+        return (found[0] - found[1:]).reshape(2, -1)
+
+    identified = values > NEGLIGIBLE
+    # Along a curved ridge, what is left of the gradient passes for curvature. It is gone after a Newton step.
+    if len(weak := np.flatnonzero(identified & ~strong)):
+        for n_steps in (2, 4):
+            lengths = n_steps / abs(directions[weak]).max(axis=1)
+            ratios = losses(weak, lengths).sum(axis=0) / (values[weak] * lengths**2)
+            identified[weak] &= abs(ratios - 1) < 0.3
+    # Under separation there is some curvature, but the objective goes on rising on one side.
+    errors = 1 / np.sqrt(np.where(identified, values, np.inf))
+    if len(wide := np.flatnonzero(errors * abs(directions * steps.lengths).max(axis=1) > UNBOUNDED)):
+        identified[wide] &= ~(losses(wide, errors[wide]) < 10 * NO_LOSS).any(axis=0)
+    roots = directions[identified] * errors[identified, None]
+    remaining = float(((slopes * errors)[identified] ** 2).sum() / 2)
+    return Inverse(roots.T @ roots, sizes, vectors.T[~identified], remaining)
