@@ -26,7 +26,10 @@ class Composite(Parametric):
         self.fewest_rows_to_rank = max(f.fewest_rows_to_rank for f in factors)
 
     def _joined(self, arrays_of: Callable[[Component], dict[str, Any]]) -> dict[str, Any]:
-        return {name: value for f in self.factors for name, value in f.named(arrays_of(f)).items()}
+        joined: dict[str, Any] = {}
+        for f in self.factors:
+            joined |= f.named(arrays_of(f))
+        return joined
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         statistics = self._joined(lambda f: f.finalize_statistics(f.own(parameters), f.own(sums)))

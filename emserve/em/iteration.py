@@ -74,7 +74,7 @@ def advance(model: LatentModel, options: EMOptions, runs: RunBatch, sums: Sums) 
     rows = TraceRows(
         runs.number, moved.iteration, accelerated, proposal, posterior.log_likelihood, posterior.log_prior
     )
-    return moved, rows.take(accepted)
+    return moved, rows if accepted.all() else rows.take(accepted)
 
 
 def _accept(

@@ -8,6 +8,8 @@ import numpy as np
 from emserve.numerics import cancellation
 from emserve.numerics.arrays import Array
 
+MOST_ELIMINATED = 4  # columns. For so few, a call to LAPACK for each matrix costs more than the arithmetic.
+
 
 def _isolating(operation: Callable[[Array], Array], stack: Array) -> Array:
     """Apply `operation`, halving the stack to find the matrices that it refuses."""
@@ -70,12 +72,31 @@ def whitening(covariances: Array) -> tuple[Array, Array]:
 # An M-step's covariances are whitened for its Q, for the next E-step, and for that one's H.
 @lru_cache(maxsize=2)
 def _whitening(covariances: bytes, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    factor = cholesky(np.frombuffer(covariances).reshape(shape))
-    pivots = diagonal(factor)
-    whitener = inverse(factor / pivots[..., None]) / pivots[..., None, :]
+    stack = np.frombuffer(covariances).reshape(shape)
+    if shape[-1] <= MOST_ELIMINATED:
+        whitener, pivots = _eliminate(stack)
+    else:
+        factor = cholesky(stack)
+        pivots = diagonal(factor)
+        whitener = inverse(factor / pivots[..., None]) / pivots[..., None, :]
     log_determinants = np.asarray(2 * np.log(pivots).sum(axis=-1))
     whitener.flags.writeable = log_determinants.flags.writeable = False
     return whitener, log_determinants
+
+
+@np.errstate(all="ignore")
+def _eliminate(stack: Array) -> tuple[Array, Array]:
+    """L⁻¹ and the diagonal of L, where Σ = L Lᵀ, by Gaussian elimination on [Σ | I] for the whole stack at once."""
+    d = stack.shape[-1]
+    rows = np.zeros((d, 2 * d, stack.size // d**2))  # the stack's axis is last, for long inner loops
+    rows[:, :d] = stack.reshape(-1, d, d).T
+    for j in range(d):
+        rows[j, d + j] = 1
+        rows[j] /= np.sqrt(rows[j, j])
+        if j + 1 < d:
+            rows[j + 1 :] -= rows[j, j + 1 : d, None] * rows[j]
+    rows = rows.transpose(2, 0, 1)
+    return rows[..., d:].reshape(stack.shape).copy(), rows.diagonal(0, 1, 2).reshape(stack.shape[:-1])
 
 
 def unexplained_shares(covariances: Array) -> Array:
@@ -96,8 +117,8 @@ def floor_shares(covariances: Array, floor: Array) -> tuple[Array, Array]:
 
 def below_floor(covariances: Array, floor: Array) -> Array:
     """Which matrices fail Σ ≻ diag(floor)."""
-    # Most matrices are far above the floor, which one factorisation shows.
-    below = ~(cholesky(covariances - np.diag(2 * floor))[..., -1, -1] > 0)
+    # Most are far above it, which tr(Σ⁻¹ floor) shows from the whitening that the next E-step needs anyway.
+    below = np.asarray(~((whitening(covariances)[0] ** 2 @ floor).sum(axis=-1) < 0.5))
     if below.any():
         below[below] = ~(floor_shares(covariances[below], floor)[0][..., -1] < 0.5)
     return below

@@ -1,10 +1,10 @@
 """Guesses at which rows belong together, as responsibilities [K, n]: k-means++, Ward, or at random."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
-from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.cluster.hierarchy import linkage
 from scipy.optimize import linear_sum_assignment
 
 from emserve.numerics.arrays import Array
@@ -25,8 +25,24 @@ def agree_with_labels(guess: Array, labels: Array) -> Array:
 
 def pick(odds: Array, rng: np.random.Generator, count: int = 1) -> Array:
     """Indices drawn in proportion to their odds."""
-    cumulative = np.cumsum(odds)
-    return np.minimum(np.searchsorted(cumulative, rng.random(count) * cumulative[-1], "right"), len(odds) - 1)
+    cumulative = odds.cumsum()
+    return cumulative[:-1].searchsorted(rng.random(count) * cumulative[-1], "right")
+
+
+@lru_cache(maxsize=4)  # every size and structure asks for the same trees
+def _ward(points: bytes, n: int) -> Array:
+    """[n − 1, 2] the groups that each step merges. Step i makes group n + i."""
+    return linkage(np.frombuffer(points).reshape(n, -1), "ward")[:, :2].astype(int)
+
+
+def _cut_tree(merges: Array, k: int) -> Array:
+    """[n] each point's group, before the last k − 1 merges."""
+    n = len(merges) + 1
+    roots, made = np.arange(2 * n), np.arange(n, n + max(n - k, 0))
+    roots[merges[: len(made)]] = made[:, None]
+    for _ in range(n.bit_length()):
+        roots = roots[roots]
+    return np.unique(roots[:n], return_inverse=True)[1]
 
 
 class Metric:
@@ -104,7 +120,7 @@ class WeightedPoints:
         for _ in range(1, self.k):
             tried = pick(closest * self.weights, rng, trials)
             closer = np.minimum(metric.distances(metric.points[:, tried]), closest)
-            best = np.argmin(closer @ self.weights)
+            best = (closer @ self.weights).argmin()
             seeds.append(tried[best])
             closest = closer[best]
         return metric.points[:, seeds]
@@ -126,7 +142,7 @@ class WeightedPoints:
         rows = rng.permutation(np.flatnonzero(self.weights))[:n_rows]
         groups = np.zeros((self.k, len(self.weights)))
         if len(rows) > 1:
-            groups[fcluster(linkage(metric.points[:, rows].T, "ward"), self.k, "maxclust") - 1, rows] = 1
+            groups[_cut_tree(_ward(metric.points[:, rows].T.tobytes(), len(rows)), self.k), rows] = 1
         return groups
 
     def _neighbourhoods(self, rng: np.random.Generator) -> Array:

@@ -19,9 +19,10 @@ from emserve.search.family import Move
 from emserve.search.point_masses import find_point_mass
 from emserve.search.selection import Candidate
 from emserve.search.stack import stacked
-from emserve.search.standing import SAME_OPTIMUM, Optima, Standing
+from emserve.search.standing import AGREEING, SAME_OPTIMUM, Optima, Standing
 
-SCREENING_TOL = 1e-6
+SCREENING_TOL = 1e-6  # for each row
+SETTLED = SAME_OPTIMUM / 4  # so small a gain still to come ends a run, however few the rows
 LIGHT_PASSES, LIGHT_GAIN = 32, 0.1  # a light search ends at so many passes, or at so small a gain
 PARENTS = 3  # optima that a full search keeps
 NEXT_STEPS = 3  # runs are ranked as if they took so many more steps as good as their last
@@ -84,6 +85,14 @@ def step(context: SearchContext, screening: Screening) -> Screening:
         theta, objective, statistics = runs.current.theta, runs.current.objective, runs.current.statistics
         gain, stopped = runs.em_update.lower_bound - objective, runs.stop != Stop.RUNNING
         failed = (runs.stop == Stop.DEGENERATE) | (runs.stop == Stop.BOUND_VIOLATED)
+        # The last of the runs would otherwise keep the whole generation going.
+        to_come = (
+            gain * np.maximum(HOPELESS_STEPS, 4 * runs.acceleration.slowness)
+            + runs.acceleration.predicted_gain
+        )
+        known = np.array([recipe.standing.objective for recipe in screening.recipes])[screening.starts.owner]
+        worth_reaching = known + np.where(objective > known - AGREEING, SAME_OPTIMUM, -AGREEING)
+        stopped |= (runs.iteration > 1) & ((to_come < SETTLED) | (objective + to_come < worth_reaching))
     screening = replace(screening, runs=runs, age=age)
 
     budget, starts = context.budget(candidates[0]), screening.starts

@@ -124,17 +124,12 @@ class MultivariateNormal(Component):
         return self.prior.log_density(parameters["means"], parameters[self.covariance_name])
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
-        means, scatters, counts = (
-            statistics["centres"],
-            statistics["scatters"],
-            self.effective_counts(statistics),
-        )
+        means, counts = statistics["centres"], self.effective_counts(statistics)
         if "means" in self.fixed:
             means = previous["means"]
         elif self.prior:
             means = self.prior.mode_of_means(statistics["counts"], means)
-        if means is not statistics["centres"]:
-            scatters = e_step.scatters_about(statistics, means)
+        scatters = e_step.scatters_about(statistics, means)
         if self.prior:
             counts, scatters = counts + self.prior.count, scatters + self.prior.scatters_about(means)
         covariances = previous[self.covariance_name]

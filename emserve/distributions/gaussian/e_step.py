@@ -169,6 +169,8 @@ def finalize_statistics(means: Array, sums: Sums) -> Statistics:
 
 
 def scatters_about(statistics: Statistics, means: Array) -> Array:
+    if means is statistics["centres"]:
+        return statistics["scatters"]
     gaps = statistics["centres"] - means
     if statistics["scatters"].ndim == 3:
         return statistics["scatters"] + statistics["counts"] * gaps**2
