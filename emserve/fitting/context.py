@@ -8,8 +8,9 @@ from typing import Any
 from emserve.blocks.source import Source
 from emserve.em.data import Rows
 from emserve.errors import Notice
-from emserve.fitting.e_step import Passes, used_rows
+from emserve.fitting.e_step import Passes, Reweighting, used_rows
 from emserve.fitting.plan import Plan
+from emserve.inference.design import Design
 from emserve.numerics.arrays import Array, Sums
 from emserve.numerics.threads import Threads
 from emserve.search.budget import MAX_SAMPLE_ROWS, sample_rows
@@ -56,6 +57,13 @@ class FitContext(SearchContext):
     def _prior_rows(self) -> Rows:
         return used_rows(self._largest, self.source().sample(MAX_SAMPLE_ROWS, self._largest.sample_windows))
 
+    @cached_property
+    def design(self) -> Design:
+        spec = self.plan.spec
+        return Design(
+            self.source(), spec.unit, spec.weight_type == "sampling", self.plan.options.cluster_column
+        )
+
     def model_of(self, candidate: Candidate) -> dict[str, Any]:
         """The request's model, with nothing left to choose."""
         return self.plan.spec.for_candidate(candidate).model_dump(mode="json") | {"prior": self.prior}
@@ -77,6 +85,6 @@ class FitContext(SearchContext):
     def sample_sums(self, candidate: Candidate, theta: Array, posterior_theta: Array | None = None) -> Sums:
         return self._sample_passes(candidate).total(Pass(theta, posterior_theta))
 
-    def _open_passes(self, candidate: Candidate, replicate: int | None) -> Passes:
-        resampling = None if replicate is None else (self.options.seed, replicate)
+    def _open_passes(self, candidate: Candidate, reweighting: Reweighting | None) -> Passes:
+        resampling = None if reweighting is None else (self.options.seed, reweighting)
         return Passes.over_source(self.family(candidate), self.source(), self._threads, resampling)

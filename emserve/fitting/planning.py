@@ -13,6 +13,7 @@ from emserve.em.data import Rows
 from emserve.em.parameters import is_complete, overlay, placeholder, to_unconstrained
 from emserve.errors import InvalidRequest, Notice
 from emserve.families.registry import DEFAULT_FAMILY, parse_model
+from emserve.fitting.analyses.validation import check_analyses
 from emserve.fitting.data_checks import check_data
 from emserve.fitting.data_checks.roles import is_fully_labelled
 from emserve.fitting.plan import Plan
@@ -42,6 +43,8 @@ def plan_fit(
     spec, init = _model_and_init(request, warm_start)
     _enforce_counts(options, limits)
     selector = ColumnSelector(table, limits, init)
+    if options.cluster_column is not None:
+        selector.set_aside(options.cluster_column, "options.cluster_column")
     with np.errstate(all="ignore"):
         spec, layout = spec.resolve(selector)
         used = {*layout.inputs(training=True), *layout.keys}
@@ -57,7 +60,7 @@ def plan_fit(
         selector.notices += check_data(spec, layout, selector)
         grid = _grid(spec, layout, sample, selector)
         _check_prior(spec, grid)
-        _check_bootstrap(spec, layout, options)
+        check_analyses(spec, layout, options, grid, source)
         _enforce_cost(spec, layout, grid, options, source, sample, limits)
         if init or options.fixed:
             _check_init(spec, layout, grid, options, init)
@@ -196,14 +199,6 @@ def _grid(spec: ModelSpec, layout: Layout, sample: Rows, selector: ColumnSelecto
     return Grid(
         sizes, tuple(structures), tuple(of_one), asked is None, auto_structures, costly, larger_possible
     )
-
-
-def _check_bootstrap(spec: ModelSpec, layout: Layout, options: Options) -> None:
-    reason = spec.bootstrap_unsupported_reason(layout, options.fixed)
-    if layout.single_sequence:
-        reason = "it resamples whole sequences, and the data has only one. Name a sequence_column"
-    if options.bootstrap and reason:
-        raise InvalidRequest("unsupported", f"No bootstrap is possible: {reason}.", field="options.bootstrap")
 
 
 def _enforce_cost(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from emserve.em.state import RunBatch
+from emserve.fitting.analyses import ANALYSES
 from emserve.fitting.plan import Plan
 from emserve.fitting.state import FitState
 from emserve.search.budget import PASSES_PER_START, pass_cost, sample_rows, search_budget
@@ -92,9 +93,12 @@ def _work_items(
             n_runs = 1
         share = 1 if standing.is_traced else _share(plan, going[each]) if each in going else 0
         yield passes * (n_runs * pass_cost(family, n_rows) + CALLS_OF_A_PASS), share
-    if n_asked := options.bootstrap:
-        done = state.n_replicates - len(state.subfits) if state.stage == "bootstrap" else 0
-        yield n_asked * passes * (pass_cost(build(leader), n_rows) + CALLS_OF_A_PASS) / 2, done / n_asked
+    names, family = list(ANALYSES), build(state.best.candidate if state.best else leader)
+    for place, analysis in enumerate(ANALYSES.values()):
+        share = float(state.stage in names[place + 1 :])
+        if state.stage == analysis.name:
+            share = (state.n_pieces - len(state.subfits)) / max(state.n_pieces_known, 1)
+        yield analysis.n_passes(plan, family) * (pass_cost(family, n_rows) + CALLS_OF_A_PASS), share
 
 
 def _share(plan: Plan, work: Refinement) -> float:

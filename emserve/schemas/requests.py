@@ -61,6 +61,11 @@ class Options(Body):
     """Workers that share each E-step. Neither this nor `threads` changes the result."""
     bootstrap: Annotated[int, Field(ge=2, le=2**31 - 1)] | None = None
     """Number of replicates behind `standard_errors` and `intervals`."""
+    standard_errors: Literal["information", "sandwich"] | None = None
+    """In place of `bootstrap`: from the observed information, or from the sandwich, which also holds under
+    sampling weights, clusters, or a model that is not quite right."""
+    cluster_column: ShortText | None = None
+    """Rows that share a value are resampled together, or summed together in the sandwich."""
 
 
 class FitRequest(Body):

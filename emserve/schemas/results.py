@@ -14,6 +14,13 @@ class Replicates(Reply):
     failed: int
 
 
+class Rotation(Reply):
+    method: Literal["varimax", "promax", "oblimin"]
+    loadings: list[list[float]]
+    """[d][K] the standardised pattern."""
+    factor_correlations: list[list[float]]
+
+
 class FitResult(Reply):
     model: dict[str, Any]
     """The winner, with its columns and nothing left "auto"."""
@@ -51,3 +58,5 @@ class FitResult(Reply):
     intervals: dict[str, Any] | None = None
     """Shaped like `parameters`, with a 95% interval [lower, upper] in place of each number."""
     replicates: Replicates | None = None
+    rotation: Rotation | None = None
+    """Of factors, if the model asks for one. Left out of lists."""

@@ -120,6 +120,14 @@ class Family(LatentModel):
         at each sequence's end.
         """
 
+    def log_densities(self, parameters: Parameters, rows: Rows) -> Array:
+        """That field of `infer` alone, where the others are costly."""
+        return self.infer(parameters, rows)["log_density"]
+
+    def result_fields(self, parameters: Parameters) -> dict[str, Any]:
+        """What a fit's result shows beside the parameters, and is no part of an `init`."""
+        return {}
+
     def one_step_means(self, parameters: Parameters, rows: Rows, fields: dict[str, Array]) -> Array | None:
         """[d, n] each numeric cell's mean given its sequence's earlier rows, from the fields of `infer`.
 

@@ -7,7 +7,7 @@ from sqlalchemy import Row
 from emserve.schemas.responses import Alias, Dataset, Fit, fitted_model_view, later_criteria
 
 LEVELS_SHOWN = 100
-_HEAVY = ("standard_errors", "intervals")
+_HEAVY = ("standard_errors", "intervals", "rotation")
 
 # Looking these up on a pydantic class for every row of a list is slow.
 _DATASET_FIELDS, _FIT_FIELDS, _ALIAS_FIELDS = (tuple(schema.model_fields) for schema in (Dataset, Fit, Alias))
