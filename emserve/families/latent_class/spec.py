@@ -5,14 +5,14 @@ from emserve.errors import Notice
 from emserve.families.latent_class.identifiability import check_identifiability
 from emserve.families.mixture import Mixture
 from emserve.search.family import Family
+from emserve.specs.censoring import Censored
 from emserve.specs.column_selection import ColumnSelector
-from emserve.specs.distributions import Distributions
 from emserve.specs.examples import example_data
 from emserve.specs.layout import Layout
 from emserve.specs.membership import Membership
 
 
-class LatentClass(Distributions, Membership):
+class LatentClass(Censored, Membership):
     """Types and segments from answers, counts, waiting times and measurements, independent within a class."""
 
     family: Literal["latent_class"]
