@@ -53,6 +53,7 @@ class ColumnSelector:
         self.init = init  # the parameters given, whose levels and classes come first
         self.notices: list[Notice] = []
         self._roles: dict[str, str] = {}
+        self._set_aside: set[str] = set()
         self.sample = table.sample(table.names)
         self._weights: str | None = None  # the weight column, if it leaves rows out
 
@@ -75,6 +76,10 @@ class ColumnSelector:
         self._roles[name] = field
         return self.column(name, f"model.{field}", may_be_empty)
 
+    def set_aside(self, name: str, field: str) -> None:
+        """The column serves an option, so it is not chosen by default. The model may still name it."""
+        self._set_aside.add(self.column(name, field).name)
+
     def leave_out_weightless(self, name: str) -> None:
         """Rows of weight 0 are not in the data, so they must set no column's centre, scale or levels."""
         self._weights = name
@@ -87,7 +92,8 @@ class ColumnSelector:
         if listed is not None:
             chosen = [self.role(each, "columns") for name in listed for each in self._elements(name)]
         else:
-            free = [column for column in self.table.columns if column.name not in self._roles]
+            taken = self._set_aside.union(self._roles)
+            free = [column for column in self.table.columns if column.name not in taken]
             reasons = [self._unfit(column) or exclusion_reason(column) for column in free]
             chosen = [
                 self.role(c.name, "columns") for c, reason in zip(free, reasons, strict=True) if not reason
