@@ -77,6 +77,12 @@ def test_a_code_is_found_in_any_role(model):
     assert "'x' has -99" in checked({"x": holding(x, -99), "y": y, "z": z}, **model)["suspected_missing_code"]
 
 
+def test_a_code_is_found_among_words():
+    answers = ["yes", "no"] * 5 + ["-99"] + ["yes", "no"] * 10
+    assert "'x' has -99 in row 11" in checked({"x": answers}, "latent_class")["suspected_missing_code"]
+    assert not checked({"x": ["none", "1", "2", "99", "many"] * 6}, "latent_class")
+
+
 def test_the_way_out_silences_the_warning(tmp_path):
     path = tmp_path / "x.csv"
     path.write_text("x\n" + "\n".join(map(str, holding(draw().normal(size=N), 123.456789012345))))

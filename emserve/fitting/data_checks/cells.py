@@ -38,14 +38,10 @@ _FILL_VALUE = 1e20  # and beyond, as in netCDF and raster files
 def missing_codes(data: CheckedData) -> Iterator[Notice]:
     """One warning for each set of codes, with all the columns that hold it."""
     holders: dict[tuple[float, ...], list[Column]] = defaultdict(list)
-    for variable, column in _numeric_columns(data):
-        cells = _sorted_cells(data, column)
-        for sign in (-1, 1):
-            codes = _codes(cells[::-sign], sign)
-            # Counts and amounts are often 0, and their distributions expect it.
-            if codes and (codes != (0,) or variable.domain == "real"):
-                holders[codes].append(column)
-                data.has_code.add(column.name)
+    for variable, column in _used_columns(data):
+        for codes in _column_codes(data, variable, column):
+            holders[codes].append(column)
+            data.has_code.add(column.name)
     if (name := data.layout.label_column) and (codes := _label_codes(data.columns[name])):
         holders[codes].append(data.columns[name])
 
@@ -66,7 +62,23 @@ def missing_codes(data: CheckedData) -> Iterator[Notice]:
         yield Notice("suspected_missing_code", detail)
 
 
-def _codes(cells: Array, sign: int) -> tuple[float, ...]:
+def _column_codes(data: CheckedData, variable: Variable, column: Column) -> list[tuple[float, ...]]:
+    if column.type not in NUMERIC:
+        return [codes] if (codes := _codes_among_words(column)) else []
+    cells = _sorted_cells(data, column)
+    ends = (_codes_at_end(cells[::-sign], sign) for sign in (-1, 1))
+    # Counts and amounts are often 0, and their distributions expect it.
+    return [codes for codes in ends if codes and (codes != (0,) or variable.domain == "real")]
+
+
+def _codes_among_words(column: Column) -> tuple[float, ...]:
+    """The levels that are numbers, if all of them look like codes. 7, 8 and 9 may be the ends of a scale."""
+    numbers = [level for level in column.levels or () if re.fullmatch(r"-?[1-9]\d*|0", level)]
+    are_codes = len(numbers) <= MOST_CODES and all(len(x) > 1 and _CODE.fullmatch(x) for x in numbers)
+    return tuple(map(float, numbers)) if are_codes else ()
+
+
+def _codes_at_end(cells: Array, sign: int) -> tuple[float, ...]:
     """The codes at one end of a column, from its cells in order from that end: the highest for sign 1."""
     starts = np.flatnonzero(cells[1:] != cells[:-1]) + 1  # of each distinct value after the first
     if len(starts) < 2:
@@ -107,7 +119,9 @@ def _is_code(value: float) -> bool:
 
 def _label_codes(column: Column) -> tuple[float, ...]:
     """Classes are names, so no gap is needed: scikit-learn marks an unknown class with −1, beside 0, 1, …"""
-    if column.type != "integer" or len(column.levels or ()) < 3:
+    if column.type != "integer":
+        return _codes_among_words(column)
+    if len(column.levels or ()) < 3:
         return ()
     values = np.array(column.levels, dtype=float)
     if values[0] < 0 <= values[1] and _is_code(values[0]):
@@ -118,8 +132,10 @@ def _label_codes(column: Column) -> tuple[float, ...]:
 def far_cells(data: CheckedData) -> Iterator[Notice]:
     found = (
         (variable, column, value)
-        for variable, column in _numeric_columns(data)
-        if column.name not in data.has_code and not _expects_far_cells(data, variable)
+        for variable, column in _used_columns(data)
+        if column.type in NUMERIC
+        and column.name not in data.has_code
+        and not _expects_far_cells(data, variable)
         for value in _far_value(data, variable, column)
     )
     for variable, column, value in islice(found, MOST_WARNINGS):
@@ -180,12 +196,11 @@ def _robust_model(data: CheckedData, variable: Variable) -> str:
     return ""
 
 
-def _numeric_columns(data: CheckedData) -> Iterator[tuple[Variable, Column]]:
-    """The modelled columns and the covariates that hold numbers, also where those are taken as levels."""
+def _used_columns(data: CheckedData) -> Iterator[tuple[Variable, Column]]:
+    """The modelled columns and the covariates. Raters are only names."""
     for variable in {v.name: v for v in (*data.layout.covariates, *data.layout.variables)}.values():
-        column = data.columns[variable.name]
-        if column.type in NUMERIC and column.name != data.setting("rater_column"):
-            yield variable, column
+        if variable.name != data.setting("rater_column"):
+            yield variable, data.columns[variable.name]
 
 
 def _sorted_cells(data: CheckedData, column: Column) -> Array:

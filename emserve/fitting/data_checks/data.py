@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
+import pyarrow.compute as pc
+
 from emserve.numerics.arrays import Array
 from emserve.specs.base import ModelSpec
 from emserve.specs.column_selection import ColumnSelector
 from emserve.specs.encoding import weights_of
 from emserve.specs.layout import Layout
-from emserve.tables.cells import as_numbers
+from emserve.tables.cells import as_levels, as_numbers
 from emserve.tables.columns import Column, quoted
 
 MOST_NAMED = 8
@@ -35,9 +37,12 @@ class CheckedData:
         """Counted from 1. None if only rows of weight 0 hold the value."""
         weight_column, before = self.layout.weight_column, 0
         for batch in self.table.batches([column.name, *filter(None, [weight_column])]):
-            found = as_numbers(batch[0], column.name, missing_codes=column.missing_codes) == value
+            if column.type == "text":
+                found = pc.equal(as_levels(batch[0]), written(value)).fill_null(False).to_numpy()
+            else:
+                found = as_numbers(batch[0], column.name, missing_codes=column.missing_codes) == value
             if weight_column:
-                found &= weights_of(batch[1], weight_column, before) > 0
+                found = found & (weights_of(batch[1], weight_column, before) > 0)
             if found.any():
                 return before + int(found.argmax()) + 1
             before += batch.num_rows
