@@ -10,6 +10,13 @@ from emserve.numerics.arrays import Array
 
 Transform = Literal["log", "log1p"]
 Domain = Literal["real", "positive", "nonnegative", "count", "binary"]
+# What is independent of the rest of the data.
+#             rows are grouped   and ordered in time   a prediction is of   the criteria's n counts
+#   row       no                 no                    a row                rows
+#   sequence  yes                yes                   a row                rows
+#   subject   yes                no                    a row                subjects
+#   item      yes                no                    an item              items
+Unit = Literal["row", "sequence", "subject", "item"]
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Rows:
-    """Whole independent units: single rows, or runs of rows (sequences, items) where `lengths` is set."""
+    """Whole independent units: single rows, or runs of rows (sequences, subjects, items) where `lengths` is set."""
 
     values: Array  # [d, n], NaN where missing
     weights: Array  # [n], the same throughout a unit
@@ -61,6 +68,14 @@ class Rows:
     @property
     def first_rows(self) -> Array:
         return np.arange(len(self)) if self.lengths is None else np.cumsum(self.lengths) - self.lengths
+
+    def counted(self, unit: Unit, informative: Array) -> Array:
+        """What each prediction adds to n, given which of them are informative. A subject's rows share its weight."""
+        weights = (self.weights[self.first_rows] if unit == "item" else self.weights) * informative
+        if unit != "subject" or self.lengths is None:
+            return weights
+        n_rows = np.add.reduceat(informative, self.first_rows, dtype=int)
+        return weights / np.maximum(n_rows, 1).repeat(self.lengths)
 
     def select(self, rows: Array | slice, lengths: Array | None = None) -> "Rows":
         return Rows(
