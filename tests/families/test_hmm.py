@@ -247,7 +247,9 @@ def test_a_state_seen_last_or_never_keeps_a_row_that_sums_to_one(last, code):
 def test_a_state_that_cannot_be_reached_does_no_harm():
     x = np.random.default_rng(0).normal(size=40)
     fitted = engine.fit(
-        {"x": x}, HMM, init={"parameters": {**LEVELS, "initial": [1, 0], "transitions": np.eye(2).tolist()}}
+        {"x": x},
+        {**HMM, "prior": "none"},
+        init={"parameters": {**LEVELS, "initial": [1, 0], "transitions": np.eye(2).tolist()}},
     )
     assert fitted.log_likelihood == pytest.approx(stats.norm.logpdf(x, x.mean(), x.std()).sum())
     assert fitted.result["converged"]

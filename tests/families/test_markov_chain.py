@@ -1,8 +1,11 @@
 """The recursions along a chain, by every route, against a step-by-step twin in logarithms."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import log_softmax
 from scipy.stats import norm
 
 from emserve.distributions.gaussian.covariance_structures import Structure
@@ -22,22 +25,23 @@ def quiet():
         yield
 
 
-def twin(parameters, x):
+def twin(parameters, x, log_a=None):
     """Of one sequence: log-densities, filtered, smoothed, expected moves, and the best path's log-probability."""
-    log_a, scores = np.log(parameters["transitions"][0]), log_emissions(parameters, x)
+    scores = log_emissions(parameters, x)
     n, k = scores.shape
+    log_a = np.broadcast_to(np.log(parameters["transitions"]) if log_a is None else log_a, (n, k, k))
     densities, filtered, beta = np.empty(n), np.empty((n, k)), np.zeros((n, k))
     ahead = best = np.log(parameters["initial"][0])
     for t in range(n):
         densities[t] = log_sum(ahead + scores[t])
         filtered[t] = ahead + scores[t] - densities[t]
-        ahead, top = log_sum(filtered[t, :, None] + log_a), best + scores[t]
-        best = (top[:, None] + log_a).max(axis=0)
-    moves = np.zeros((k, k))
+        ahead, top = log_sum(filtered[t, :, None] + log_a[t]), best + scores[t]
+        best = (top[:, None] + log_a[t]).max(axis=0)
+    moves = np.zeros((n, k, k))
     for t in range(n - 2, -1, -1):
-        onward = log_a + scores[t + 1] + beta[t + 1] - densities[t + 1]
+        onward = log_a[t] + scores[t + 1] + beta[t + 1] - densities[t + 1]
         beta[t] = log_sum(onward, axis=1)
-        moves += np.exp(filtered[t, :, None] + onward)
+        moves[t] = np.exp(filtered[t, :, None] + onward)
     return densities, np.exp(filtered), np.exp(filtered + beta), moves, top.max()
 
 
@@ -114,7 +118,41 @@ def test_every_route_gives_the_exact_posterior(route):
     assert sums["log_likelihood"][0] == pytest.approx(np.concatenate(densities) @ weights, rel=1e-12)
     assert_allclose(sums["sizes"][0], weights @ np.concatenate(smoothed), rtol=1e-7, atol=1e-9)
     assert_allclose(sums["initial_counts"][0], own @ [each[0] for each in smoothed], rtol=1e-7, atol=1e-9)
-    assert_allclose(sums["transition_counts"][0], np.tensordot(own, moves, 1), rtol=1e-7, atol=1e-9)
+    assert_allclose(
+        sums["transition_counts"][0], np.tensordot(weights, np.concatenate(moves), 1), rtol=1e-7, atol=1e-9
+    )
+
+
+@pytest.mark.parametrize("route", [name for name in ROUTES if name != "many states"])
+def test_every_route_is_exact_with_a_matrix_for_each_step(route):
+    constant, lengths, source = ROUTES[route]
+    rows, k, rng = drawn(constant, lengths, source), constant["initial"].size, np.random.default_rng(1)
+    rows = replace(rows, covariates=rng.normal(size=(1, len(rows))))
+    family = HiddenMarkov(family_of(k).emission, covariates=[Variable("push")])
+    intercepts = np.maximum(np.log(constant["transitions"]), -300)
+    logits = np.stack([intercepts, 0.3 * rng.normal(size=intercepts.shape)], axis=-1)
+    parameters = constant | {"transition_coefficients": logits, "transition_average": constant["transitions"]}
+    design = np.r_[np.ones((1, len(rows))), rows.covariates]
+    log_a = np.moveaxis(log_softmax(logits[0] @ design, axis=1), -1, 0)
+    pieces = zip(*(np.split(each, rows.first_rows[1:]) for each in (rows.values[0], log_a)), strict=True)
+    densities, filtered, smoothed, moves, best = zip(
+        *(twin(parameters, *each) for each in pieces), strict=True
+    )
+
+    fields = family.infer(parameters, rows)
+    assert_allclose(fields["log_density"], np.concatenate(densities), rtol=1e-9, atol=1e-9)
+    assert_allclose(fields["filtered_probabilities"], np.concatenate(filtered), atol=1e-9)
+    assert_allclose(fields["probabilities"], np.concatenate(smoothed), atol=1e-8)
+    path, steps = fields["label"], np.arange(len(rows))
+    arriving = log_a[steps - 1, path[steps - 1], path]
+    arriving[rows.first_rows] = np.log(parameters["initial"][0, path[rows.first_rows]])
+    score = arriving.sum() + log_emissions(parameters, rows.values[0])[steps, path].sum()
+    assert score == pytest.approx(sum(best), rel=1e-11)
+
+    sums, moves = family.e_step(family.prepare(parameters), family.pack(rows)), np.concatenate(moves)
+    assert sums["log_likelihood"][0] == pytest.approx(np.concatenate(densities) @ rows.weights, rel=1e-12)
+    wanted = rows.weights @ (moves * log_a).sum(axis=-1)
+    assert_allclose(sums["transition_value"][0], wanted, rtol=1e-7, atol=1e-9)
 
 
 def test_a_chain_that_forgets_needs_no_transfer_matrices(monkeypatch):

@@ -5,17 +5,30 @@ from functools import partial
 
 import numpy as np
 
+from emserve.distributions.regression.base import Regression
 from emserve.em.component import Component
 from emserve.em.data import Rows
+from emserve.families.hmm.autoregression import Autoregression
+from emserve.families.hmm.forward_backward import infer_states
+from emserve.families.hmm.lags import Lags
+from emserve.families.hmm.packed_sequences import pack_sequences
+from emserve.families.hmm.semirings import LogSumProduct
 from emserve.numerics.arrays import Array, Parameters
 from emserve.search.family import Forecast
 
 _FARTHEST = int(np.float64(1e150).view(np.int64))
 
 
-def states_ahead(filtered: Array, transitions: Array, steps: int) -> Array:
-    """[sequences, steps, K] from [sequences, K], with the horizon doubled at each round."""
-    ahead, power = (filtered @ transitions)[:, None], transitions
+def states_ahead(entering: Array, log_transitions: Array, steps: int) -> Array:
+    """[sequences, steps, K] from those of the first step. log A is [1, K, K], or has a last axis of all steps."""
+    if log_transitions.ndim == 4:  # the filter, with nothing observed
+        sequences = pack_sequences(np.full(len(entering), steps), entering.shape[1])
+        densities = np.zeros((1, entering.shape[1], len(sequences.rows)))
+        densities[0][:, sequences.first_index] = np.log(entering.T)
+        found = infer_states(LogSumProduct(log_transitions).at(sequences.rows), densities, sequences)
+        return sequences.in_row_order(np.exp(found.log_filtered).T).reshape(len(entering), steps, -1)
+    # The horizon doubles at each round.
+    ahead, power = entering[:, None], np.exp(log_transitions[0])
     while ahead.shape[1] < steps:
         ahead = np.concatenate([ahead, ahead[:, : steps - ahead.shape[1]] @ power], axis=1)
         power = power @ power
@@ -43,6 +56,52 @@ def mixture_forecast(
         name: probabilities @ table for name, table in emission.level_probabilities(parameters).items()
     }
     return Forecast(mean, lower, upper, probabilities, by_level)
+
+
+def regression_forecast(
+    emission: Regression,
+    parameters: Parameters,
+    lags: Lags,
+    first_steps: Rows,
+    predictors: Array,
+    probabilities: Array,
+    transitions: Array,
+    coverage: float,
+) -> Forecast:
+    """With lags, a step's distribution is a mixture over all the paths to it, so only the first has a closed form."""
+    shares, response = np.array([1 - coverage, 1 + coverage]) / 2, lags.response
+    if lags.order:
+        past = first_steps.values[lags.columns]
+        figures = Autoregression(emission, parameters, lags).forecast(
+            np.nan_to_num(past), predictors, probabilities, transitions, shares
+        )
+        figures[..., 0] = _response_figures(
+            emission, parameters, first_steps.values[:-1], probabilities[:, 0], shares
+        )
+        figures[:, np.isnan(past).any(axis=0)] = np.nan  # a sequence with fewer rows than lags
+    else:
+        flat = probabilities.reshape(-1, probabilities.shape[-1])
+        figures = _response_figures(emission, parameters, predictors, flat, shares).reshape(
+            3, len(probabilities), -1
+        )
+    columns = np.full((*figures.shape, len(predictors) + 1), np.nan)
+    if response.levels is not None:
+        by_level = {response.name: np.stack([1 - figures[0], figures[0]], axis=-1)}
+        return Forecast(columns[0], columns[1], columns[2], probabilities, by_level)
+    # Counts have been centred and restored on the way.
+    figures[1:] = figures[1:] if response.domain == "real" else figures[1:].round()
+    columns[..., -1] = figures
+    return Forecast(columns[0], columns[1], columns[2], probabilities)
+
+
+def _response_figures(
+    emission: Regression, parameters: Parameters, predictors: Array, probabilities: Array, shares: Array
+) -> Array:
+    """[1 + shares, n] the mean and quantiles, given predictors [d, n] and the states' probabilities [n, K]."""
+    linear = parameters["coefficients"][0] @ emission.design.matrix(predictors)
+    cdf, weights = partial(emission.response_cdf, parameters, linear), probabilities.T
+    means = (weights * emission.mean_of(linear)).sum(axis=0)
+    return np.stack([means, *(_quantiles(cdf, weights, share) for share in shares)])
 
 
 def _quantiles(cdf: Callable[[Array], Array], weights: Array, share: float) -> Array:

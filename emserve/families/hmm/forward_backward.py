@@ -44,10 +44,14 @@ def forward_backward(
     chain: Chain,
     densities: Array,
     peaks: Array,
-    accumulate_chunk: Callable[[int, Array], Sums],
+    accumulate_chunk: Callable[[int, Array, Array], Sums],
 ) -> tuple[Sums, Array]:
-    """The E-step's sums, and [S] whether they are inexact. `accumulate_chunk` takes a chunk's number and γ."""
-    sequences, transitions, back = chain.sequences, semiring.transitions, semiring.reversed()
+    """The E-step's sums, and [S] whether they are inexact.
+
+    `accumulate_chunk` takes a chunk's number, its weighted γ, and its weighted ξ. That is summed over the places,
+    [S, K, K], unless the transitions vary.
+    """
+    sequences = chain.sequences
     with _SWEEPING:
         forward, backward = pass_messages(semiring, densities, sequences)
     pairs_of = _scaled_pairs if isinstance(semiring, ScaledSumProduct) else _logarithmic_pairs
@@ -56,13 +60,14 @@ def forward_backward(
         chunk = chain.chunks[number]
         following, weights = sequences.following[chunk], chain.weights[chunk]
         before, after = forward.values[..., chunk], backward.values.take(following, axis=-1)
-        posterior, pairs = pairs_of(back, before, after, weights, following == len(chain.weights))
+        last = following == len(chain.weights)
+        posterior, pairs, leaked = pairs_of(semiring.at(chunk), before, after, weights, last)
         first_index = sequences.first_index[chain.beginning_in(chunk)] - chunk.start
         return {
             "log_likelihood": np.vecdot(peaks[:, chunk] + forward.log_scales[:, chunk], weights),
             "initial_counts": posterior.take(first_index, axis=-1).sum(axis=-1),
-            "transition_counts": pairs,
-            **accumulate_chunk(number, posterior),
+            "leaked": leaked,
+            **accumulate_chunk(number, posterior, pairs),
         }
 
     sums = reduce(add_sums, parallel_map(chunk_sums, list(range(len(chain.chunks)))))
@@ -70,43 +75,48 @@ def forward_backward(
         semiring.plus.reduce(forward.values.take(sequences.segment_ends, axis=-1), axis=1)
     )
     sums["log_likelihood"] += np.vecdot(left_over, chain.weights[sequences.segment_ends])
-    if not isinstance(semiring, ScaledSumProduct):
-        return sums, np.zeros(len(transitions), dtype=bool)
-    leaked = (
-        np.where(transitions < ScaledSumProduct.LEAST_TRANSITION, sums["transition_counts"], 0)
-        * ScaledSumProduct.LEAST_TRANSITION
-    )
-    sums["transition_counts"] *= transitions
-    return sums, leaked.sum(axis=(1, 2)) > NEGLIGIBLE * chain.weights[sequences.first_index].max()
+    return sums, sums.pop("leaked") > NEGLIGIBLE * chain.weights[sequences.first_index].max()
 
 
 def _scaled_pairs(
-    back: Semiring, before: Array, after: Array, weights: Array, last: Array
-) -> tuple[Array, Array]:
-    """Weighted γ, and Σ ξ_ij / A_ij."""
-    posterior = back.propagate(after)
+    semiring: Semiring, before: Array, after: Array, weights: Array, last: Array
+) -> tuple[Array, Array, Array]:
+    """Weighted γ and ξ, and [S] the part of ξ that went through floored transitions, which is taken out of it."""
+    posterior = semiring.transposed().propagate(after)
     posterior *= before
     scales = weights / posterior.sum(axis=1)
     posterior *= scales[:, None]
     scales[:, last] = 0
     after *= scales[:, None]
-    # A lone start goes by the product that lets other threads run meanwhile.
-    return posterior, weigh_rows(before, after[0]) if len(after) == 1 else before @ after.mT
+    if semiring.varies:
+        pairs = before[:, :, None] * after[:, None]
+    else:
+        # A lone start goes by the product that lets other threads run meanwhile.
+        pairs = weigh_rows(before, after[0]) if len(after) == 1 else before @ after.mT
+    pairs *= semiring.matrices
+    leaked = np.zeros(len(pairs))
+    if (floored := semiring.matrices <= ScaledSumProduct.LEAST_TRANSITION).any():
+        leaked = np.where(floored, pairs, 0).reshape(len(pairs), -1).sum(axis=1)
+        pairs[floored] = 0
+    return posterior, pairs, leaked
 
 
 def _logarithmic_pairs(
-    back: Semiring, before: Array, after: Array, weights: Array, last: Array
-) -> tuple[Array, Array]:
-    """Weighted γ, and Σ ξ_ij."""
-    posterior = back.propagate(after) + before
-    before = before - back.rescale(posterior)
-    logs, onward = np.log(back.transitions.mT), np.where(last, 0, weights)
-    pairs = [
-        (np.exp(before[:, [state]] + logs[:, state, :, None] + after) * onward).sum(axis=-1)
-        for state in range(before.shape[1])
-    ]
+    semiring: Semiring, before: Array, after: Array, weights: Array, last: Array
+) -> tuple[Array, Array, Array]:
+    """The same, with nothing floored."""
+    posterior = semiring.transposed().propagate(after) + before
+    before = before - semiring.rescale(posterior)
+    logs, onward = semiring.matrices, np.where(last, 0, weights)
+
+    def pairs_from(state: int) -> Array:
+        if semiring.varies:
+            return np.exp(before[:, [state]] + logs[:, state] + after) * onward
+        return (np.exp(before[:, [state]] + logs[:, state, :, None] + after) * onward).sum(axis=-1)
+
+    pairs = np.stack([pairs_from(state) for state in range(before.shape[1])], axis=1)
     # A state that cannot be reached keeps a trace of every row, so that its estimates stay finite.
-    return np.exp(np.maximum(posterior, LOG_TINY)) * weights, np.stack(pairs, axis=1)
+    return np.exp(np.maximum(posterior, LOG_TINY)) * weights, pairs, np.zeros(len(pairs))
 
 
 @dataclass(frozen=True)
@@ -118,23 +128,25 @@ class Inference:
     log_density: Array  # [n] of a row given those before it, less its peak
 
 
-def infer_states(transitions: Array, log_densities: Array, sequences: PackedSequences) -> Inference:
-    """From one start's transitions [1, K, K] and relative log-densities [1, K, n]."""
+def infer_states(exact: LogSumProduct, log_densities: Array, sequences: PackedSequences) -> Inference:
+    """From one start's transitions and relative log-densities [1, K, n]."""
     densities = np.maximum(log_densities, ScaledSumProduct.LEAST_LOG_DENSITY)
-    semiring: Semiring = ScaledSumProduct(transitions)
+    semiring: Semiring = ScaledSumProduct.of(exact.matrices)
     forward, backward = pass_messages(semiring, np.exp(densities, out=densities), sequences)
     del densities
     log_density = _conditional_densities(semiring, forward, sequences)
     # The filter, unlike the smoother, is exact only if no state ever depends on the floors to be possible.
     least = ScaledSumProduct.LEAST_TRANSITION / NEGLIGIBLE
-    if transitions.min() < least and semiring.propagate(forward.values[..., :-1]).min() < least:
-        semiring = LogSumProduct(transitions)
+    if semiring.matrices.min() < least and semiring.propagate(forward.values[..., :-1]).min() < least:
+        semiring = exact
         del forward, backward
         forward, backward = pass_messages(semiring, log_densities, sequences)
         log_density = _conditional_densities(semiring, forward, sequences)
 
     filtered = forward.values[..., :-1]
-    smoothed = semiring.reversed().propagate(backward.values).take(sequences.following, axis=-1)
+    after = backward.values.take(sequences.following, axis=-1)
+    del backward
+    smoothed = semiring.transposed().propagate(after)
     semiring.rescale(semiring.times(smoothed, filtered, out=smoothed))
     if isinstance(semiring, ScaledSumProduct):
         return Inference(np.log(filtered, out=filtered)[0], smoothed[0], log_density)

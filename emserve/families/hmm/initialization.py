@@ -1,22 +1,25 @@
 """Guesses at the states: from the rows' values, from their neighbours in time, and from periods of time."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
+from emserve.distributions.regression.base import Regression
 from emserve.em.data import Rows
 from emserve.families.composition import PartitionInitializer
 from emserve.numerics.arrays import Array, Parameters, standardized
-from emserve.search.family import Start
-from emserve.search.partitions import Partition, WeightedPoints
+from emserve.search.family import Move, Start
+from emserve.search.partitions import Partition, WeightedPoints, pick
 from emserve.search.split_merge import SplitAndMerge
 
 # How a start looks at the rows. The count shares no factor with the cycles of `WeightedPoints` and `SplitAndMerge`.
 FEATURE_SETS = ("values", "values", "values", "short", "long", "neighbours", "short")
 WINDOWS = {"short": 5, "long": 25}
 TIME_SPLIT_EVERY = 11  # starts
+STRETCHES_EVERY = 5  # starts
+WITHIN_STATES = (0, 3, 5, 7, 8)  # the starts of `WeightedPoints` that heed the rows' weights
 SMOOTHINGS = (0.0, 0.0, 0.1, 0.4)
 
 
@@ -24,7 +27,7 @@ class HmmInitializer(PartitionInitializer):
     def __init__(self, family: Any, rows: Rows) -> None:
         super().__init__(family, rows)
         assert rows.lengths is not None
-        self._smoothed, self._k = family.smoothed, family.n_components
+        self._smoothed, self._transitions, self._k = family.smoothed, family.transitions, family.n_components
         self._progress = (np.arange(len(rows)) - rows.first_rows.repeat(rows.lengths)) / rows.lengths.repeat(
             rows.lengths
         )
@@ -36,9 +39,11 @@ class HmmInitializer(PartitionInitializer):
             points = np.concatenate([points, np.roll(points, 1, axis=1)])
         elif features != "values":
             # Regimes that overlap row by row come apart in their running level, or their running spread.
-            local = np.concatenate([points, abs(points)])
-            points = standardized(uniform_filter1d(local, WINDOWS[features], axis=1))
+            points = standardized(uniform_filter1d(self._to_average(points), WINDOWS[features], axis=1))
         return WeightedPoints(points, self.rows.weights, self._k)
+
+    def _to_average(self, points: Array) -> Array:
+        return np.concatenate([points, abs(points)])
 
     def partition(self, start: Start) -> Array:
         """Responsibilities [K, n]."""
@@ -61,14 +66,64 @@ class HmmInitializer(PartitionInitializer):
         )
 
     def fit_to(self, guesses: Array) -> Parameters:
-        return _guessed_chain(self.rows, guesses) | super().fit_to(guesses)
+        states = guesses.reshape(len(guesses), self._k, -1, len(self.rows)).sum(axis=2)
+        initial, transitions = _guessed_chain(self.rows, states)
+        chain = {"initial": initial, **self._transitions.named(self._transitions.constant(transitions))}
+        return chain | super().fit_to(guesses)
 
     def split_and_merge(self, scores: Array) -> Partition:
         moves_in = cache(lambda features: SplitAndMerge(self._points_of(features), scores))
         return lambda start: moves_in(FEATURE_SETS[start.number % len(FEATURE_SETS)]).partition(start)
 
 
-def _guessed_chain(rows: Rows, guesses: Array) -> Parameters:
+class SwitchingInitializer(HmmInitializer):
+    """For states that are regressions."""
+
+    def _to_average(self, points: Array) -> Array:
+        """A regime's slopes show in the running product of the common residual, which comes first, and a predictor."""
+        residuals = points[:1]
+        return np.concatenate([residuals, abs(residuals), residuals * points[1:]])
+
+    def partition(self, start: Start) -> Array:
+        if start.number % STRETCHES_EVERY < STRETCHES_EVERY - 1:
+            return super().partition(start)
+        # Each state's line goes through a short stretch of time. Large groups would all give nearly the same line.
+        emission, rng, n = self.family.emission, start.rng, len(self.rows)
+        assert isinstance(emission, Regression)
+        fewest = (len(emission.design.terms) + 1) * emission.rows_per_term
+        lengths = (fewest * np.exp(rng.uniform(0, 2, (self._k, 1)))).astype(int)
+        firsts = pick(self.rows.weights, rng, self._k)[:, None]
+        return ((np.arange(n) - firsts) % n < lengths).astype(float)
+
+
+class NestedInitializer(HmmInitializer):
+    """For states that are mixtures. Guesses are [K × M, n]: at the states, and then within each."""
+
+    def __init__(self, family: Any, rows: Rows) -> None:
+        super().__init__(family, rows)
+        self._m = family.emission.m
+
+    def _within(self, partition: Partition, start: Start) -> Array:
+        points, rng = self._points_of("values").plain.points, start.rng
+        guesses = []
+        for members in partition(start):
+            inner = Start(start.number and int(rng.choice(WITHIN_STATES)), rng)
+            weights = (members + 1e-9) * self.rows.weights
+            guesses.append(members * WeightedPoints(points, weights, self._m).partition(inner))
+        return np.concatenate(guesses)
+
+    def _from_partitions(self, wanted: list[tuple[Partition, Start]]) -> Parameters:
+        return super()._from_partitions([(partial(self._within, states), start) for states, start in wanted])
+
+    def _partition_for(self, move: Move) -> Partition:
+        """Every other move keeps the states, and only divides them anew."""
+        moved, donor = super()._partition_for(move), move.donor
+        assert isinstance(donor, NestedInitializer)
+        kept = cache(lambda: donor._smoothed(move.optimum, self.rows))
+        return lambda start: kept() if donor._k == self._k and start.number % 2 else moved(start)
+
+
+def _guessed_chain(rows: Rows, guesses: Array) -> tuple[Array, Array]:
     """The initial distribution [S, K] and transitions [S, K, K] that responsibilities [S, K, n] suggest."""
     k = guesses.shape[1]
     weights = rows.weights / rows.weights.max()
@@ -78,7 +133,4 @@ def _guessed_chain(rows: Rows, guesses: Array) -> Parameters:
     # Nothing begins near 0, from where EM is slow to raise it.
     counts += (1 + 0.05 * counts.sum(axis=-1, keepdims=True)) / k
     firsts = (guesses[..., rows.first_rows] * weights[rows.first_rows]).sum(axis=-1) + 1
-    return {
-        "initial": firsts / firsts.sum(axis=-1, keepdims=True),
-        "transitions": counts / counts.sum(axis=-1, keepdims=True),
-    }
+    return firsts / firsts.sum(axis=-1, keepdims=True), counts / counts.sum(axis=-1, keepdims=True)

@@ -1,51 +1,77 @@
 """A hidden Markov model of any emission:  p(x, z) = π(z_1) Π_t A(z_(t-1), z_t) Π_t f(x_t; θ_(z_t)).
 
+A may depend on the covariates of row t − 1, and f may be a regression on predictors and on the response's lags.
 Its EM is the Baum–Welch algorithm, whose E-step is forward–backward (Rabiner, 1989).
 A probability of exactly 0 in π or A is part of the structure and stays. Every other is kept above a tiny floor,
 so no estimate ever turns into such a zero, and a refit on new data can still raise it.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from emserve.distributions.mixture_emission import MixtureEmission
 from emserve.distributions.probabilities import ChainProbabilities
+from emserve.distributions.regression.base import Regression
 from emserve.em.component import Component
-from emserve.em.data import Rows
-from emserve.errors import Notice
+from emserve.em.data import Rows, Variable
+from emserve.em.prior import Prior
+from emserve.errors import InvalidRequest, Notice
 from emserve.families.composition import Composition
-from emserve.families.hmm import forecast, paths
+from emserve.families.hmm import carried, forecast, paths
+from emserve.families.hmm.autoregression import Autoregression
 from emserve.families.hmm.emission_cache import UniqueRows, cache_for, pack_emitted
 from emserve.families.hmm.forward_backward import Chain, forward_backward, infer_states
 from emserve.families.hmm.initialization import HmmInitializer
+from emserve.families.hmm.lags import Lags
 from emserve.families.hmm.packed_sequences import pack_sequences
-from emserve.families.hmm.semirings import LogSumProduct, ScaledSumProduct, Semiring
+from emserve.families.hmm.semirings import LogSumProduct, MaxProduct, ScaledSumProduct, Semiring
+from emserve.families.hmm.transitions import ConstantTransitions, LogitTransitions, Transitions
 from emserve.numerics import arrays, simplex
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
-from emserve.search.family import Forecast
+from emserve.numerics.arrays import Array, Fields, Parameters, Statistics, Sums
+from emserve.search.family import Forecast, Initializer
 
 UNBUFFERED = 128  # numpy copies rows shorter than its buffer, which doubles the cost of a step
 NEGLIGIBLE_COUNT = 0.05
-IMPOSSIBLE = -1e300  # stands for log 0 in JSON
+MOST_SIMULATED_STEPS = 10_000
 
 
 @dataclass(frozen=True)
 class MarkovBlock:
     chain: Chain
     emitted: UniqueRows | list[Any]
+    leaving: list[Any]  # each chunk, as the transitions want it
 
 
 class HiddenMarkov(Composition):
     unit = "sequence"
     sample_windows = 40
 
-    def __init__(self, emission: Component, fixed: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self,
+        emission: Component,
+        fixed: frozenset[str] = frozenset(),
+        covariates: Sequence[Variable] = (),
+        lags: Lags | None = None,
+        initializer: type[HmmInitializer] = HmmInitializer,
+    ) -> None:
+        """The transitions depend on the `covariates`. With `lags`, the emission is of their variables."""
         k = emission.n_components
-        initial = ChainProbabilities("initial", "initial_counts", (k,), fixed)
-        transitions = ChainProbabilities("transitions", "transition_counts", (k, k), fixed, axes=(0, 1))
-        super().__init__([initial, transitions], emission)
-        self.row_factor, self.make_initializer = emission, HmmInitializer
+        self.transitions: Transitions = (
+            LogitTransitions(covariates, k, fixed) if covariates else ConstantTransitions(k, fixed)
+        )
+        super().__init__(
+            [ChainProbabilities("initial", "initial_counts", (k,), fixed), self.transitions], emission
+        )
+        self.lags = lags or Lags(emission.variables)
+        self.variables, self.row_factor, self.make_initializer = (
+            self.lags.given_variables,
+            emission,
+            initializer,
+        )
         # Forward–backward takes hundreds of calls, however few the rows.
         self.cost = self.cost.plus(4 * k, 25 * k + k * k / 4 + 20, 80_000)
         self._chunk_rows = max(super().block_rows // 2, 2048)
@@ -56,15 +82,34 @@ class HiddenMarkov(Composition):
         return min(16 * super().block_rows, 2**16)
 
     def unit_bytes(self, n_rows: int, sample: Rows) -> float:
-        return 8 * n_rows * (5 * self.n_components + 2 * len(self.variables) + 20)
+        numbers = 5 * self.n_components + 2 * len(self.emission.variables) + 20
+        return 8 * n_rows * (numbers + self.transitions.cost.width)
+
+    def has_observations(self, rows: Rows) -> Array:
+        observed = super().has_observations(rows)
+        return observed & self.lags.is_modelled(rows) if self.lags.order else observed
+
+    def initializer(self, rows: Rows) -> Initializer:
+        return super().initializer(self.lags.steps(rows).rows)
+
+    def use_prior(self, prior: Prior) -> None:
+        steps = self.lags.steps(prior.rows)
+        super().use_prior(replace(prior, rows=steps.rows, groups=prior.groups[:, steps.row_of]))
+
+    # The E-step
 
     def pack(self, rows: Rows) -> MarkovBlock:
+        return self._pack_steps(self.lags.steps(rows).rows)
+
+    def _pack_steps(self, rows: Rows) -> MarkovBlock:
         assert rows.lengths is not None
         sequences, n = pack_sequences(rows.lengths, self.n_components), len(rows)
         size = -(-n // -(-n // self._chunk_rows))
         chunks = [slice(first, min(first + size, n)) for first in range(0, n, size)]
         chain = Chain(sequences, rows.weights[sequences.rows], chunks)
-        return MarkovBlock(chain, pack_emitted(self.emission, rows, chain))
+        return MarkovBlock(
+            chain, pack_emitted(self.emission, rows, chain), self.transitions.pack_chain(rows, chain)
+        )
 
     def prepare(self, parameters: Parameters) -> tuple[Parameters, Any]:
         return parameters, self.prepare_rows(parameters)
@@ -81,27 +126,62 @@ class HiddenMarkov(Composition):
     def _e_step(
         self, semiring: type[Semiring], prepared: tuple[Parameters, Any], block: MarkovBlock
     ) -> tuple[Sums, Array]:
-        (parameters, emitting), chain = prepared, block.chain
+        (parameters, emitting), chain, transitions = prepared, block.chain, self.transitions
         cache, initial = cache_for(self.emission, emitting, chain, block.emitted), parameters["initial"]
         with np.errstate(all="ignore"):  # which also restores the size of the buffer
             np.setbufsize(UNBUFFERED)
             densities, peaks = cache.densities(semiring, np.log(initial)[..., None])
-            sums, inexact = forward_backward(
-                semiring(parameters["transitions"]), chain, densities, peaks, cache.accumulate_chunk
-            )
+            logs, accumulators = transitions.along_chain(transitions.own(parameters), block.leaving)
+
+            def accumulate_chunk(number: int, posterior: Array, pairs: Array) -> Sums:
+                return cache.accumulate_chunk(number, posterior) | transitions.named(
+                    accumulators[number](pairs)
+                )
+
+            sums, inexact = forward_backward(semiring.of(logs), chain, densities, peaks, accumulate_chunk)
         sums["initial_counts"] *= initial > 0
         return cache.finish(sums), inexact
 
+    # Label switching
+
+    def component_order_key(self, statistics: Statistics, parameters: Parameters) -> Array:
+        return statistics["sizes"]
+
+    def distances(self, parameters: Parameters, reference: Parameters) -> Array:
+        """States are told apart by their emissions alone."""
+        if not (
+            emitting := {name: value for name, value in reference.items() if name in self.emission.specs}
+        ):
+            return 1 - np.eye(self.n_components)
+        if isinstance(self.emission, MixtureEmission):
+            return self.emission.distances(parameters, emitting)
+        return super().distances(parameters, emitting)
+
+    def canonical_rotation(self, parameters: Parameters, given: Parameters) -> Parameters:
+        if isinstance(self.emission, MixtureEmission) and not self.emission.specs.keys() & given.keys():
+            return parameters | self.emission.by_weight(parameters)
+        return parameters
+
+    def match(self, parameters: Parameters, reference: Parameters) -> Parameters:
+        parameters = super().match(parameters, reference)
+        if isinstance(self.emission, MixtureEmission) and self.emission.specs.keys() & reference.keys():
+            return parameters | self.emission.matched(parameters, reference)
+        return parameters
+
+    # What users see
+
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
-        notices = super().diagnose(statistics, parameters)
+        notices, transitions = super().diagnose(statistics, parameters), self.transitions
         unused = statistics["sizes"][0] < NEGLIGIBLE_COUNT
         if unused.any():
             detail = f"No row is in {_named(unused)}, so the data says nothing of it. Use fewer components."
             notices.append(Notice("unused_state", detail))
         # Where structural zeros leave a state only one successor, there is nothing to estimate.
-        has_choice = (parameters["transitions"][0] > 0).sum(axis=1) > 1
-        final = (statistics["transition_counts"][0].sum(axis=1) < NEGLIGIBLE_COUNT) & has_choice & ~unused
-        if final.any() and "transitions" not in self.fixed:
+        has_choice = (transitions.average(transitions.own(parameters))[0] > 0).sum(axis=1) > 1
+        final = (
+            (transitions.departures(transitions.own(statistics))[0] < NEGLIGIBLE_COUNT) & has_choice & ~unused
+        )
+        if final.any() and transitions.n_parameters:
             detail = (
                 f"Only the last rows of sequences are in {_named(final)}, so the data does not determine the "
                 "transitions from there, and forecasts that rest on them are guesses. Use longer sequences, "
@@ -110,89 +190,19 @@ class HiddenMarkov(Composition):
             notices.append(Notice("not_identified", detail))
         return notices
 
-    def component_order_key(self, statistics: Statistics, parameters: Parameters) -> Array:
-        return statistics["sizes"]
-
-    def distances(self, parameters: Parameters, reference: Parameters) -> Array:
-        """States are told apart by their emissions alone."""
-        if emitting := {name: value for name, value in reference.items() if name in self.emission.specs}:
-            return super().distances(parameters, emitting)
-        return 1 - np.eye(self.n_components)
-
-    def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
-        return self._states(parameters, rows, path=True)
-
-    def smoothed(self, parameters: Parameters, rows: Rows) -> Array:
-        """[K, n] each state's probability given the whole sequence."""
-        return self._states(parameters, rows, path=False)["probabilities"].T
-
-    def _states(self, parameters: Parameters, rows: Rows, path: bool) -> dict[str, Array]:
-        block, emitting, transitions = (
-            self.pack(rows),
-            self.prepare_rows(parameters),
-            parameters["transitions"],
-        )
-        sequences = block.chain.sequences
-        log_initial = np.log(parameters["initial"])[..., None]
-        if (carried := rows.carried.get("carried_log_filtered")) is not None:
-            ahead = LogSumProduct(transitions).propagate(
-                np.where(carried <= IMPOSSIBLE, -np.inf, carried).T[None]
-            )
-            log_initial = np.where(np.isnan(carried[:, 0]), log_initial, ahead)
-        cache = cache_for(self.emission, emitting, block.chain, block.emitted)
-        log_densities, peaks = cache.densities(LogSumProduct, log_initial)
-        del cache
-        # A row whose density overflows must not take the others with it, so that the refusal can name it.
-        broken = ~np.isfinite(peaks[0])
-        log_densities[..., broken] = 0
-        fields = {"label": paths.viterbi(transitions, log_densities, sequences)} if path else {}
-        found = infer_states(transitions, log_densities, sequences)
-        del log_densities
-        found.smoothed[:, broken] = np.nan
-        last = np.maximum(found.log_filtered[:, sequences.last_index].T, IMPOSSIBLE)
-        if broken.any():
-            last[np.logical_or.reduceat(sequences.in_row_order(broken), rows.first_rows)] = np.nan
-        return {
-            **fields,
-            "probabilities": sequences.in_row_order(found.smoothed.T),
-            "filtered_probabilities": sequences.in_row_order(
-                np.exp(found.log_filtered, out=found.log_filtered).T
-            ),
-            "log_density": sequences.in_row_order(found.log_density + peaks[0]),
-            "carried_log_filtered": last,
-        }
-
-    def one_step_means(self, parameters: Parameters, rows: Rows, fields: dict[str, Array]) -> Array:
-        if "mean" in fields:  # of a response, which is the last variable
-            return np.vstack(
-                [np.full_like(rows.values[:-1], np.nan), fields["mean"] - self.variables[-1].centre]
-            )
-        predicted = np.roll(fields["filtered_probabilities"], 1, axis=0) @ parameters["transitions"][0]
-        predicted[rows.first_rows] = parameters["initial"][0]
-        return (predicted @ self.component_means(parameters)).T
-
-    def impute(self, parameters: Parameters, rows: Rows) -> Array:
-        return self.emission.impute(parameters, self.emission.pack(rows), self.smoothed(parameters, rows))
-
-    def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
-        states = paths.random_path(parameters["initial"][0], parameters["transitions"][0], n, rng)
-        return Rows(self.emission.sample(parameters, states, rng), np.ones(n), lengths=np.array([n]))
-
-    def forecast(
-        self, parameters: Parameters, carried: dict[str, Array], steps: int, coverage: float
-    ) -> Forecast:
-        ahead = forecast.states_ahead(
-            np.exp(carried["carried_log_filtered"]), parameters["transitions"][0], steps
-        )
-        return forecast.mixture_forecast(self.emission, parameters, ahead, coverage)
+    def component_means(self, parameters: Parameters) -> Array:
+        return self.lags.without_lags(super().component_means(parameters).T).T
 
     def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
-        transitions, states = parameters["transitions"][0], range(self.n_components)
+        transitions, states = (
+            self.transitions.average(self.transitions.own(parameters))[0],
+            range(self.n_components),
+        )
         leaving = np.where(np.eye(len(states), dtype=bool), 0, transitions).sum(axis=1)
         stays = [float(1 / p) if p > len(states) * simplex.PROBABILITY_FLOOR else None for p in leaving]
         return [
             {
-                "title": "Transitions",
+                "title": "Transitions" + ", averaged over the steps" * bool(self.transitions.covariates),
                 "columns": ["state", "initial", *(f"to {k}" for k in states), "mean stay in steps"],
                 "rows": [
                     [str(k), float(parameters["initial"][0, k]), *transitions[k].tolist(), stays[k]]
@@ -201,6 +211,173 @@ class HiddenMarkov(Composition):
             },
             *super().tables(parameters),
         ]
+
+    # Predictions
+
+    def log_transitions(self, parameters: Parameters, covariates: Array | None) -> Array:
+        """[1, K, K], or [1, K, K, n] for the steps from rows with these covariates."""
+        return self.transitions.logs(self.transitions.own(parameters), covariates)
+
+    def log_entering(self, parameters: Parameters, steps: Rows) -> Array:
+        """[K, sequences] the states' log-probabilities at each first step, given what its sequence carries."""
+        log_initial = np.log(parameters["initial"]).T.repeat(len(steps.first_rows), axis=1)
+        if (filtered := steps.carried.get(carried.LOG_FILTERED)) is None:
+            return log_initial
+        continues, covariates = ~np.isnan(filtered[:, 0]), None
+        if variables := self.transitions.covariates:
+            covariates = carried.restore(steps.carried[carried.COVARIATES], continues[:, None], variables).T
+        semiring = LogSumProduct(self.log_transitions(parameters, covariates))
+        ahead = semiring.propagate(np.where(filtered <= carried.ABSENT, -np.inf, filtered).T[None])
+        return np.where(continues, ahead[0], log_initial)
+
+    def predicted(self, parameters: Parameters, steps: Rows, filtered: Array) -> Array:
+        """[K, n] the states' probabilities given the earlier steps, from those [n, K] given each step too."""
+        semiring = ScaledSumProduct.of(self.log_transitions(parameters, steps.covariates))
+        predicted = np.roll(semiring.propagate(np.ascontiguousarray(filtered.T)[None])[0], 1, axis=1)
+        predicted[:, steps.first_rows] = np.exp(self.log_entering(parameters, steps))
+        return predicted
+
+    def smoothed(self, parameters: Parameters, steps: Rows) -> Array:
+        """[K, n] each state's probability given the whole sequence."""
+        return self._states(parameters, steps, path=False)["probabilities"].T
+
+    def _states(self, parameters: Parameters, steps: Rows, path: bool) -> Fields:
+        block, emitting = self._pack_steps(steps), self.prepare_rows(parameters)
+        sequences = block.chain.sequences
+        cache = cache_for(self.emission, emitting, block.chain, block.emitted)
+        log_densities, peaks = cache.densities(LogSumProduct, self.log_entering(parameters, steps)[None])
+        del cache
+        logs, _ = self.transitions.along_chain(self.transitions.own(parameters), block.leaving)
+        # A row whose density overflows must not take the others with it, so that the refusal can name it.
+        broken = ~np.isfinite(peaks[0])
+        log_densities[..., broken] = 0
+        fields = {"label": paths.viterbi(MaxProduct(logs), log_densities, sequences)} if path else {}
+        found = infer_states(LogSumProduct(logs), log_densities, sequences)
+        del log_densities
+        found.smoothed[:, broken] = np.nan
+        last = np.maximum(found.log_filtered[:, sequences.last_index].T, carried.ABSENT)
+        if broken.any():
+            last[np.logical_or.reduceat(sequences.in_row_order(broken), steps.first_rows)] = np.nan
+        fields |= {
+            "probabilities": sequences.in_row_order(found.smoothed.T),
+            "filtered_probabilities": sequences.in_row_order(
+                np.exp(found.log_filtered, out=found.log_filtered).T
+            ),
+            "log_density": sequences.in_row_order(found.log_density + peaks[0]),
+            carried.LOG_FILTERED: last,
+        }
+        if steps.covariates is not None:
+            fields[carried.COVARIATES] = carried.store(
+                steps.covariates[:, sequences.rows[sequences.last_index]].T
+            )
+        return fields
+
+    def infer(self, parameters: Parameters, rows: Rows) -> Fields:
+        """A row that is conditioned on shows the states of the first row that is not."""
+        steps = self.lags.steps(rows)
+        fields = self._states(parameters, steps.rows, path=True)
+        if isinstance(self.emission, Regression):
+            predicted = self.predicted(parameters, steps.rows, fields["filtered_probabilities"])
+            fields = self.emission.predict(parameters, self.emission.pack(steps.rows), predicted, fields)
+        fields = {
+            name: value if name.startswith("carried_") else value[steps.step_of]
+            for name, value in fields.items()
+        }
+        if len(steps.conditioned):
+            fields["log_density"][steps.conditioned] = fields["mean"][steps.conditioned] = np.nan
+            fields["filtered_probabilities"][steps.conditioned] = parameters["initial"]
+        return fields | steps.carried
+
+    def one_step_means(self, parameters: Parameters, rows: Rows, fields: Fields) -> Array:
+        if "mean" in fields:  # of a response, which is the last variable
+            return np.vstack(
+                [np.full_like(rows.values[:-1], np.nan), fields["mean"] - self.variables[-1].centre]
+            )
+        return self.component_means(parameters).T @ self.predicted(
+            parameters, rows, fields["filtered_probabilities"]
+        )
+
+    def impute(self, parameters: Parameters, rows: Rows) -> Array:
+        steps = self.lags.steps(rows)
+        block, smoothed = self.emission.pack(steps.rows), self.smoothed(parameters, steps.rows)
+        return self.lags.without_lags(self.emission.impute(parameters, block, smoothed))[:, steps.step_of]
+
+    # Simulation and forecasts
+
+    @property
+    def _predictors(self) -> Sequence[Variable]:
+        return self.variables[:-1] if isinstance(self.emission, Regression) else ()
+
+    def _draw(self, parameters: Parameters, steps: Rows, rng: np.random.Generator) -> Array:
+        """[d, n] cells for these steps, given their predictors and covariates."""
+        entering = np.exp(self.log_entering(parameters, steps)).T
+        transitions = np.exp(self.log_transitions(parameters, steps.covariates)[0])
+        states = paths.random_path(entering, transitions, len(steps), rng, steps.first_rows)
+        if not self.lags.order:
+            return self.emission.simulate(parameters, steps, states, rng)
+        assert isinstance(self.emission, Regression)
+        values = self.lags.without_lags(steps.values)
+        values[-1] = Autoregression(self.emission, parameters, self.lags).simulate(steps, states, rng)
+        return values
+
+    def simulate(self, parameters: Parameters, rows: Rows, rng: np.random.Generator) -> Array:
+        """Rows that are conditioned on stay as they are."""
+        steps = self.lags.steps(rows)
+        values = self._draw(parameters, steps.rows, rng)[:, steps.step_of]
+        values[:, steps.conditioned] = rows.values[:, steps.conditioned]
+        return values
+
+    def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
+        """Lags begin at the response's mean."""
+        if given := [*self._predictors, *self.transitions.covariates]:
+            raise InvalidRequest(
+                "unsupported",
+                f"The model takes {', '.join(dict.fromkeys(repr(v.name) for v in given))} as given, so it cannot "
+                "make up rows. Send their future values to /forecast instead.",
+            )
+        steps = Rows(np.zeros((len(self.emission.variables), n)), np.ones(n), lengths=np.array([n]))
+        return replace(steps, values=self._draw(parameters, steps, rng))
+
+    def future_columns(self, steps: int) -> dict[str, int]:
+        """The last row's covariates govern the first step ahead."""
+        covariates = {v.name: steps - 1 for v in self.transitions.covariates if steps > 1}
+        return covariates | {v.name: steps for v in self._predictors}
+
+    def forecast(
+        self,
+        parameters: Parameters,
+        carried: dict[str, Array],
+        steps: int,
+        coverage: float,
+        future: Rows | None = None,
+    ) -> Forecast:
+        if self.lags.order and steps > MOST_SIMULATED_STEPS:
+            detail = f"A forecast with lags is simulated, for at most {MOST_SIMULATED_STEPS:,} steps. Ask for fewer."
+            raise InvalidRequest("unsupported", detail, field="steps")
+        count, k = arrays.batch_size(carried), self.n_components
+        if future is None:
+            if needed := self.future_columns(steps):
+                detail = (
+                    f"This forecast depends on {', '.join(map(repr, needed))}, which the model takes as given. "
+                    "Send their values in `future`, one row for each step of each sequence."
+                )
+                raise InvalidRequest("future_required", detail, field="future")
+            blank = partial(np.broadcast_to, np.nan)
+            covariates = blank((len(self.transitions.covariates), count * steps))
+            future = Rows(
+                blank((len(self.variables), count * steps)), np.ones(count * steps), covariates=covariates
+            )
+        firsts = future.select(slice(None, None, steps), np.ones(count, dtype=int))
+        firsts = self.lags.steps(replace(firsts, carried=carried)).rows
+        logs = self.log_transitions(parameters, future.covariates)
+        ahead = forecast.states_ahead(np.exp(self.log_entering(parameters, firsts)).T, logs, steps)
+        if not isinstance(self.emission, Regression):
+            return forecast.mixture_forecast(self.emission, parameters, ahead, coverage)
+        by_step = np.broadcast_to(np.exp(logs).reshape(k, k, -1), (k, k, count * steps))
+        transitions = by_step.transpose(2, 0, 1).reshape(count, steps, k, k)
+        return forecast.regression_forecast(
+            self.emission, parameters, self.lags, firsts, future.values[:-1], ahead, transitions, coverage
+        )
 
 
 def _named(states: Array) -> str:

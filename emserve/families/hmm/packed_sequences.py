@@ -6,6 +6,7 @@ A row's place in that order is its index.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -29,6 +30,7 @@ class Boundaries:
     steps: Steps
     senders: Array  # segments; within a round, in the same order of sequences as in the round before
     receivers: Array
+    exits: Array  # the place at which a message leaves each sender
     rounds: Steps  # stretches of `senders`, each of which needs the one before it
 
 
@@ -42,6 +44,13 @@ class PackedSequences:
     forward: Boundaries
     backward: Boundaries
     use_filter_forgetting: bool  # whether the segments are long enough for that to be likely, and to pay
+
+    @cached_property
+    def preceding(self) -> Array:
+        """[n] the place of the row before, or 0 for a sequence's first."""
+        places = np.zeros(len(self.rows) + 1, dtype=int)
+        places[self.following] = np.arange(len(self.rows))
+        return places[:-1]
 
     def in_row_order(self, values: Array) -> Array:
         """From [places, …] to [rows, …]."""
@@ -70,14 +79,15 @@ def pack_sequences(lengths: Array, k: int) -> PackedSequences:
     segment_of = places[segment_ends - segment_lengths]  # a segment's number is the place of its first row
     sequences, ranks, rounds = _time_major(n_segments - 1)
     onward, back = (last_segments - n_segments + 1)[sequences] + ranks, last_segments[sequences] - ranks
+    last_places = places[segment_ends - 1]
     return PackedSequences(
         rows,
         following,
         first_index=places[ends - lengths],
         last_index=places[ends - 1],
-        segment_ends=places[segment_ends - 1][segments[: len(segment_lengths)]],
-        forward=Boundaries(steps, segment_of[onward], segment_of[onward + 1], rounds),
-        backward=Boundaries(steps[::-1], segment_of[back], segment_of[back - 1], rounds),
+        segment_ends=last_places[segments[: len(segment_lengths)]],
+        forward=Boundaries(steps, segment_of[onward], segment_of[onward + 1], last_places[onward], rounds),
+        backward=Boundaries(steps[::-1], segment_of[back], segment_of[back - 1], segment_of[back], rounds),
         use_filter_forgetting=use_filter_forgetting,
     )
 

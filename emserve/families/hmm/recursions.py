@@ -8,6 +8,7 @@ exactly. Every start takes its own route, whatever the rest of its batch needs.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -42,10 +43,11 @@ def pass_messages(
 
     `densities` [S, K, n] are in the semiring's terms, with the initial distribution already in the first rows.
     """
-    directions = [
-        (semiring, sequences.forward),
-        *([(semiring.reversed(), sequences.backward)] if backward else []),
-    ]
+    directions = [(semiring, sequences.forward)]
+    if backward:
+        back = semiring.transposed()
+        # A message that goes back from a row takes the matrix of the row before.
+        directions.append((back.at(sequences.preceding) if back.varies else back, sequences.backward))
     found = [Messages.empty(semiring, densities) for _ in directions]
     blank = np.full((*densities.shape[:2], len(sequences.segment_ends)), semiring.one)
     unsettled = np.full(len(densities), not sequences.use_filter_forgetting)
@@ -79,14 +81,14 @@ def _sweep(
 ) -> Array:
     """Fills `out` over the given steps. Gives the messages [S, K, segments] that leave the segments."""
     state = entering.copy()
-    times, propagate, every = semiring.times, semiring.propagate, semiring.rescale_every
+    times, at, every = semiring.times, semiring.at, semiring.rescale_every
     for count, (start, stop) in enumerate(steps, 1):
         cancellation.check()
-        live = state[..., : stop - start]
-        messages = times(live, densities[..., start:stop], out=out[..., start:stop])
+        live, places = state[..., : stop - start], slice(start, stop)
+        messages = times(live, densities[..., places], out=out[..., places])
         if count % every == 0:
-            log_scales[:, start:stop] = semiring.log(semiring.rescale(messages)[:, 0])
-        propagate(messages, live)
+            log_scales[:, places] = semiring.log(semiring.rescale(messages)[:, 0])
+        at(places).propagate(messages, live)
     return state
 
 
@@ -102,7 +104,7 @@ def _rerun(
     semiring: Semiring, boundaries: Boundaries, densities: Array, leaving: Array, out: Messages, starts: Array
 ) -> list[int]:
     """Mend `out` for the given starts, which left the segments with `leaving`. Gives those that it gave up on."""
-    length, state, semiring = len(boundaries.steps), leaving[starts], semiring.take(starts)
+    length, state = len(boundaries.steps), leaving[starts]
     patience = length * (1 + densities.shape[1] / 3)  # about what transfer matrices would cost, in steps
     done, given_up = 0, []
     while len(starts):
@@ -113,7 +115,8 @@ def _rerun(
         low, high = min(steps)[0], max(steps)[1]
         values, log_scales = np.empty((*state.shape[:2], high - low)), np.zeros((len(starts), high - low))
         local = [(start - low, stop - low) for start, stop in steps]
-        state = _sweep(semiring, densities[starts, :, low:high], local, state, values, log_scales)
+        here = semiring.at(slice(low, high)).take(starts)
+        state = _sweep(here, densities[starts, :, low:high], local, state, values, log_scales)
 
         new, old = values[..., slice(*local[-1])], out.values[starts, :, slice(*steps[-1])]
         gaps = np.where(new == old, 0, abs(semiring.log(semiring.over(new, old)))).max(axis=1)
@@ -126,7 +129,7 @@ def _rerun(
             given_up += starts[hopeless].tolist()
             going &= ~hopeless
         if not going.all():
-            starts, state, semiring = starts[going], state[going], semiring.take(going)
+            starts, state = starts[going], state[going]
     return given_up
 
 
@@ -143,23 +146,19 @@ def _sweep_exactly(
         _sweep(semiring, densities, boundaries.steps, entering, out.values, out.log_scales)
 
 
-def _propagate_columns(semiring: Semiring, matrices: Array) -> Array:
-    return semiring.propagate(matrices.reshape(*matrices.shape[:2], -1)).reshape(matrices.shape)
-
-
 def _transfers(semiring: Semiring, densities: Array, steps: Steps) -> Array:
     """[S, last state, first state, segments]: diag(b_L) Aᵀ … Aᵀ diag(b_1) of each segment, up to its scale."""
     width = steps[0][1]
     diagonal = np.eye(densities.shape[1], dtype=bool)[..., None]
     live = np.where(diagonal, densities[:, :, None, :width], semiring.zero)
     transfers = np.empty_like(live)
-    for count, (start, stop) in enumerate(steps[1:], 2):
+    for count, ((before, _), (start, stop)) in enumerate(pairwise(steps), 2):
         cancellation.check()
         if stop - start < width:
             transfers[..., stop - start : width] = live[..., stop - start :]
             width = stop - start
             live = live[..., :width]
-        live = _propagate_columns(semiring, live)
+        live = semiring.at(slice(before, before + width)).propagate_columns(live)
         semiring.times(live, densities[:, :, None, start:stop], out=live)
         if count % semiring.rescale_every == 0:
             semiring.rescale(live, axis=(1, 2))
@@ -169,7 +168,7 @@ def _transfers(semiring: Semiring, densities: Array, steps: Steps) -> Array:
 
 def _boundary_messages(semiring: Semiring, boundaries: Boundaries, transfers: Array) -> Array:
     """[S, K, senders] what each segment sends on, from the end of its sequence at which messages begin."""
-    carried = _propagate_columns(semiring, transfers.take(boundaries.senders, axis=-1))
+    carried = semiring.at(boundaries.exits).propagate_columns(transfers.take(boundaries.senders, axis=-1))
     semiring.rescale(carried, axis=(1, 2))
     matrices = np.ascontiguousarray(np.moveaxis(carried, -1, 0))
     sent = np.empty(matrices.shape[:3])

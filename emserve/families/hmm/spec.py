@@ -1,26 +1,51 @@
 from dataclasses import replace
-from typing import Any, Literal, Self
+from functools import partial
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field
 
 from emserve.distributions.gaussian.distribution import MultivariateNormal
+from emserve.distributions.mixture_emission import MixtureEmission
+from emserve.distributions.regression.design_matrix import Design
+from emserve.em.data import Rows
+from emserve.errors import InvalidRequest
+from emserve.families.hmm.initialization import NestedInitializer, SwitchingInitializer
+from emserve.families.hmm.lags import Lags
 from emserve.families.hmm.model import HiddenMarkov
 from emserve.search.family import Family
-from emserve.specs.base import bad_model
+from emserve.specs.base import Components, bad_model
 from emserve.specs.column_selection import ColumnSelector, require_numeric
 from emserve.specs.covariance import Covariances
 from emserve.specs.distributions import Distributions
 from emserve.specs.examples import example_data
+from emserve.specs.fields import Count, Names
 from emserve.specs.layout import Layout
+from emserve.specs.predictors import COLLINEAR, with_covariates
+from emserve.specs.regression import Regressions
 from emserve.specs.sequences import Sequences
+from emserve.tables.columns import quoted
+
+MAX_LAGS = 200
 
 
-class Hmm(Covariances, Distributions, Sequences):
+class Hmm(Covariances, Distributions, Regressions, Sequences):
     """Regimes in time series and states in event logs: a hidden state follows a Markov chain and emits each row.
 
     Give `covariance` for multivariate normal rows, or `distributions` for columns that are independent given the
-    state. With neither, rows are normal if every column is a measurement.
+    state, or `response_column` for a regression in each state. With none of them, rows are normal if every column is a
+    measurement.
     """
 
     family: Literal["hmm"]
+    response_column: str | None = None
+    """Each state is a regression of this on `columns`. New data may lack it."""
+    lags: Annotated[Count, Field(le=MAX_LAGS)] | Literal[0] = 0
+    """So many of the response's last values are predictors too. A sequence's first rows are conditioned on."""
+    transition_columns: Names | None = None
+    """A row's cells in these govern the step to the next row, by a multinomial logit from each state."""
+    components_per_state: Count = 1
+    """Each state emits a mixture of so many Gaussians."""
 
     @classmethod
     def example_request(cls) -> dict[str, Any]:
@@ -28,24 +53,107 @@ class Hmm(Covariances, Distributions, Sequences):
         return {"data": {**data, "rows": data["rows"][:40]}, "model": {"family": "hmm", "n_components": 2}}
 
     def resolve(self, selector: ColumnSelector) -> tuple[Self, Layout]:
-        if self.covariance is not None and self.distributions is not None:
-            raise bad_model("distributions", "Give either covariance or distributions, not both.")
+        self._refuse_clashes()
+        covariates = self.transition_columns or []
         layout = self.claim_roles(selector)
+        for name in covariates:
+            # A predictor is given too, so it may serve as both.
+            if self.response_column is None or name not in (self.columns or ()) or covariates.count(name) > 1:
+                selector.role(name, "transition_columns")
+        if self.response_column is None:
+            layout, fields = self._choose_emission(selector, layout)
+        else:
+            layout, distribution = self.choose_regression(selector, layout, self.response_column)
+            fields = {"columns": layout.names[:-1], "distribution": distribution}
+        if covariates:
+            layout, _ = with_covariates(selector, layout, covariates, "transition")
+        lagged = layout.names[-1:] if self.lags else []
+        return self.resolved(selector, replace(layout, needed_by_next_step=(*covariates, *lagged)), **fields)
+
+    def _refuse_clashes(self) -> None:
+        emissions = [
+            name
+            for name in ("covariance", "distributions", "response_column")
+            if getattr(self, name) is not None
+        ]
+        if len(emissions) > 1:
+            hint = " A response's is named in model.distribution." * (emissions[-2] == "distributions")
+            raise bad_model(emissions[1], f"Give either {emissions[0]} or {emissions[1]}, not both.{hint}")
+        if self.response_column is None:
+            for name in ("lags", *Regressions.model_fields.keys() - Components.model_fields.keys()):
+                if getattr(self, name):
+                    raise bad_model(name, f"model.{name} is for a regression. Name its response_column.")
+        elif self.transforms:
+            raise bad_model(
+                "transforms", "A regression takes no transforms. Transform the columns in the data."
+            )
+        if self.components_per_state > 1 and emissions not in ([], ["covariance"]):
+            detail = (
+                f"components_per_state makes each state a mixture of Gaussians, which rules out {emissions[0]}. "
+                "Leave one of them out, or use more states."
+            )
+            raise bad_model("components_per_state", detail)
+
+    def _choose_emission(self, selector: ColumnSelector, layout: Layout) -> tuple[Layout, dict[str, Any]]:
+        """Without a response: the layout with its variables, and the field that says how they are distributed."""
         by_column = self.distributions is not None or selector.init.get("distributions") is not None
         normal = any(selector.init.get(name) is not None for name in ("means", "variances", "covariances"))
-        if self.covariance is not None or (normal and not by_column):
+        if self.covariance is not None or self.components_per_state > 1 or (normal and not by_column):
             variables = selector.gaussian(selector.choose(self.columns, require_numeric), self.transforms)
         else:
             variables, distributions = self.choose_distributions(selector)
             if by_column or set(distributions.values()) != {"gaussian"}:
-                return self.resolved(
-                    selector, replace(layout, variables=variables), distributions=distributions
-                )
-        return self.resolved(
-            selector, replace(layout, variables=variables), covariance=self.chosen_covariance(selector)
-        )
+                return replace(layout, variables=variables), {"distributions": distributions}
+        return replace(layout, variables=variables), {"covariance": self.chosen_covariance(selector)}
+
+    def rescale_from_sample(self, layout: Layout, sample: Rows, selector: ColumnSelector) -> Layout:
+        """Checks what can be known only from rows in order."""
+        n_gaussians = max(self.sizes(layout) or [1]) * self.components_per_state
+        if self.components_per_state > 1:
+            subject = "n_components × components_per_state"
+            selector.limits.enforce("max_components", n_gaussians, subject, "Ask for fewer")
+        if self.lags:
+            _check_lags(Lags(layout.variables, self.lags), sample)
+        return layout
+
+    def most_components(self, sample: Rows) -> tuple[int, str]:
+        return len(sample) // self.components_per_state, "rows"
+
+    def input_columns(self, layout: Layout) -> list[str]:
+        return layout.inputs(training=False) if self.lags or layout.covariates else self.shown_columns(layout)
 
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+        chain = partial(HiddenMarkov, fixed=fixed, covariates=layout.covariates)
+        if self.response_column is not None:
+            lags = Lags(layout.variables, self.lags)
+            return chain(
+                self.regression_emission(lags.variables, fixed), lags=lags, initializer=SwitchingInitializer
+            )
         if self.covariance is None:
-            return HiddenMarkov(self.column_emission(layout, fixed), fixed)
-        return HiddenMarkov(MultivariateNormal(layout.variables, self.k, self.structure, fixed), fixed)
+            return chain(self.column_emission(layout, fixed))
+        m = self.components_per_state
+        normal = MultivariateNormal(layout.variables, self.k * m, self.structure, fixed)
+        return (
+            chain(MixtureEmission(normal, m, fixed), initializer=NestedInitializer)
+            if m > 1
+            else chain(normal)
+        )
+
+
+def _check_lags(lags: Lags, sample: Rows) -> None:
+    steps, design = lags.steps(sample).rows, Design(lags.variables[:-1])
+    x = design.matrix(steps.values[:-1, ~np.isnan(steps.values).any(axis=0) & (steps.weights > 0)])
+    if x.shape[1] <= len(x):
+        detail = (
+            f"Each sequence's first {lags.order} rows are conditioned on, which leaves {x.shape[1]:,} rows, too few "
+            f"for {len(x):,} coefficients. Use fewer lags or predictors."
+        )
+        raise bad_model("lags", detail)
+    # A sample may lack a rare level, so the test is whether the lags add their own number to the rank.
+    ranks = [np.linalg.matrix_rank(terms @ terms.T, rtol=COLLINEAR) for terms in (x, x[: -lags.order])]
+    if ranks[0] < ranks[1] + lags.order:
+        detail = (
+            f"The lags of {quoted(lags.response.name)} follow from each other or from the predictors, so their "
+            "coefficients cannot be told apart. Use fewer lags, or leave a lagged copy out of model.columns."
+        )
+        raise InvalidRequest("collinear_predictors", detail, field="model.lags")

@@ -1,0 +1,33 @@
+"""What the end of a sequence hands on to later rows. It is stored as JSON, which has neither NaN nor infinity."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from emserve.em.data import Variable
+from emserve.errors import InvalidRequest
+from emserve.numerics.arrays import Array
+
+LOG_FILTERED = "carried_log_filtered"  # [sequences, K]
+COVARIATES = "carried_covariates"  # [sequences, c] of the last row, which govern the next step
+LAGS = "carried_lags"  # [sequences, p] the last responses, latest first
+N_ROWS = "carried_n_rows"  # [sequences, 1] so far, counted up to p + 1
+
+ABSENT = -1e300  # stands for log 0, and for a missing cell
+
+
+def store(cells: Array) -> Array:
+    return np.where(np.isnan(cells), ABSENT, cells)
+
+
+def restore(stored: Array, needed: Array, variables: Sequence[Variable]) -> Array:
+    """Cells [sequences, variables], NaN where missing. Those that are `needed` may not be."""
+    missing = stored <= ABSENT
+    if (lacking := missing & needed).any():
+        sequence, column = np.argwhere(lacking)[0]
+        raise InvalidRequest(
+            "missing_value",
+            f"Column {variables[column].name!r} is missing in the last row of sequence {sequence + 1}, and the "
+            "step after that row depends on it. Send that row with its value, and go on from there.",
+        )
+    return np.where(missing, np.nan, stored)

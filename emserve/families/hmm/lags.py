@@ -1,0 +1,89 @@
+"""A response's last p values as predictors. The first p rows of a sequence are conditioned on, and are no steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from emserve.em.data import Rows, Variable
+from emserve.families.hmm import carried
+from emserve.numerics.arrays import Array, Fields
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The rows that a chain runs over, and how they stand to the rows given."""
+
+    rows: Rows
+    row_of: Array | slice  # each step's given row
+    step_of: Array | slice  # each given row's step or, if it is conditioned on, the first of its sequence
+    conditioned: Array  # the given rows that are
+    carried: Fields  # what the rows after these will need
+
+
+class Lags:
+    def __init__(self, variables: Sequence[Variable], order: int = 0) -> None:
+        """The response is the last variable. Its lags go just before it, centred as predictors are."""
+        *predictors, response = variables
+        self.order, self.response, self.given_variables = order, response, variables
+        self.columns = slice(len(predictors), len(predictors) + order)
+        lagged = [
+            Variable(f"{response.name}[-{lag}]", centre=response.centre + response.mean, scale=response.scale)
+            for lag in range(1, order + 1)
+        ]
+        self.variables = (*predictors, *lagged, response)
+
+    def without_lags(self, values: Array) -> Array:
+        """From [variables, …]."""
+        return np.delete(values, self.columns, axis=0) if self.order else values
+
+    def _rows_before(self, rows: Rows) -> Array:
+        """[sequences] how many rows each carries on from, counted up to p + 1."""
+        counts = rows.carried.get(carried.N_ROWS)
+        return np.zeros(len(rows.first_rows)) if counts is None else np.nan_to_num(counts[:, 0])
+
+    def is_modelled(self, rows: Rows) -> Array:
+        """[n]"""
+        assert rows.lengths is not None
+        offsets = self._rows_before(rows) - rows.first_rows
+        return np.arange(len(rows)) + offsets.repeat(rows.lengths) >= self.order
+
+    def padded_places(self, lengths: Array) -> Array:
+        """[n] the rows' places in a series that has p more before each sequence, for the responses it goes on from."""
+        return np.arange(lengths.sum()) + self.order * np.arange(1, len(lengths) + 1).repeat(lengths)
+
+    def steps(self, rows: Rows) -> Steps:
+        if not self.order:
+            return Steps(rows, slice(None), slice(None), np.empty(0, dtype=int), {})
+        assert rows.lengths is not None
+        p, lengths, before = self.order, rows.lengths, self._rows_before(rows)
+        modelled, last_rows = self.is_modelled(rows), np.cumsum(lengths) - 1
+
+        places = self.padded_places(lengths)
+        series = np.full(places[-1] + 1, np.nan)
+        series[places] = rows.values[-1]
+        back = np.arange(1, p + 1)
+        if carried.LAGS in rows.carried:
+            earlier = carried.restore(
+                rows.carried[carried.LAGS], back <= before[:, None], [self.response] * p
+            )
+            series[places[rows.first_rows, None] - back] = earlier
+
+        # A sequence too short for a step keeps an empty one without weight, so that it still has an end.
+        kept = modelled.copy()
+        kept[last_rows] = True
+        steps = rows.select(kept, np.add.reduceat(kept, rows.first_rows, dtype=int))
+        lagged = series[places[kept] - back[:, None]] - self.response.mean
+        values = np.concatenate([steps.values[:-1], lagged, steps.values[-1:]])
+        values[:, ~modelled[kept]] = np.nan
+        begun = {name: np.where(before[:, None] > p, value, np.nan) for name, value in rows.carried.items()}
+        return Steps(
+            replace(steps, values=values, weights=steps.weights * modelled[kept], carried=begun),
+            np.flatnonzero(kept),
+            np.cumsum(kept) - kept,
+            np.flatnonzero(~modelled),
+            {
+                carried.LAGS: carried.store(series[places[last_rows, None] + 1 - back]),
+                carried.N_ROWS: np.minimum(before + lengths, p + 1)[:, None],
+            },
+        )

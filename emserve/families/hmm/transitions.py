@@ -1,0 +1,91 @@
+"""A chain's transitions: one matrix, or a multinomial logit from each state on the covariates of the row it leaves.
+
+log A, and the expected steps ξ, are [S, from, to] for one matrix and [S, from, to, n] for the logits.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from emserve.distributions.multinomial_logit import LogitBlock, MultinomialLogit
+from emserve.distributions.probabilities import ChainProbabilities
+from emserve.em.component import Accumulate
+from emserve.em.data import Rows, Variable
+from emserve.families.hmm.forward_backward import Chain
+from emserve.numerics.arrays import LOG_TINY, Array, Parameters, Statistics, Sums, batch_size
+from emserve.numerics.threads import parallel_map
+
+
+class ConstantTransitions(ChainProbabilities):
+    covariates: Sequence[Variable] = ()
+
+    def __init__(self, k: int, fixed: frozenset[str]) -> None:
+        super().__init__("transitions", "transition_counts", (k, k), fixed, axes=(0, 1))
+
+    def pack_chain(self, rows: Rows, chain: Chain) -> list[Any]:
+        """What each chunk of places needs."""
+        return [None] * len(chain.chunks)
+
+    def along_chain(self, parameters: Parameters, chunks: list[Any]) -> tuple[Array, list[Accumulate]]:
+        """log A by place, and for each chunk the function that takes its ξ."""
+        return self.logs(parameters, None), [lambda pairs: {self.counts: pairs}] * len(chunks)
+
+    def logs(self, parameters: Parameters, covariates: Array | None) -> Array:
+        return np.log(parameters[self.name])
+
+    def constant(self, probabilities: Array) -> Parameters:
+        return {self.name: probabilities}
+
+    def average(self, parameters: Parameters) -> Array:
+        return parameters[self.name]
+
+    def departures(self, statistics: Statistics) -> Array:
+        """[S, K] the expected number of steps from each state."""
+        return statistics[self.counts].sum(axis=-1)
+
+
+class LogitTransitions(MultinomialLogit):
+    """The average is of the whole matrices of all steps, whichever state each step was taken from."""
+
+    def __init__(self, covariates: Sequence[Variable], k: int, fixed: frozenset[str]) -> None:
+        super().__init__("transition", "transitions", covariates, range(len(covariates)), (k, k), fixed)
+        self.covariates = covariates
+        self.cost = self.cost.plus(4 * k * k, 20 * k * k)  # the recursions, with a matrix for each row
+
+    def pack_chain(self, rows: Rows, chain: Chain) -> list[tuple[LogitBlock, Array]]:
+        """With the weights of the steps, of which none leaves a last row."""
+        sequences, cells = chain.sequences, replace(rows, values=rows.values[:0])
+        weights = chain.weights * (sequences.following < len(rows))
+        return [(self.pack(cells.select(sequences.rows[chunk])), weights[chunk]) for chunk in chain.chunks]
+
+    def along_chain(self, parameters: Parameters, chunks: list[Any]) -> tuple[Array, list[Accumulate]]:
+        prepared = self.prepare(parameters, np.zeros((batch_size(parameters), 1, 1)))
+
+        def evaluate(chunk: tuple[LogitBlock, Array]) -> tuple[Array, Accumulate]:
+            logs, accumulate = self.log_density(prepared, chunk[0])
+
+            def with_average(pairs: Array) -> Sums:
+                sums = accumulate(pairs)
+                if "expected" in sums:
+                    sums["observed"] = sums["expected"] = np.exp(np.maximum(logs, LOG_TINY)) @ chunk[1]
+                return sums
+
+            return logs, with_average
+
+        logs, accumulators = zip(*parallel_map(evaluate, chunks), strict=True)
+        return np.concatenate(logs, axis=-1) if len(logs) > 1 else logs[0], list(accumulators)
+
+    def logs(self, parameters: Parameters, covariates: Array | None) -> Array:
+        assert covariates is not None
+        return self.probabilities(parameters["coefficients"], self.design.matrix(covariates))[1]
+
+    def average(self, parameters: Parameters) -> Array:
+        return parameters["average"]
+
+    def departures(self, statistics: Statistics) -> Array:
+        return statistics["counts"]
+
+
+Transitions = ConstantTransitions | LogitTransitions

@@ -1,0 +1,291 @@
+"""Hidden Markov models with a response, lags, transition covariates or mixtures, against enumeration."""
+
+import json
+from functools import cache
+from itertools import product
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+from scipy.special import log_softmax, logsumexp, softmax, xlogy
+
+from emserve.blocks.rows import open_source
+from emserve.errors import InvalidRequest
+from emserve.search.selection import Candidate
+from tests import engine, reference
+from tests.families.cases.hmm import driven
+
+# Sequences of 7, 1, 2 and 4 rows. A predictor is missing, and so is the last row's response and covariate.
+TINY = {
+    "unit": list("pppppppqrrssss"),
+    "x": [0.5, -1.0, 0.3, None, 1.2, -0.4, 0.9, 0.1, -0.6, 1.5, 0.2, -1.3, 0.7, 0.4],
+    "push": [1.0, -0.5, 0.2, 1.4, -1.1, 0.6, 0.3, 0.0, 0.8, -0.9, 0.4, 1.1, -0.2, None],
+    "y": [10.3, 9.1, 12.2, 11.0, 9.3, 11.1, 12.9, 10.1, 13.4, 8.8, 10.5, 12.0, 9.7, None],
+    "count": [1, 3, 0, 2, 0, 4, 5, 1, 6, 2, 0, 3, 1, None],
+}
+SEQUENCES = [range(7), range(7, 8), range(8, 10), range(10, 14)]
+CONSTANT = {"initial": [0.6, 0.4], "transitions": [[0.8, 0.2], [0.3, 0.7]]}
+LOGIT = {"initial": [0.6, 0.4], "transition_coefficients": [[[0, 0], [-1.0, 0.8]], [[0, 0], [0.7, -1.2]]]}
+AR2 = {"coefficients": [[6.0, 0.5, 0.6, -0.2], [9.0, -0.7, -0.1, 0.3]], "variances": [1.0, 2.0]}
+MIXTURES = {
+    "mixture_weights": [[0.3, 0.7], [0.5, 0.5]],
+    "means": [[[9.0], [11.0]], [[10.0], [13.0]]],
+    "variances": [[[1.0], [2.0]], [[0.5], [1.5]]],
+}
+HMM = {"family": "hmm", "sequence_column": "unit", "prior": "none"}
+RESPONSE, PUSHED = {"response_column": "y", "columns": ["x"]}, {"transition_columns": ["push"]}
+COUNTS = {"response_column": "count", "columns": ["x"], "distribution": "poisson"}
+MODELS = {
+    "regression": (
+        RESPONSE,
+        CONSTANT | {"coefficients": [[10.0, 0.5], [12.0, -1.0]], "variances": [1.0, 2.0]},
+    ),
+    "lags": (RESPONSE | {"lags": 2}, CONSTANT | AR2),
+    "lags, covariates": (RESPONSE | PUSHED | {"lags": 2}, LOGIT | AR2),
+    "counts, lag, covariates": (
+        COUNTS | PUSHED | {"lags": 1},
+        LOGIT | {"coefficients": [[0.2, 0.3, 0.05], [1.2, -0.2, -0.1]]},
+    ),
+    "mixtures, covariates": (
+        PUSHED | {"columns": ["y"], "covariance": "diag", "components_per_state": 2},
+        LOGIT | MIXTURES,
+    ),
+}
+every_model = pytest.mark.parametrize("name", MODELS)
+
+
+@cache
+def held(name):
+    """The model with exactly its given parameters."""
+    model, parameters = MODELS[name]
+    return engine.fit(TINY, HMM | model, init={"parameters": parameters}, fixed=list(parameters))
+
+
+def rows_of(rows, data=TINY):
+    return {name: [cells[row] for row in rows] for name, cells in data.items()}
+
+
+def law(model, parameters, data, row):
+    """Of the response in each state, or None without its predictor."""
+    if data["x"][row] is None:
+        return None
+    past = [data[model["response_column"]][row - lag] for lag in range(1, model.get("lags", 0) + 1)]
+    linear = np.array(parameters["coefficients"]) @ [1, data["x"][row], *past]
+    return (
+        stats.poisson(np.exp(linear))
+        if "distribution" in model
+        else stats.norm(linear, np.sqrt(parameters["variances"]))
+    )
+
+
+def log_emissions(model, parameters, data, row):
+    """[K, M]. An empty row still has a component."""
+    cell = data[model.get("response_column", "y")][row]
+    if "mixture_weights" in parameters:
+        means, variances = (np.array(parameters[name])[..., 0] for name in ("means", "variances"))
+        return np.log(parameters["mixture_weights"]) + (
+            0 if cell is None else stats.norm.logpdf(cell, means, np.sqrt(variances))
+        )
+    if cell is None or (found := law(model, parameters, data, row)) is None:
+        return np.zeros((2, 1))
+    return (found.logpmf if "distribution" in model else found.logpdf)(cell)[:, None]
+
+
+def log_transitions(parameters, push):
+    if "transition_coefficients" not in parameters:
+        return np.log(parameters["transitions"])
+    return log_softmax(np.array(parameters["transition_coefficients"]) @ [1, push], axis=1)
+
+
+def enumerated(model, parameters, rows, data=TINY):
+    """Every path of states and components through these steps: its states, and its log p(x, z)."""
+    emissions = np.array([log_emissions(model, parameters, data, row) for row in rows])
+    paths, components = np.divmod(
+        list(product(range(emissions[0].size), repeat=len(rows))), emissions.shape[2]
+    )
+    joint = np.log(parameters["initial"])[paths[:, 0]] + emissions[range(len(rows)), paths, components].sum(
+        axis=1
+    )
+    for step, row in enumerate(rows[:-1]):
+        joint += log_transitions(parameters, data["push"][row])[paths[:, step], paths[:, step + 1]]
+    return paths, joint
+
+
+def steps_of(model):
+    return [steps for rows in SEQUENCES if (steps := rows[model.get("lags", 0) :])]
+
+
+@every_model
+def test_every_trace_field_matches_enumeration(name):
+    model, start = MODELS[name]
+    # Twice the rows would leave no room for enumeration, so the variances are held.
+    fixed = ["variances"] * ("variances" in start)
+    options = {"accelerate": False, "tol": 0, "max_iter": 3, "fixed": fixed}
+    fitted = engine.fit(TINY, HMM | model, init={"parameters": start}, **options)
+    assert len(fitted.trace) == 3
+    for row in fitted.trace:
+        wanted = dict.fromkeys(("expected_log_joint", "entropy", "log_likelihood"), 0.0)
+        snapshots = [fitted.snapshot(row["iteration"] - back) for back in (1, 0)]
+        for steps in steps_of(model):
+            before, after = (enumerated(model, each, steps)[1] for each in snapshots)
+            q = softmax(before)
+            wanted["expected_log_joint"] += q @ after
+            wanted["entropy"] -= xlogy(q, q).sum()
+            wanted["log_likelihood"] += logsumexp(after)
+        assert {field: row[field] for field in wanted} == pytest.approx(wanted, rel=1e-9, abs=1e-9)
+
+
+@every_model
+def test_predictions_match_enumeration(name):
+    (model, parameters), found = MODELS[name], held(name).predict()
+    for steps in steps_of(model):
+        paths, joint = enumerated(model, parameters, steps)
+        distinct, places = np.unique(paths, axis=0, return_inverse=True)
+        assert [found["label"][row] for row in steps] == distinct[
+            np.bincount(places, softmax(joint)).argmax()
+        ].tolist()
+        assert_allclose([found["probabilities"][row][1] for row in steps], softmax(joint) @ paths)
+        so_far, ahead = 0.0, np.array(parameters["initial"])
+        for step, row in enumerate(steps):
+            paths, joint = enumerated(model, parameters, steps[: step + 1])
+            filtered = np.bincount(paths[:, -1], softmax(joint))
+            assert_allclose(found["filtered_probabilities"][row], filtered)
+            assert (found["log_density"][row] or 0) == pytest.approx(logsumexp(joint) - so_far, abs=1e-12)
+            if "response_column" in model:
+                given = law(model, parameters, TINY, row)
+                assert found["mean"][row] == (given and pytest.approx(ahead @ given.mean()))
+            so_far, ahead = (
+                logsumexp(joint),
+                filtered @ np.exp(log_transitions(parameters, TINY["push"][row] or 0)),
+            )
+    for rows in SEQUENCES:
+        assert all(found["log_density"][row] is None for row in rows[: model.get("lags", 0)])
+
+
+@every_model
+def test_continuing_from_any_row_gives_what_the_whole_sequence_does(name):
+    """The fit has the first 1 to 4 rows of four copies of a sequence, and a whole one."""
+    model, parameters = MODELS[name]
+
+    def copies(spans):
+        units = [str(unit) for unit, span in enumerate(spans) for _ in span]
+        return rows_of([row for span in spans for row in span]) | {"unit": units}
+
+    heads = copies([range(1), range(2), range(3), range(4), range(7), range(10, 14)])
+    fitted = engine.fit(heads, HMM | model, init={"parameters": parameters}, fixed=list(parameters))
+    tails = [range(cut, 7) for cut in (1, 2, 3, 4)]
+    rest, whole = fitted.predict(copies(tails), resume=True), held(name).predict()
+    for field in {"log_density", "filtered_probabilities", "probabilities", "mean"} & whole.keys():
+        wanted = [whole[field][row] for span in tails for row in span]
+        assert_allclose(np.array(rest[field], float), np.array(wanted, float), rtol=1e-9, err_msg=field)
+
+
+def test_lags_are_the_same_as_lagged_columns():
+    data = driven(np.random.default_rng(0), [120])
+    model = {"family": "hmm", "n_components": 2, "response_column": "y"}
+    lagged = engine.fit(data, model | {"columns": ["x"], "lags": 2}, n_starts=6)
+    y = data["y"]
+    by_hand = engine.fit({"x": data["x"][2:], "y1": y[1:-1], "y2": y[:-2], "y": y[2:]}, model, n_starts=6)
+    assert lagged.parameters["terms"] == ["intercept", "x", "y[-1]", "y[-2]"]
+    assert_allclose(lagged.parameters["coefficients"], by_hand.parameters["coefficients"], atol=1e-3)
+    for field in ("log_likelihood", "n_rows", "n_parameters", "bic"):
+        assert lagged.result[field] == pytest.approx(by_hand.result[field], abs=1e-3)
+
+
+def test_transitions_are_the_average_over_the_steps():
+    data = driven(np.random.default_rng(0), [200])
+    model = {"family": "hmm", "n_components": 2, "lags": 1, **RESPONSE, **PUSHED}
+    found = engine.fit(data, model, n_starts=4).parameters
+    assert np.array(found["transition_coefficients"])[:, 0].tolist() == [[0, 0], [0, 0]]
+    matrices = [np.exp(log_transitions(found, push)) for push in data["push"][1:-1]]
+    assert_allclose(found["transitions"], np.mean(matrices, axis=0), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["regression", "lags, covariates", "counts, lag, covariates"])
+def test_simulated_responses_follow_the_model(name):
+    """Given the past, each one's place in its predictive distribution is uniform."""
+    (model, given), fitted = MODELS[name], held(name)
+    family, response = fitted.plan.build(Candidate(2, None)), fitted.plan.layout.variables[-1]
+    rng, p = np.random.default_rng(0), model.get("lags", 0)
+    data = {"unit": np.arange(600) // 6, "x": rng.normal(size=600), "push": rng.normal(size=600)}
+    data[response.name] = rng.integers(8, 13, 600)
+    rows = open_source(engine.table_of(data), fitted.plan.layout, "sequence", False).rows(0, 600)
+    drawn = response.restore(family.simulate(family.parse(given), rows, rng)[-1]).round(9)
+    assert_allclose(drawn.reshape(-1, 6)[:, :p], data[response.name].reshape(-1, 6)[:, :p])
+    data[response.name] = drawn
+    filtered, places = fitted.predict(data, resume=False)["filtered_probabilities"], []
+    for row in np.flatnonzero(np.arange(600) % 6 > p):
+        ahead = filtered[row - 1] @ np.exp(log_transitions(given, data["push"][row - 1]))
+        below = drawn[row] - (response.domain == "count")
+        places.append(rng.uniform(*law(model, given, data, row).cdf([[below], [drawn[row]]]) @ ahead))
+    assert stats.kstest(places, "uniform").pvalue > 0.001
+
+
+@pytest.mark.parametrize(("name", "column"), [("lags", "y"), ("mixtures, covariates", "push")])
+def test_a_missing_cell_that_the_next_step_needs_is_refused_by_its_row(name, column):
+    data = TINY | {column: [None if row == 11 else cell for row, cell in enumerate(TINY[column])]}
+    with pytest.raises(InvalidRequest, match=f"'{column}' .* row 12,"):
+        engine.plan(data, HMM | MODELS[name][0])
+    with pytest.raises(InvalidRequest, match=f"'{column}' .* row 12,"):
+        held(name).predict(data)
+    with pytest.raises(InvalidRequest, match=f"'{column}' is missing in the last row"):
+        held(name).predict(rows_of([12]), resume=True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"lags": 1}, "Name its response_column"),
+        ({"distribution": "poisson"}, "Name its response_column"),
+        ({"shared_variance": True}, "Name its response_column"),
+        (RESPONSE | {"covariance": "full"}, "not both"),
+        (RESPONSE | {"distributions": "poisson"}, "named in model.distribution"),
+        (RESPONSE | {"transforms": {"y": "log"}}, "no transforms"),
+        (RESPONSE | {"components_per_state": 2}, "mixture of Gaussians"),
+        ({"distributions": "poisson", "components_per_state": 2}, "mixture of Gaussians"),
+        (RESPONSE | {"lags": 5}, "too few"),
+        (RESPONSE | {"transition_columns": ["y"]}, "named twice"),
+        ({"columns": ["y", "push"], **PUSHED}, "named twice"),
+        ({"response_column": "y", "columns": ["copy"], "lags": 1}, "lagged copy"),
+    ],
+)
+def test_what_cannot_work_says_why(fields, message):
+    with pytest.raises(InvalidRequest, match=message):
+        engine.plan(TINY | {"copy": [0.0, *TINY["y"][:-1]]}, HMM | fields)
+
+
+def test_a_predictor_may_govern_the_transitions_too():
+    data = driven(np.random.default_rng(0))
+    layout = engine.plan(data, HMM | {"response_column": "y", "columns": ["x", "push"], **PUSHED}).layout
+    assert (layout.names, [variable.name for variable in layout.covariates]) == (["x", "push", "y"], ["push"])
+    assert "push" not in engine.plan(data, HMM | {"response_column": "y", **PUSHED}).layout.names
+
+
+def test_a_sample_needs_a_model_without_given_columns():
+    with pytest.raises(InvalidRequest, match="'x', 'push' as given"):
+        held("lags, covariates").model.sample(5, 0)
+    parameters = {
+        "initial": [1],
+        "transitions": [[1]],
+        "coefficients": [[5.0, 0.8, -0.3]],
+        "variances": [4.0],
+    }
+    model = HMM | {"response_column": "y", "columns": [], "lags": 2}
+    fitted = engine.fit(TINY, model, init={"parameters": parameters}, fixed=list(parameters))
+    y = fitted.model.sample(20_000, 0)["y"].to_numpy()
+    residuals = y[2:] - 5 - 0.8 * y[1:-1] + 0.3 * y[:-2]
+    assert [residuals.mean(), residuals.std()] == pytest.approx([0, 2], abs=0.05)
+
+
+def test_a_default_request_reaches_the_best_known_optima():
+    folder = reference.path("models")
+    cases = [
+        case for case in json.loads((folder / "cases.json").read_text()) if case["model"]["family"] == "hmm"
+    ]
+    assert cases
+    for case in cases:
+        fitted = engine.fit(folder / case["file"], case["model"])
+        assert fitted.log_likelihood == pytest.approx(case["log_likelihood"], abs=0.05), case["name"]
+        assert fitted.result["n_parameters"] == case["n_parameters"], case["name"]
+        engine.assert_bound(fitted)
