@@ -35,7 +35,7 @@ def summarize(name: str, family: Family, parameters: Parameters, sums: Sums) -> 
             "component": k,
             "class": family.classes and family.classes[k],
             "size": float(size),
-            "share": float(size / sums["sizes"].sum()),
+            "share": float(size / sums["n"]),
             "certainty": float(sums["certainty"][k] / sums["members"][k]) if sums["members"][k] else None,
             "typical": {} if typical is None else typical_cells(family, typical[k]),
             **(columns.figures(1 + k) if columns else _no_figures()),

@@ -77,19 +77,22 @@ def describe(family: Family, parameters: Parameters, rows: Rows, cutoffs: Cutoff
     sums |= with_prefix(_EXPECTED, expected)
     sums["log_jacobian"] = 0.0 if rows.log_jacobian is None else float(rows.log_jacobian @ used.weights)
     sums["n_rows"] = int(informative.sum())
-    sums["n"] = weights.sum()
+    counted = rows.counted(family.unit, informative)
+    sums["n"] = counted.sum()
     sums["n_cells"] = ~np.isnan(rows.values) @ used.weights
 
     groups = weights[None]  # [1 + K, n] the rows' weights in all the data, then in each component
     if "probabilities" in fields:
         probabilities = np.nan_to_num(fields["probabilities"], nan=1.0)
-        likeliest, certainty = probabilities.argmax(axis=1), probabilities.max(axis=1)
         groups = np.concatenate([groups, probabilities.T * weights])
-        sums["sizes"] = groups[1:].sum(axis=1)
-        sums["members"] = np.bincount(likeliest, weights, family.n_components)
-        sums["certainty"] = np.bincount(likeliest, weights * certainty, family.n_components)
-        sums["entropy"] = -weights @ np.vecdot(probabilities, np.log(probabilities + 1e-300))
-        sums["log_certainty"] = (weights * np.log(certainty)).sum()
+        sums["sizes"] = counted @ probabilities
+        if "noise_probability" in fields:  # one more class that a row may be in
+            probabilities = np.column_stack([probabilities, fields["noise_probability"]])
+        likeliest, certainty = probabilities.argmax(axis=1), probabilities.max(axis=1)
+        sums["members"] = np.bincount(likeliest, counted, probabilities.shape[1])
+        sums["certainty"] = np.bincount(likeliest, counted * certainty, probabilities.shape[1])
+        sums["entropy"] = -counted @ np.vecdot(probabilities, np.log(probabilities + 1e-300))
+        sums["log_certainty"] = (counted * np.log(certainty)).sum()
     if family.unit != "item":
         sums |= column_sums(family.variables, rows.values, groups)
         sums["cell_totals"] = np.nansum(rows.values * weights, axis=1)  # on the model's scale
