@@ -128,9 +128,10 @@ def build_result(context: FitContext, work: Refinement) -> CandidateResult | Non
 
 def _class_figures(sums: Sums) -> dict[str, float | None]:
     sizes, n = sums.get("sizes", ()), sums["n"]
-    has_entropy = len(sizes) > 1 and "entropy" in sums
+    n_classes = len(sums.get("members", ()))  # a noise component is one
+    has_entropy = n_classes > 1 and "entropy" in sums
     return {
-        "classification_entropy": float(1 - sums["entropy"] / (n * log(len(sizes)))) if has_entropy else None,
+        "classification_entropy": float(1 - sums["entropy"] / (n * log(n_classes))) if has_entropy else None,
         "smallest_share": float(min(sizes) / n) if len(sizes) else None,
     }
 
