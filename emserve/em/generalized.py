@@ -39,14 +39,24 @@ def newton_step(curvature: Array, gradient: Array, counts: Array) -> Array:
     return np.vecmat(np.matvec(whitening, gradient), whitening)
 
 
-class NewtonComponent(Component):
+class DeferredComponent(Component):
+    """Its exact Q comes from the next pass, whose parameters then hold a target beside the E-step's own."""
+
+    defers_q = True
+
+    def target_of(self, parameters: Parameters) -> Parameters | None:
+        if next(iter(self.specs)) + _TARGET not in parameters:
+            return None
+        return {name: parameters[name + _TARGET] for name in self.specs}
+
+
+class NewtonComponent(DeferredComponent):
     """Its parameters fall into independent groups, such as one for each class: coordinates [S, groups…, p].
 
     Its sums are "value" [S, groups…] of Q, its "gradient", its "curvature" (minus the Hessian, or a positive definite
     stand-in) and "counts", the weight of each group's rows. Given a target, "value" alone will do, at the target.
     """
 
-    defers_q = True
     start_steps = 6
     sum_names: tuple[str, ...] = ("value", "gradient", "curvature", "counts")
 
@@ -59,11 +69,6 @@ class NewtonComponent(Component):
     @abstractmethod
     def relative_length(self, statistics: Statistics, step: Array) -> Array:
         """[S, groups…] as a multiple of the longest step for which the quadratic model is trusted."""
-
-    def target_of(self, parameters: Parameters) -> Parameters | None:
-        if next(iter(self.specs)) + _TARGET not in parameters:
-            return None
-        return {name: parameters[name + _TARGET] for name in self.specs}
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
         step = newton_step(statistics["curvature"], statistics["gradient"], statistics["counts"])

@@ -13,7 +13,8 @@ from emserve.numerics import linalg
 from emserve.numerics.arrays import Array, Parameters
 
 # A simplex sums to 1 along its last axis; a covariance is positive definite over its last two.
-Constraint = Literal["real", "positive", "probability", "simplex", "covariance"]
+# A semidefinite matrix may be singular, so it is its own coordinates, and its model's `project` keeps it valid.
+Constraint = Literal["real", "positive", "probability", "simplex", "covariance", "semidefinite"]
 
 
 @dataclass(frozen=True)

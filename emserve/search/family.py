@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from emserve.em.data import Rows
+from emserve.em.data import Rows, Unit
 from emserve.em.model import LatentModel, unsupported
 from emserve.em.parameters import permute, refuse_unknown, to_unconstrained
 from emserve.numerics.arrays import Array, Parameters, Statistics
@@ -53,8 +53,7 @@ class Forecast:
 
 
 class Family(LatentModel):
-    # What is independent of the rest of the data. Predictions are per item for "item", otherwise per row.
-    unit: ClassVar[Literal["row", "sequence", "item"]] = "row"
+    unit: ClassVar[Unit] = "row"
 
     classes: tuple[str | None, ...] | None = None  # the components' names, which then fix their order
     has_classes = False  # its components are classes of rows, rather than dimensions
