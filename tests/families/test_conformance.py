@@ -60,7 +60,7 @@ def bench(name):
 
 def other_structures(case):
     if case.model["family"] == "hmm":
-        return ["mixture"]
+        return [] if case.model.get("lags") else ["mixture"]
     return ["hmm"] if case.model["family"].endswith(("mixture", "class")) else []
 
 
