@@ -1,6 +1,7 @@
 """A finished fit, and a list of fits, as a person reads them."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from operator import itemgetter
 from pathlib import Path
@@ -8,14 +9,25 @@ from typing import Any
 
 import typer
 
+from emserve.cli import client_judging
 from emserve.cli.client_io import print_json, warn
-from emserve.cli.client_text import GAP, clipped, format_values, heading, paragraph, printable, table, width
+from emserve.cli.client_text import (
+    GAP,
+    clipped,
+    format_values,
+    heading,
+    paragraph,
+    printable,
+    section,
+    table,
+    width,
+)
 from emserve.client.results import BaseFit
 from emserve.client.table import notices
 
-MOST_ROWS, MOST_CANDIDATES = 30, 4
+MOST_CANDIDATES = 4
+DIAGNOSED_ROWS = 100_000  # by default, since diagnostics read the data again
 TIE = 1e-3  # of criteria this close, the first candidate's wins
-INDENT = "  "
 TRAITS = {"covariance": "covariance", "noise": "noise", "distribution": "response"}
 COMPONENT_NOUNS = {
     "hmm": "state",
@@ -26,14 +38,24 @@ COMPONENT_NOUNS = {
 }
 
 
-def show_fit(fit: BaseFit, export: Path | None, *, as_json: bool, links: dict[str, str]) -> None:
+@dataclass(frozen=True)
+class Extras:
+    """What the report works out from the training rows."""
+
+    diagnostics: bool | None = None
+    outcomes: Sequence[str] = ()
+
+
+def show_fit(
+    fit: BaseFit, export: Path | None, *, as_json: bool, links: dict[str, str], extras: Extras | None = None
+) -> None:
     """Write a succeeded fit's export, if one is wanted, and print the fit."""
     if export:
         links = links | {"Export": printable(str(fit.export(export)))}
     if as_json:
         show_json(fit)
     else:
-        typer.echo(_fit_report(fit, links))
+        typer.echo(_fit_report(fit, links, extras or Extras()))
 
 
 def show_json(fit: BaseFit) -> None:
@@ -43,15 +65,26 @@ def show_json(fit: BaseFit) -> None:
     warn(warning for warning in fit.warnings if warning not in shown)
 
 
-def _fit_report(fit: BaseFit, links: dict[str, str]) -> str:
-    summary = fit.summary()
+def _fit_report(fit: BaseFit, links: dict[str, str], extras: Extras) -> str:
+    summary, tried, warnings = fit.summary(), fit.candidates().to_records(), fit.warnings
+    criterion, noun = (
+        fit.document["options"]["criterion"],
+        COMPONENT_NOUNS.get(summary["family"], "component"),
+    )
     sections = [
         _headline(fit),
-        *_candidates(fit),
+        *_candidates(tried, criterion),
+        *client_judging.enumeration(tried, criterion),
         *_components(summary),
         *map(_family_table, summary["tables"]),
     ]
-    if warnings := fit.warnings:
+    if extras.diagnostics or (extras.diagnostics is None and fit.result["n_rows"] <= DIAGNOSED_ROWS):
+        sections += client_judging.diagnostics(found := fit.diagnostics(), noun)
+        warnings += found["warnings"]
+    if extras.outcomes:
+        sections += client_judging.outcomes(found := fit.outcomes(extras.outcomes), noun)
+        warnings += found["warnings"]
+    if warnings:
         sections.append(
             "\n".join([heading("Warnings"), *(paragraph(each.detail, "  - ") for each in warnings)])
         )
@@ -75,14 +108,18 @@ def _headline(fit: BaseFit) -> str:
         f"{_counted(result['n_rows'], unit)}, {_counted(result['n_parameters'], 'parameter')}, "
         f"log-likelihood {result['log_likelihood']:,.2f}, BIC {result['bic']:,.2f}"
     )
+    criteria = f"AIC {result['aic']:,.2f}, SABIC {result['sabic']:,.2f}, CAIC {result['caic']:,.2f}"
+    if (entropy := result["classification_entropy"]) is not None:
+        criteria += f", entropy {entropy:.3f}"
     title = f"{family}: {', '.join(traits)}"
-    return "\n".join([heading(title), paragraph(figures), paragraph(search)])
+    return "\n".join([heading(title), paragraph(figures), paragraph(search), paragraph(criteria)])
 
 
-def _candidates(fit: BaseFit) -> Iterator[str]:
-    tried, criterion = fit.candidates().to_records(), fit.document["options"]["criterion"]
+def _candidates(tried: list[dict[str, Any]], criterion: str) -> Iterator[str]:
     if len(tried) < 2:
         return
+    if all(each[criterion] is None for each in tried):  # a family without classes has no ICL
+        criterion = "bic"
     scored = sorted((each for each in tried if each[criterion] is not None), key=itemgetter(criterion))
     best = sorted(scored, key=lambda each: not each["selected"])[:MOST_CANDIDATES]
     fields = [field for field in ("n_components", "covariance") if best[0].get(field)]
@@ -100,14 +137,12 @@ def _candidates(fit: BaseFit) -> Iterator[str]:
         figures = (f"{each[figure]:,.2f}" for figure in ("log_likelihood", criterion))
         rows.append([remark, *(str(each[field]) for field in fields), *figures])
     title = f"Best of {len(tried):,} models by {criterion.upper()} (lower is better)"
-    yield _section(title, rows)
+    yield section(title, rows)
 
 
 def _why_it_lost(candidate: dict[str, Any]) -> str:
     """A criterion below the winner's loses only by degeneracy, which weighs more, or by the few-rows penalty."""
-    codes = [warning["code"] for warning in candidate["warnings"]]
-    is_degenerate = "few_rows" not in codes or any(code.startswith("degenerate") for code in codes)
-    return "degenerate" if is_degenerate else "few_rows"
+    return "degenerate" if candidate["degenerate"] else "few_rows"
 
 
 def _components(summary: dict[str, Any]) -> Iterator[str]:
@@ -135,22 +170,20 @@ def _components(summary: dict[str, Any]) -> Iterator[str]:
         if (values := [each[name] for each in columns]) != [None] * len(components)
     ]
     if typical:
-        yield _section("Sizes and typical values", [*rows, [""] * len(rows[0]), *typical])
+        yield section("Sizes and typical values", [*rows, [""] * len(rows[0]), *typical])
     else:
-        yield _section("Sizes", [row[:-1] for row in rows])
+        yield section("Sizes", [row[:-1] for row in rows])
 
 
 def _family_table(found: dict[str, Any]) -> str:
     columns = list(zip(*found["rows"], strict=True))
     words = {0, *(place for place, column in enumerate(columns) if isinstance(column[0], str))}
-    rows = zip(*(format_values(column, one_scale=False) for column in columns), strict=True)
-    return _section(found["title"], [found["columns"], *map(list, rows)], words)
-
-
-def _section(title: str, rows: list[list[str]], left: Container[int] = (0,)) -> str:
-    shown = rows if len(rows) <= MOST_ROWS + 5 else rows[: MOST_ROWS + 1]
-    more = [f"{INDENT}… and {len(rows) - len(shown):,} more"] if shown is not rows else []
-    return "\n".join([heading(title), table(shown, left, INDENT), *more])
+    rows: Iterator[Sequence[str]] = zip(
+        *(format_values(column, one_scale=False) for column in columns), strict=True
+    )
+    if "standard error" in found["columns"]:  # each row has its own units
+        rows = ((name, *format_values(numbers)) for name, *numbers in found["rows"])
+    return section(found["title"], [found["columns"], *map(list, rows)], words)
 
 
 def fit_list(fits: list[dict[str, Any]]) -> str:

@@ -17,7 +17,7 @@ from rich.text import Text
 # Control codes, line separators, halves of surrogate pairs, and marks that reverse the direction of text.
 UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 CELL_WIDTH, GAP = 32, "  "
-DIGITS = 4
+DIGITS, MOST_ROWS, INDENT = 4, 30, "  "
 
 
 def printable(text: str) -> str:
@@ -96,6 +96,12 @@ def table(rows: Sequence[Sequence[str]], left: Container[int] = (0,), indent: st
         return "\n".join([*(typer.style(line, dim=True) for line in lines[:n_headers]), *lines[n_headers:]])
 
     return "\n\n".join(map(styled, blocks))
+
+
+def section(title: str, rows: list[list[str]], left: Container[int] = (0,)) -> str:
+    shown = rows if len(rows) <= MOST_ROWS + 5 else rows[: MOST_ROWS + 1]
+    more = [f"{INDENT}… and {len(rows) - len(shown):,} more"] if shown is not rows else []
+    return "\n".join([heading(title), table(shown, left, INDENT), *more])
 
 
 def clipped(text: str, room: int) -> str:

@@ -77,6 +77,14 @@ class Fit(BaseFit, RemoteModel):
     def _items(self, listing: Listing, run: int | None = None) -> Iterable[dict[str, Any]]:
         return self._connection.items(f"{self._path}/{listing}", run=run)
 
+    def _diagnostics(self, candidate: int | None) -> dict[str, Any]:
+        return self._connection.call("GET", f"{self._path}/diagnostics", query={"candidate": candidate})
+
+    def _outcomes(self, columns: list[str], candidate: int | None) -> dict[str, Any]:
+        return self._connection.call(
+            "GET", f"{self._path}/outcomes", query={"column": columns, "candidate": candidate}
+        )
+
     def _candidate(self, number: int | None) -> RemoteModel:
         return RemoteModel(self._connection, self.id, number)
 

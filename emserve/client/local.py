@@ -18,6 +18,9 @@ from emserve.errors import Conflict, InvalidRequest, NotFound, Notice
 from emserve.fitting.local import FinishedFit, run_plan
 from emserve.fitting.plan import Plan
 from emserve.fitting.planning import plan_fit
+from emserve.inference.diagnostics import diagnostics
+from emserve.inference.outcomes import outcomes
+from emserve.inference.training import Training
 from emserve.limits import Limits
 from emserve.schemas.requests import FitRequest
 from emserve.schemas.responses import candidate_view
@@ -104,6 +107,16 @@ class LocalFit(BaseFit, OfflineModel):
                 raise NotFound("run_not_found", f"There is no run {run}. runs() lists the runs.")
             rows = [row for row in records.iterations if row["run"] == run]
         return _as_json(rows)
+
+    def _diagnostics(self, candidate: int | None) -> dict[str, Any]:
+        return _as_json(diagnostics(self._training(candidate)))
+
+    def _outcomes(self, columns: list[str], candidate: int | None) -> dict[str, Any]:
+        return _as_json(outcomes(self._training(candidate), columns))
+
+    def _training(self, candidate: int | None) -> Training:
+        document = self._document_of(self._outcome.candidate if candidate is None else candidate)
+        return Training(document, self.document["options"], self._arguments[2])
 
     def _candidate(self, number: int | None) -> OfflineModel:
         return self if number is None else OfflineModel(self._document_of(number), self._training_table)

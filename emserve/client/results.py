@@ -42,7 +42,7 @@ class BaseFit(Model):
 
     @property
     def standard_errors(self) -> dict[str, Any] | None:
-        """Shaped like `parameters`, if the fit had `bootstrap` among its options."""
+        """Shaped like `parameters`, if the options had `standard_errors` or `bootstrap`. NaN where there is none."""
         return with_arrays(self._whole_result().get("standard_errors"))
 
     @property
@@ -72,6 +72,17 @@ class BaseFit(Model):
         rows = (row["model"] | row for row in self._items("candidates"))
         return self._tabulate(rows, first | choices | types | last)
 
+    def diagnostics(self, *, candidate: int | None = None) -> dict[str, Any]:
+        """How well the model fits its training rows, and where it does not. None for what its family lacks."""
+        found = self._diagnostics(candidate)
+        arrays = {name: with_arrays(found[name]) for name in ("classification", "residual_autocorrelation")}
+        return found | arrays | {"warnings": notices(found["warnings"])}
+
+    def outcomes(self, column: str | Sequence[str] = (), *, candidate: int | None = None) -> dict[str, Any]:
+        """Columns that the model did not use (default: all), by class, corrected for misclassification."""
+        found = self._outcomes(kept_names(column), candidate)
+        return {"items": list(map(with_arrays, found["items"])), "warnings": notices(found["warnings"])}
+
     def _tabulate(self, items: Iterable[dict[str, Any]], types: dict[str, pa.DataType | None]) -> Table:
         rows = list(items)
         columns = {name: pa.array([row.get(name) for row in rows], kind) for name, kind in types.items()}
@@ -86,6 +97,12 @@ class BaseFit(Model):
     @abstractmethod
     def _items(self, listing: Listing, run: int | None = None) -> Iterable[dict[str, Any]]:
         """The rows of one of the API's lists, in its order."""
+
+    @abstractmethod
+    def _diagnostics(self, candidate: int | None) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _outcomes(self, columns: list[str], candidate: int | None) -> dict[str, Any]: ...
 
     @abstractmethod
     def _candidate(self, number: int | None) -> Model:

@@ -107,6 +107,7 @@ def build_result(context: FitContext, work: Refinement) -> CandidateResult | Non
         "degenerate": degenerate,
         "small_sample_penalty": small_sample_penalty(n_parameters, n_values),
         **search,
+        **family.result_fields(parameters),
     }
     notices += _diagnostics(family, parameters, context.given(work.candidate), figures, n_values)
     if extra := figures["small_sample_penalty"] * (plan.grid.n_candidates > 1):

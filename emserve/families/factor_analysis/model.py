@@ -24,6 +24,7 @@ from emserve.families.factor_analysis.e_step import (
 )
 from emserve.families.factor_analysis.gradient import FactorGradient
 from emserve.families.factor_analysis.initialization import PrincipalComponents
+from emserve.families.factor_analysis.rotation import Method, correlations, explained, rotation_matrix
 from emserve.numerics import linalg
 from emserve.numerics.arrays import LOG_2PI, Array, Parameters, Statistics, Sums
 from emserve.search.family import Family, Initializer
@@ -45,9 +46,15 @@ class FactorModel(Family):
     prior_scales: Array | None = None  # s² of the noise variances
 
     def __init__(
-        self, variables: Sequence[Variable], k: int, isotropic: bool, fixed: frozenset[str] = frozenset()
+        self,
+        variables: Sequence[Variable],
+        k: int,
+        isotropic: bool,
+        fixed: frozenset[str] = frozenset(),
+        rotation: Method | None = None,
     ) -> None:
-        d = len(variables)
+        d, self.rotation = len(variables), rotation
+        self._last_rotation = b"", np.eye(k)
         self.variables, self.n_components, self.isotropic, self.fixed = variables, k, isotropic, fixed
         self.scales = np.array([variable.scale for variable in variables])
         self.floor = np.clip([v.floor for v in variables], *np.outer(FLOOR_SHARES, self.scales**2))
@@ -200,33 +207,63 @@ class FactorModel(Family):
             raise bad_init("loadings", "are all 0, from where EM cannot move. Give others, or leave them out")
         return parameters
 
-    def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
+    def _rotation_matrix(self, parameters: Parameters) -> Array:
+        """The parameters stay unrotated. What users see of the factors goes through this."""
+        loadings = _standardised(parameters)
+        key, last = loadings.tobytes(), self._last_rotation
+        if self.rotation and key != last[0]:
+            last = self._last_rotation = key, rotation_matrix(loadings, self.rotation)
+        return last[1]
+
+    def _unrotated(self, parameters: Parameters, rows: Rows) -> tuple[Array, Array]:
+        """The scores [n, K], and the log-densities."""
         model = Whitened(parameters)
         posterior = FactorPosterior(model, weighted_block(rows.values.T, np.ones(len(rows))))
-        return {"scores": posterior.means[0] @ model.axes[0].T, "log_density": posterior.log_densities()[0]}
+        return posterior.means[0] @ model.axes[0].T, posterior.log_densities()[0]
+
+    def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
+        scores, log_density = self._unrotated(parameters, rows)
+        if self.rotation:
+            scores = scores @ np.linalg.inv(self._rotation_matrix(parameters)).T
+        return {"scores": scores, "log_density": log_density}
+
+    def log_densities(self, parameters: Parameters, rows: Rows) -> Array:
+        return self._unrotated(parameters, rows)[1]
 
     def impute(self, parameters: Parameters, rows: Rows) -> Array:
-        return parameters["mean"].T + parameters["loadings"][0] @ self.infer(parameters, rows)["scores"].T
+        return parameters["mean"].T + parameters["loadings"][0] @ self._unrotated(parameters, rows)[0].T
 
     def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
         common = parameters["loadings"][0] @ rng.standard_normal((self.n_components, n))
         noise = np.sqrt(parameters["noise_variances"]).T * rng.standard_normal(common.shape)
         return Rows(parameters["mean"].T + common + noise, np.ones(n))
 
+    def result_fields(self, parameters: Parameters) -> dict[str, Any]:
+        if not self.rotation:
+            return {}
+        matrix = self._rotation_matrix(parameters)
+        pattern = _standardised(parameters) @ matrix
+        found = {"loadings": pattern.tolist(), "factor_correlations": correlations(matrix).tolist()}
+        return {"rotation": {"method": self.rotation, **found}}
+
     def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
         loadings, noise = parameters["loadings"][0], parameters["noise_variances"][0]
-        variances = np.vecdot(loadings, loadings) + noise
-        correlations = loadings / np.sqrt(variances)[:, None]
+        variances, matrix = np.vecdot(loadings, loadings) + noise, self._rotation_matrix(parameters)
+        standardised = _standardised(parameters)
         factors = [f"factor {number}" for number in range(self.n_components)]
-        by_column = np.column_stack([correlations, 1 - noise / variances, noise / variances]).tolist()
+        by_column = np.column_stack(
+            [standardised @ matrix, 1 - noise / variances, noise / variances]
+        ).tolist()
         # One noise variance ties the model to the data's units, so its shares are of the total in those units.
         shares = (
-            (loadings**2).sum(axis=0) / variances.sum() if self.isotropic else (correlations**2).mean(axis=0)
+            explained(loadings, matrix) / variances.sum()
+            if self.isotropic
+            else explained(standardised, matrix) / len(noise)
         )
         by_factor = np.column_stack([shares, shares.cumsum()]).tolist()
-        return [
+        tables = [
             {
-                "title": "Standardised loadings",
+                "title": "Standardised loadings" + f" ({self.rotation})" * bool(self.rotation),
                 "columns": ["column", *factors, "communality", "uniqueness"],
                 "rows": [[v.name, *row] for v, row in zip(self.variables, by_column, strict=True)],
             },
@@ -236,6 +273,16 @@ class FactorModel(Family):
                 "rows": [[name, *row] for name, row in zip(factors, by_factor, strict=True)],
             },
         ]
+        if self.rotation in ("promax", "oblimin"):
+            rows = [[name, *row] for name, row in zip(factors, correlations(matrix).tolist(), strict=True)]
+            tables.append({"title": "Factor correlations", "columns": ["factor", *factors], "rows": rows})
+        return tables
+
+
+def _standardised(parameters: Parameters) -> Array:
+    """[d, K] one run's correlations between columns and factors."""
+    loadings = parameters["loadings"][0]
+    return loadings / np.sqrt(np.vecdot(loadings, loadings) + parameters["noise_variances"][0])[:, None]
 
 
 def _coefficients(parameters: Parameters) -> Array:

@@ -5,6 +5,7 @@ import numpy as np
 
 from emserve.em.data import Rows, Transform
 from emserve.families.factor_analysis.model import FactorModel, ledermann_bound
+from emserve.families.factor_analysis.rotation import Method
 from emserve.search.family import Family
 from emserve.specs.base import Components
 from emserve.specs.column_selection import ColumnSelector, require_numeric
@@ -18,6 +19,8 @@ class FactorAnalysis(Components):
     family: Literal["factor_analysis"]
     noise: Literal["diagonal", "isotropic"] = "diagonal"
     """A noise variance for each column, or one for all, which is probabilistic PCA."""
+    rotation: Method | None = None
+    """Makes the loadings easier to read, in `result.rotation`, the summary and the scores, but not in `parameters`."""
     transforms: dict[str, Transform] = {}
     """Column → log or log1p, applied again in prediction. Parameters are on that scale."""
 
@@ -53,4 +56,4 @@ class FactorAnalysis(Components):
         )
 
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
-        return FactorModel(layout.variables, self.k, self.noise == "isotropic", fixed)
+        return FactorModel(layout.variables, self.k, self.noise == "isotropic", fixed, self.rotation)

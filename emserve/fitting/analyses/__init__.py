@@ -2,10 +2,12 @@
 
 from emserve.fitting.analyses.base import Analysis
 from emserve.fitting.analyses.bootstrap import Bootstrap
+from emserve.fitting.analyses.standard_errors import StandardErrors
 
 ANALYSES: dict[str, Analysis] = {
     analysis.name: analysis
     for analysis in [
         Bootstrap(),
+        StandardErrors(),
     ]
 }

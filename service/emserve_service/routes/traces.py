@@ -1,20 +1,23 @@
 """How a fit got where it is: iterations, runs, candidates, events and parameters."""
 
 from operator import attrgetter
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from fastapi import Header, Query, Response
+from fastapi import Header, Query, Request, Response
 from sqlalchemy import Row
 
 from emserve.errors import InvalidRequest
+from emserve.inference.enumeration import enumeration_table
 from emserve.schemas.responses import Candidate, Page, Parameters, Run, Trace, candidate_view
 from emserve.store.queries import leading_run
-from emserve_service.backend import CurrentCaller
+from emserve.tables.writing import csv_chunks
+from emserve_service.backend import Caller, CurrentCaller
 from emserve_service.bodies import reply
 from emserve_service.events import event_stream
 from emserve_service.fitted import find_parameters
 from emserve_service.openapi import problems
 from emserve_service.paging import MAX_PAGE, Cursor, Limit, Pager
+from emserve_service.predictions import MEDIA_TYPES, choose_format
 from emserve_service.routing import CandidateNumber, FitId, api_router
 
 _START = ("initial_log_likelihood", "initial_log_prior")
@@ -60,18 +63,46 @@ def list_runs(
     return reply(run_pager.page(rows, limit, Row._asdict))
 
 
-@router.get("/v1/fits/{fit_id}/candidates", response_model=Page[Candidate])
+@router.get(
+    "/v1/fits/{fit_id}/candidates",
+    response_model=Page[Candidate],
+    responses={200: {"content": {MEDIA_TYPES["csv"]: {}}}},
+)
 def list_candidates(
-    caller: CurrentCaller, fit_id: FitId, limit: Limit = MAX_PAGE, cursor: Cursor = None
+    caller: CurrentCaller,
+    request: Request,
+    fit_id: FitId,
+    limit: Limit = MAX_PAGE,
+    cursor: Cursor = None,
+    format: Annotated[
+        Literal["json", "csv"] | None,
+        Query(description="CSV is the whole table, by size. Default: by `Accept`."),
+    ] = None,
 ) -> Response:
     """Every model that was tried."""
-    fit = caller.project.fit_state(fit_id)
+    fit, headers = caller.project.fit_state(fit_id), {"Vary": "Accept"}
 
     def view(row: Row[Any]) -> dict[str, Any]:
-        return candidate_view(row._asdict(), fit.winning_candidate)
+        shown = candidate_view(row._asdict(), fit.winning_candidate)
+        is_earlier = row.figures is None and row.log_likelihood is not None
+        return shown | _recovered_figures(caller, fit.id, shown) if is_earlier else shown
 
+    if choose_format(format, request.headers.get("accept", "")) == "csv":
+        table = enumeration_table([view(row) for row in caller.project.candidates(fit.id, None, 2**31 - 1)])
+        headers["Content-Disposition"] = f'attachment; filename="{fit.id}-candidates.csv"'
+        return Response(b"".join(csv_chunks([table])), 200, headers, MEDIA_TYPES["csv"])
     rows = caller.project.candidates(fit.id, candidate_pager.key(cursor), limit + 1)
-    return reply(candidate_pager.page(rows, limit, view))
+    return reply(candidate_pager.page(rows, limit, view), headers=headers)
+
+
+def _recovered_figures(caller: Caller, fit_id: str, candidate: dict[str, Any]) -> dict[str, Any]:
+    """What an earlier version kept only in a candidate's summary, or in the fit's result."""
+    components = caller.project.candidate(fit_id, candidate["candidate"]).document["summary"]["components"]
+    result = caller.project.fit(fit_id).result if candidate["selected"] else None
+    return {
+        "smallest_share": min((each["share"] for each in components), default=None),
+        "n_starts_at_best": result and result["n_starts_at_best"],
+    }
 
 
 @router.get(

@@ -1,0 +1,188 @@
+"""Standard errors from the observed information, or from the sandwich.
+
+There are four rounds, each of which needs the one before: find the parameters on a boundary; choose coordinates
+for the others; take the derivatives; invert the information. A piece's value names its task.
+"""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from emserve.errors import Notice
+from emserve.fitting.analyses.base import Analysis
+from emserve.fitting.analyses.uncertainty import with_uncertainty
+from emserve.fitting.analyses.validation import MOST_PARAMETERS, too_many_parameters
+from emserve.fitting.context import FitContext
+from emserve.fitting.plan import Plan
+from emserve.fitting.result import CandidateResult
+from emserve.fitting.state import FitState, Piece
+from emserve.inference import information, sandwich
+from emserve.inference.coordinates import Coordinates, find_axes, free_coordinates
+from emserve.inference.estimates import DeltaMethod, Uncertainty, numbers_in
+from emserve.inference.information import Objective, Steps
+from emserve.numerics.arrays import Array
+from emserve.search.budget import pass_cost
+from emserve.search.family import Family
+from emserve.search.refinement import Pass
+
+PIECE_COST, MOST_PIECES = 3e8, 16  # nanoseconds; pieces of one task
+AXES_AT_ONCE = 8
+FAR_FROM_MAXIMUM = 0.5  # a gain in ℓ still to come: the estimates are then about a standard error off
+LISTED = 6
+
+OUT_OF_TIME = Notice(
+    "no_standard_errors",
+    "The fit reached max_seconds before it had standard errors. Raise options.max_seconds.",
+)
+NO_MAXIMUM = Notice(
+    "no_standard_errors",
+    "The estimate is not at a maximum of the likelihood, so its curvature gives no standard errors. "
+    "Raise options.max_iter, or lower options.tol.",
+)
+Value = dict[str, Any]
+
+
+class StandardErrors(Analysis):
+    name = "standard errors"
+
+    def n_passes(self, plan: Plan, family: Family) -> float:
+        return {None: 0, "information": 3, "sandwich": 7}[plan.options.standard_errors] * (
+            family.n_parameters + 1
+        )
+
+    def _tasks(self, context: FitContext, state: FitState) -> list[tuple[str, int, int]]:
+        """Of the rounds that can have begun: each piece's task, its share of it, and the number of shares."""
+        family = context.family(state.winner.candidate)
+        if family.n_parameters > MOST_PARAMETERS:
+            return []
+        cost = 2 * family.n_parameters * (pass_cost(family, context.n_rows) + 20 * family.n_parameters**2)
+        n_shares, tasks = int(np.clip(cost / PIECE_COST, 1, MOST_PIECES)), []
+        derivatives = ["information", "scores"][: 1 + (context.plan.options.standard_errors == "sandwich")]
+        for names, count in (
+            (["boundaries"], n_shares),
+            (["steps"], 1),
+            (derivatives, n_shares),
+            (["invert"], 1),
+        ):
+            if len(state.results) >= len(tasks):
+                tasks += [(name, share, count) for name in names for share in range(count)]
+        return tasks
+
+    def n_pieces(self, context: FitContext, state: FitState) -> int:
+        return len(self._tasks(context, state))
+
+    def piece(self, context: FitContext, state: FitState, number: int) -> Piece:
+        task, share, n_shares = self._tasks(context, state)[number]
+        earlier: Value = {}
+        for _, (name, found) in sorted(state.results, key=lambda pair: pair[0]):
+            earlier[name] = earlier.get(name, []) + found
+        value = {"task": task, "next": share, "stride": n_shares, "found": [], "n": state.winner.n, **earlier}
+        return replace(super().piece(context, state, number), value=value)
+
+    def step(self, context: FitContext, piece: Piece) -> Piece:
+        """A task gives what it has found so far, and into how many parts it falls."""
+        value = piece.value
+        found, n_parts = getattr(_Tasks(context, piece), value["task"])(value["next"], value["found"])
+        if (following := value["next"] + value["stride"]) < n_parts:
+            return piece.going_on(value | {"next": following, "found": found})
+        return piece.done((value["task"], found))
+
+    def finish(self, context: FitContext, state: FitState, results: list[Any]) -> CandidateResult:
+        best, inverted = state.winner, [found[0] for task, found in results if task == "invert"]
+        if (n_parameters := best.figures["n_parameters"]) > MOST_PARAMETERS:
+            notice = Notice("no_standard_errors", f"{too_many_parameters(n_parameters)}.")
+            return replace(best, notices=[*best.notices, notice])
+        if not inverted or inverted[0] is None:
+            return replace(best, notices=[*best.notices, NO_MAXIMUM if inverted else OUT_OF_TIME])
+        errors, intervals, on_boundary, not_identified = inverted[0]
+        paths = [path for path, _ in numbers_in(best.document["parameters"])]
+        notices = context.design.notices() if context.plan.options.standard_errors == "sandwich" else []
+        for code, flags, cause in (
+            ("parameter_on_boundary", on_boundary, "They lie on a boundary of their range"),
+            (
+                "singular_information",
+                not_identified,
+                "The data does not determine them: the information is singular",
+            ),
+        ):
+            if names := [path for path, flag in zip(paths, flags, strict=False) if flag]:
+                listed = ", ".join(names[:LISTED]) + f" and {len(names) - LISTED:,} more" * (
+                    len(names) > LISTED
+                )
+                detail = (
+                    f"These have no standard error: {listed}. {cause}. The others' errors take them as fixed."
+                )
+                notices.append(Notice(code, detail))
+        best = replace(best, notices=best.notices + notices)
+        return with_uncertainty(context.family(best.candidate), best, Uncertainty(errors, intervals))
+
+
+class _Tasks:
+    def __init__(self, context: FitContext, piece: Piece) -> None:
+        self._context, self._theta, self._earlier = context, piece.theta, piece.value
+        self._family, passes = context.family(piece.candidate), context.passes(piece.candidate, None)
+        self._objective = Objective(self._family, lambda theta: passes.total(Pass(theta)))
+        if "steps" in self._earlier:
+            ((saved, steps, has_q, self._held),) = self._earlier["steps"]
+            self._coordinates, self._steps = (
+                Coordinates.restored(self._family, piece.theta, saved),
+                Steps(**steps),
+            )
+            self._objective = replace(self._objective, has_q=has_q)
+
+    def boundaries(self, part: int, found: list[int]) -> tuple[list[int], int]:
+        axes = find_axes(self._family, self._theta)
+        count = max(AXES_AT_ONCE, int(PIECE_COST / pass_cost(self._family, self._context.n_rows) / 10))
+        chosen = np.arange(len(axes.groups))[part * count : (part + 1) * count]
+        flagged = information.on_boundary(self._objective, self._theta, axes, chosen)
+        return found + flagged.tolist(), -(-len(axes.groups) // count)
+
+    def steps(self, part: int, found: list[Any]) -> tuple[list[Any], int]:
+        axes, n = find_axes(self._family, self._theta), self._earlier["n"]
+        held = np.isin(axes.groups, axes.groups[self._earlier["boundaries"]])
+        coordinates = free_coordinates(self._family, self._theta, axes, held)
+        by_q = information.find_steps(self._objective, coordinates, n)
+        steps = by_q or information.find_steps(replace(self._objective, has_q=False), coordinates, n)
+        assert steps is not None
+        return [(coordinates.scaled(steps.lengths).saved(), asdict(steps), by_q is not None, held)], 1
+
+    def information(self, part: int, found: list[Any]) -> tuple[list[Any], int]:
+        if part < len(self._coordinates):
+            row, neighbours = information.information_row(self._objective, self._coordinates, part)
+            moved = np.flatnonzero((neighbours != self._theta).any(axis=0))
+            found = [*found, (part, row, moved, neighbours[:, moved])]
+        return found, len(self._coordinates)
+
+    def scores(self, part: int, found: list[Any]) -> tuple[list[Any], int]:
+        design = self._context.design
+        edges = design.source.edges(sandwich.score_block_rows(self._family, len(self._coordinates))).tolist()
+        if part < len(edges) - 1:
+            rows = design.source.rows(edges[part], edges[part + 1])
+            scores = sandwich.unit_scores(self._family, self._coordinates, rows)
+            found = [design.add_scores(found[0] if found else None, rows, edges[part], scores)]
+        return found, len(edges) - 1
+
+    def invert(self, part: int, found: list[Any]) -> tuple[list[tuple[Array, ...] | None], int]:
+        p, design = len(self._coordinates), self._context.design
+        matrix, neighbours = np.empty((p, p)), np.tile(self._theta, (p, 2, 1))
+        for i, row, moved, values in self._earlier["information"]:
+            matrix[i, i:] = matrix[i:, i] = row
+            neighbours[i][:, moved] = values
+        inverse = information.invert(self._objective, self._coordinates, self._steps, matrix)
+        if inverse.remaining_gain > FAR_FROM_MAXIMUM:
+            return [None], 1
+        covariance, quantile = inverse.covariance, ndtri(0.975)
+        if "scores" in self._earlier:
+            covariance = (
+                covariance @ design.score_variance(design.merged(self._earlier["scores"])) @ covariance
+            )
+            quantile = stdtrit(design.n_units - 1, 0.975)
+        delta = DeltaMethod(self._family, self._theta, neighbours)
+        flags = (
+            delta.on_boundary(find_axes(self._family, self._theta), self._held),
+            delta.not_identified(inverse),
+        )
+        uncertainty = delta.uncertainty(covariance, quantile, flags[0] | flags[1])
+        return [(uncertainty.errors, uncertainty.intervals, *flags)], 1

@@ -1,0 +1,46 @@
+"""Puts standard errors and intervals into a result and its summary, whichever method gave them."""
+
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from emserve.fitting.result import CandidateResult
+from emserve.inference.estimates import Uncertainty, numbers_in, with_numbers
+from emserve.inference.training import listed
+from emserve.numerics.arrays import Array
+from emserve.search.family import Family
+
+LISTED_ESTIMATES = 1000  # in the summary's table; the result has them all
+
+
+def with_uncertainty(family: Family, best: CandidateResult, found: Uncertainty) -> CandidateResult:
+    parameters, summary = best.document["parameters"], dict(best.document["summary"])
+    errors, intervals = listed(found.errors), listed(found.intervals)
+    figures = best.figures | {
+        "standard_errors": with_numbers(parameters, iter(errors)),
+        "intervals": with_numbers(parameters, iter(intervals)),
+    }
+    estimates = zip(islice(numbers_in(parameters), LISTED_ESTIMATES), errors, intervals, strict=False)
+    table = {
+        "title": "Estimates with 95% intervals",
+        "columns": ["parameter", "estimate", "standard error", "lower", "upper"],
+        "rows": [[*named, error, *interval] for named, error, interval in estimates],
+    }
+    summary["tables"] = [*summary["tables"], table]
+    k, d = family.n_components, len(family.variables)
+    summary["components"] = [
+        {**component, "intervals": _typical_intervals(family, bounds)}
+        for component, bounds in zip(
+            summary["components"], found.intervals[-k * d :].reshape(k, d, 2), strict=False
+        )
+    ]
+    return replace(best, figures=figures, document={**best.document, "summary": summary})
+
+
+def _typical_intervals(family: Family, bounds: Array) -> dict[str, list[float]]:
+    return {
+        variable.name: restored.tolist()
+        for variable, pair in zip(family.variables, bounds, strict=True)
+        if variable.levels is None and np.isfinite(restored := variable.restore(pair)).all()
+    }

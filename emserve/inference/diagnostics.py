@@ -1,0 +1,62 @@
+"""How well a model fits the rows that it was fitted to. Whatever its family has no meaning for is None."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from emserve.errors import Notice
+from emserve.families.factor_analysis.model import FactorModel
+from emserve.inference.bivariate import bivariate_residuals
+from emserve.inference.factor_fit import factor_fit
+from emserve.inference.pattern_fit import pattern_fit
+from emserve.inference.training import Training, class_table, listed
+from emserve.search.autocorrelation import autocorrelation, lagged_sums
+
+N_LAGS = 10
+SAMPLED = Notice(
+    "no_test_under_design",
+    "With sampling weights or clusters, these statistics are not χ²-distributed. They describe the misfit, and have "
+    "no p_value.",
+)
+
+
+@np.errstate(all="ignore")
+def diagnostics(training: Training) -> dict[str, Any]:
+    notices: list[Notice] = []
+    if isinstance(training.family, FactorModel):
+        fit, pairs = factor_fit(training, notices)
+    else:
+        fit, pairs = pattern_fit(training, notices), bivariate_residuals(training, notices)
+    if (training.is_sampled or training.cluster_column is not None) and (fit or pairs):
+        fit = fit and fit | {"p_value": None}
+        notices.append(SAMPLED)
+    return {
+        "classification": _classification(training),
+        "goodness_of_fit": fit,
+        "bivariate_residuals": pairs,
+        "residual_autocorrelation": _residual_autocorrelation(training),
+        "warnings": [asdict(notice) for notice in notices],
+    }
+
+
+def _classification(training: Training) -> list[list[float | None]] | None:
+    family, k = training.family, training.family.n_components
+    if not (family.has_classes or family.classes):
+        return None
+    table = np.sum([class_table(block) for block in training.scored()], axis=0)
+    return listed((table / table.sum(axis=1, keepdims=True))[:k, :k])
+
+
+def _residual_autocorrelation(training: Training) -> dict[str, list[float | None]] | None:
+    family, sums = training.family, []
+    for block in training.scored() if family.unit == "sequence" else ():
+        if (means := family.one_step_means(training.parameters, block.rows, block.fields)) is None:
+            return None
+        sums.append(lagged_sums(block.rows.values - means, block.rows, N_LAGS))
+    if not sums:
+        return None
+    by_column = zip(family.variables, autocorrelation(np.sum(sums, axis=0)).T, strict=True)
+    return {
+        v.name: listed(lags) for v, lags in by_column if v.levels is None and np.isfinite(lags).any()
+    } or None

@@ -1,0 +1,76 @@
+"""A fitted model beside the rows that it was fitted to, which it reads a block at a time."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from emserve.blocks.rows import open_source
+from emserve.em.data import Rows
+from emserve.families.registry import parse_model
+from emserve.inference.design import Design
+from emserve.numerics.arrays import Array, Fields
+from emserve.specs.layout import Layout
+from emserve.tables.table import Table
+
+_parse_layout = TypeAdapter(Layout).validate_python
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A block. Its last three arrays go by what has a class: a row or a step, or else a subject or an item."""
+
+    start: int
+    rows: Rows
+    fields: Fields
+    weights: Array  # 0 for what the fit left out
+    posterior: Array  # [m, classes], with any noise component last; no columns for a family without classes
+    modal: Array
+
+
+class Training:
+    def __init__(self, document: dict[str, Any], options: Mapping[str, Any], table: Table) -> None:
+        """`document` is the model's export, and `options` are the fit's."""
+        self.spec, self.layout = parse_model(document["model"]), _parse_layout(document["layout"])
+        self.family = self.spec.build(self.layout, frozenset())
+        self.parameters = self.family.parse(document["parameters"])
+        self.n_parameters = self.spec.build(self.layout, frozenset(options["fixed"])).n_parameters
+        self.is_sampled, self.cluster_column = (
+            self.spec.weight_type == "sampling",
+            options.get("cluster_column"),
+        )
+        self.source = open_source(table, self.layout, self.spec.unit, training=True)
+        self.design = Design(self.source, self.spec.unit, self.is_sampled, self.cluster_column)
+
+    def blocks(self) -> Iterator[tuple[int, Rows]]:
+        return self.design.blocks(self.family.block_rows)
+
+    def scored(self) -> Iterator[Scored]:
+        for start, rows in self.blocks():
+            fields, informative = self.family.infer(self.parameters, rows), self.family.has_observations(rows)
+            posterior, weights = fields.get("probabilities", np.empty((len(rows), 0))), rows.weights
+            if "noise_probability" in fields:
+                posterior = np.column_stack([posterior, fields["noise_probability"]])
+            if self.spec.unit not in ("row", "sequence"):
+                weights = weights[firsts := rows.first_rows]
+                posterior = posterior[firsts] if len(posterior) == len(rows) else posterior
+                informative = (
+                    np.logical_or.reduceat(informative, firsts)
+                    if len(informative) == len(rows)
+                    else informative
+                )
+            posterior = np.nan_to_num(posterior)
+            modal = posterior.argmax(axis=1) if posterior.size else np.zeros(len(weights), int)
+            yield Scored(start, rows, fields, weights * informative, posterior, modal)
+
+
+def class_table(block: Scored) -> Array:
+    """[modal class, class] the block's total posterior."""
+    return np.eye(block.posterior.shape[1])[block.modal].T @ (block.weights[:, None] * block.posterior)
+
+
+def listed(values: Array) -> Any:
+    """With null for what is not finite."""
+    return np.where(np.isfinite(values), np.asarray(values).astype(object), None).tolist()  # type: ignore[call-overload]

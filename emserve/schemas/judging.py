@@ -1,0 +1,59 @@
+"""Replies that judge a fit."""
+
+from emserve.errors import Notice
+from emserve.schemas.reply import Reply
+
+
+class GoodnessOfFit(Reply):
+    """Against the saturated model."""
+
+    g_squared: float | None = None
+    """Of categorical columns."""
+    chi_square: float | None
+    """Pearson's or, for factors, Bartlett's."""
+    degrees_of_freedom: int
+    p_value: float | None
+    """Of G² or, for factors, of χ². Null without degrees of freedom, and under sampling weights or clusters."""
+    rmsea: float | None = None
+    tli: float | None = None
+    """These two are for factors."""
+
+
+class BivariateResidual(Reply):
+    columns: list[str]
+    residual: float
+    """χ² for each degree of freedom. Above about 4, the two columns share more than the model explains."""
+    degrees_of_freedom: int
+
+
+class Diagnostics(Reply):
+    """Null for what the family does not have."""
+
+    classification: list[list[float | None]] | None
+    """[modal class][class] the mean posterior."""
+    goodness_of_fit: GoodnessOfFit | None
+    """Of categorical columns, null with covariates or missing cells."""
+    bivariate_residuals: list[BivariateResidual] | None
+    """The largest first, and at most 1,000."""
+    residual_autocorrelation: dict[str, list[float | None]] | None
+    """Of each numeric column's one-step residuals, at lags 1 to 10."""
+    warnings: list[Notice]
+
+
+class Outcome(Reply):
+    column: str
+    means: list[float | None] | None = None
+    """[K] of a numeric column."""
+    levels: list[str] | None = None
+    shares: list[list[float | None]] | None = None
+    """[K][levels] of any other."""
+    standard_errors: list[float | None] | list[list[float | None]]
+    statistic: float | None
+    degrees_of_freedom: int | None
+    p_value: float | None
+    """These three are of a Wald test that the classes are alike."""
+
+
+class Outcomes(Reply):
+    items: list[Outcome]
+    warnings: list[Notice]
