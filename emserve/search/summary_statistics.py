@@ -96,7 +96,8 @@ def describe(family: Family, parameters: Parameters, rows: Rows, cutoffs: Cutoff
     if family.unit != "item":
         sums |= column_sums(family.variables, rows.values, groups)
         sums["cell_totals"] = np.nansum(rows.values * weights, axis=1)  # on the model's scale
-    sums |= residual_sums(family, parameters, rows, fields)
+    if family.has_classes:  # only their warning needs them
+        sums |= residual_sums(family, parameters, rows, fields)
     if cutoffs.poorly_fitted is not None:
         sums["worst_rows"] = worst_rows(used, fields["log_density"], cutoffs.poorly_fitted)
     if (edges := cutoffs.edges) is not None:
