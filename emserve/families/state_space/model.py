@@ -232,6 +232,10 @@ class StateSpaceModel(Family):
     def infer(self, parameters: Parameters, rows: Rows) -> dict[str, Array]:
         return predict.fields(parameters, predict.smooth(self.prepare(parameters), rows), rows)
 
+    def one_step_means(self, parameters: Parameters, rows: Rows, fields: dict[str, Array]) -> Array:
+        states = predict.smooth(self.prepare(parameters), rows).predicted_states()
+        return parameters["observation_matrix"][0] @ states[:, 0].T
+
     def impute(self, parameters: Parameters, rows: Rows) -> Array:
         return predict.smooth(self.prepare(parameters), rows).cells()[:, 0].T
 

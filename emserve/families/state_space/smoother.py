@@ -122,6 +122,13 @@ class Smoother:
         signal = np.matvec(parameters["observation_matrix"], self._x[..., 0] + self._system.origin)
         return signal + np.matvec(parameters["observation_covariance"], self._scores()[1])
 
+    def predicted_states(self) -> Array:
+        """[n, S, K] each state's mean given the rows before it."""
+        follows, k = self._series.follows, self._P.shape[-1]
+        earlier = parallel_scan.linear(follows, np.roll(self._evidence, 1, axis=0) * follows)
+        gamma = -np.matvec(linalg.inverse(np.eye(k) + earlier[..., 1:]), earlier[..., 0])
+        return self._a[..., 0] + np.matvec(self._a[..., 1:], gamma) + self._system.origin
+
     def log_densities(self) -> Array:
         """[n, S] of each row given those before it, which are also all that it may know of γ."""
         follows, k = self._series.follows, self._P.shape[-1]
