@@ -35,6 +35,10 @@ def require_numeric(column: Column) -> str | None:
     return None if column.type in NUMERIC else f"it is {column.type}, not numeric"
 
 
+def require_counts(column: Column) -> str | None:
+    return None if column.type == "integer" and (column.minimum or 0) >= 0 else "it does not hold counts"
+
+
 def require_categories(column: Column) -> str | None:
     if column.type == "datetime":
         return "it holds dates"
