@@ -3,8 +3,9 @@
 Columns are stored as x0, x1, … because Parquet reads a dot in a name as a path. Their names are in `Column`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -18,27 +19,29 @@ from emserve.tables.conversion import Conversion
 from emserve.tables.hashing import ContentHash
 from emserve.tables.source import position_names, rebatch
 from emserve.tables.storage import Storage
-from emserve.tables.table import SAMPLE_ROWS, Sampler, Table
+from emserve.tables.table import SAMPLE_ROWS, Table, sample_places
 
 DATA, SAMPLE = "data.parquet", "sample.parquet"
 
 
 def store(conversion: Conversion, storage: Storage, key: str) -> str:
     """All or nothing. Gives the hash of the content."""
-    sampler = Sampler() if conversion.n_rows > SAMPLE_ROWS else None
     digest = ContentHash(len(conversion.schema))
 
-    def tables() -> Iterator[pa.Table]:
+    def written(write: Callable[[pa.Table], None]) -> Iterator[pa.Table]:
         for table in rebatch(conversion.batches()):
-            yield table
+            write(table)
             digest.add(table)
-            if sampler:
-                sampler.add(table)
+            yield table
 
     try:
-        _write(storage, f"{key}/{DATA}", conversion.schema, tables())
-        if sampler:
-            _write(storage, f"{key}/{SAMPLE}", conversion.schema, rebatch([sampler.rows()]))
+        with _writing(storage, f"{key}/{DATA}", conversion.schema) as write:
+            if conversion.n_rows <= SAMPLE_ROWS:
+                deque(written(write), maxlen=0)
+            else:  # side by side, since a wide table's sample is too large to hold
+                with _writing(storage, f"{key}/{SAMPLE}", conversion.schema) as write_sample:
+                    for table in rebatch(_rows_at(sample_places(conversion.n_rows), written(write))):
+                        write_sample(table)
     except BaseException:
         with suppress(Unavailable):  # what cannot be deleted now is left to the sweep of orphans
             storage.delete(key)
@@ -46,7 +49,17 @@ def store(conversion: Conversion, storage: Storage, key: str) -> str:
     return digest.hexdigest(conversion.columns)
 
 
-def _write(storage: Storage, name: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+def _rows_at(places: np.ndarray, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    first = 0
+    for table in tables:
+        start, stop = np.searchsorted(places, [first, first + table.num_rows])
+        yield table.take(places[start:stop] - first)
+        first += table.num_rows
+
+
+@contextmanager
+def _writing(storage: Storage, name: str, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
+    """Each table written is a row group."""
     names = position_names(len(schema))
     schema = pa.schema(zip(names, schema.types, strict=True))
     # Measurements hardly compress, and trying takes longer than writing them.
@@ -63,8 +76,7 @@ def _write(storage: Storage, name: str, schema: pa.Schema, tables: Iterable[pa.T
             write_page_checksum=True,
         ) as writer,
     ):
-        for table in tables:
-            writer.write_table(table.rename_columns(names))
+        yield lambda table: writer.write_table(table.rename_columns(names))
 
 
 class StoredTable(Table):
@@ -90,7 +102,7 @@ class StoredTable(Table):
         start, stop, _ = slice(start, stop).indices(self.n_rows)
         metadata, edges = self._footer
         first, last = np.searchsorted(edges, start, "right") - 1, np.searchsorted(edges, stop)
-        table = self._read(DATA, names, range(first, last) if stop > start else [], metadata)
+        table = self._read(DATA, names, metadata, range(first, last) if stop > start else [])
         return table.slice(min(start - edges[first], table.num_rows), max(stop - start, 0))
 
     def row_groups(self, names: Sequence[str]) -> Iterator[pa.Table]:
@@ -105,14 +117,21 @@ class StoredTable(Table):
         return digest.hexdigest(self.columns)
 
     def sample(self, names: Sequence[str]) -> pa.Table:
-        return self.read(names) if self.n_rows <= SAMPLE_ROWS else self._read(SAMPLE, names)
+        if self.n_rows <= SAMPLE_ROWS:
+            return self.read(names)
+        return self._read(SAMPLE, names, self._sample_footer)
+
+    @cached_property
+    def _sample_footer(self) -> pq.FileMetaData:
+        with self._storage.reading(f"{self._key}/{SAMPLE}") as file:
+            return pq.read_metadata(file)
 
     def _read(
         self,
         part: str,
         names: Sequence[str],
+        footer: pq.FileMetaData,
         groups: Sequence[int] | None = None,
-        footer: pq.FileMetaData = None,
     ) -> pa.Table:
         stored_names = [f"x{place}" for place in self.places(names)]
         with self._storage.reading(f"{self._key}/{part}") as file:

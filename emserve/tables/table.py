@@ -16,9 +16,10 @@ from emserve.tables.conversion import Conversion
 from emserve.tables.options import ReadOptions
 from emserve.tables.source import ROW_GROUP_ROWS, row_group_rows
 
-__all__ = ["ROW_GROUP_ROWS", "SAMPLE_ROWS", "MemoryTable", "Sampler", "Table"]
+__all__ = ["ROW_GROUP_ROWS", "SAMPLE_ROWS", "MemoryTable", "Table", "sample_places"]
 
 SAMPLE_ROWS = 20_000
+KEYS_AT_ONCE = 2**20
 
 
 class Table(ABC):
@@ -107,31 +108,17 @@ class MemoryTable(Table):
     def sample(self, names: Sequence[str]) -> pa.Table:
         if self.n_rows <= SAMPLE_ROWS or not names:
             return self.read(names, 0, SAMPLE_ROWS)
-        sampler = Sampler()
-        sampler.add(self.read(names))
-        return sampler.rows()
+        return self.read(names).take(sample_places(self.n_rows))
 
 
-class Sampler:
-    """Keeps the rows with the lowest random keys, so the sample does not depend on how rows are batched."""
-
-    def __init__(self) -> None:
-        self._random = np.random.default_rng(0)
-        self._keys = np.empty(0)
-        self._tables: list[pa.Table] = []
-        self._threshold = 1.0
-
-    def add(self, table: pa.Table) -> None:
-        keys = self._random.random(table.num_rows)
-        chosen = np.flatnonzero(keys <= self._threshold)
-        self._keys = np.concatenate([self._keys, keys[chosen]])
-        self._tables.append(table if len(chosen) == len(keys) else table.take(chosen))
-        if len(self._keys) > 1.25 * SAMPLE_ROWS or len(self._tables) > 64:
-            self.rows()
-
-    def rows(self) -> pa.Table:
-        if len(self._keys) > SAMPLE_ROWS:
-            self._threshold = np.partition(self._keys, SAMPLE_ROWS - 1)[SAMPLE_ROWS - 1]
-        chosen = np.flatnonzero(self._keys <= self._threshold)
-        self._keys, self._tables = self._keys[chosen], [pa.concat_tables(self._tables).take(chosen)]
-        return self._tables[0]
+def sample_places(n_rows: int) -> np.ndarray:
+    """The SAMPLE_ROWS rows with the lowest random keys, in ascending order."""
+    random, keys, places, threshold = np.random.default_rng(0), np.empty(0), np.empty(0, int), 1.0
+    for first in range(0, n_rows, KEYS_AT_ONCE):
+        drawn = random.random(min(KEYS_AT_ONCE, n_rows - first))
+        low = np.flatnonzero(drawn <= threshold)
+        keys, places = np.append(keys, drawn[low]), np.append(places, first + low)
+        if len(keys) > SAMPLE_ROWS:
+            lowest = np.argpartition(keys, SAMPLE_ROWS)[:SAMPLE_ROWS]
+            keys, places, threshold = keys[lowest], places[lowest], keys[lowest].max()
+    return np.sort(places)

@@ -13,6 +13,7 @@ import pytest
 from emserve.errors import EmserveError, InvalidRequest, Unavailable
 from emserve.limits import Limits
 from emserve.tables.datasets import delete_dataset, ingest_table, open_dataset, stored_keys
+from emserve.tables.samples import ColumnSamples, sample_rows
 from emserve.tables.storage import Storage
 from emserve.tables.table import ROW_GROUP_ROWS, SAMPLE_ROWS, MemoryTable
 from tests.s3 import faulty_s3, free_ports, s3_bucket, s3_server, use_endpoint  # noqa: F401
@@ -183,3 +184,11 @@ def test_a_wide_table_is_read_across_its_smaller_groups(upload):
     table = upload(file.getvalue()).table
     assert [batch.num_rows for batch in table.batches(["x599"])] == [2048, 2048, 904]
     np.testing.assert_array_equal(table.read(["x599"], 2000, 4100)[0], array[2000:4100, 599])
+
+
+def test_a_sample_read_in_parts_is_the_whole_one(storage, monkeypatch):
+    monkeypatch.setattr("emserve.tables.samples.COLUMNS_AT_ONCE", 2)
+    table = stored(storage)
+    whole, kept = table.sample(table.names), np.arange(SAMPLE_ROWS) % 3 == 0
+    assert sample_rows(table, table.names, np.flatnonzero(kept)) == whole.filter(kept)
+    assert [ColumnSamples(table, kept)[name] for name in table.names] == whole.filter(kept).columns
