@@ -1,8 +1,12 @@
 import socket
 
 import pytest
+from sqlalchemy import update
 
 from emserve.schemas.responses import Dataset
+from emserve.store.database import writing
+from emserve.store.queries import Project
+from emserve.store.schema import datasets
 from tests.servers import wait_until
 from tests.service.helpers import FAITHFUL, problem, stored_files
 
@@ -62,6 +66,26 @@ def test_options_reach_the_reader(api):
     assert [(column["n_missing"], column["minimum"]) for column in dataset["columns"]] == [(1, 1.5), (1, -1)]
     assert problem(api.http.post("/v1/datasets?sep=;", content=FAITHFUL), 422)["field"] == "sep"
     assert problem(api.http.post("/v1/datasets?decimal=x", content=FAITHFUL), 422)["field"] == "decimal"
+
+
+def test_equal_tables_have_one_hash_also_if_stored_without_it(service):
+    contents = (b"a,b\n1,x\n2.5,y\n", b"a;b\r\n1,0;x\r\n2,5;y\r\n", b"a,b\n1,x\n2.6,y\n")
+    first, same, other = map(service.upload, contents)
+    assert first["content_hash"] == same["content_hash"] != other["content_hash"]
+    with writing(service.engine) as connection:
+        connection.execute(update(datasets).values(content_hash=None))
+    assert service.get(f"/v1/datasets/{first['id']}") == first
+    assert service.get("/v1/datasets", limit=2)["items"] == [other, same]
+    assert Project(service.engine, "default").dataset(first["id"]).content_hash == first["content_hash"]
+
+
+def test_a_fit_keeps_the_hash_of_its_data(service):
+    dataset, model = service.upload(b"x0\n1\n5\n2.5\n"), {"n_components": 1}
+    sent = ({"dataset_id": dataset["id"]}, {"rows": [[1], [5], [2.5]]})
+    fits = [service.fit({"data": data, "model": model}) for data in sent]
+    service.http.delete(f"/v1/datasets/{dataset['id']}").raise_for_status()
+    plans = [Project(service.engine, "default").plan(fit["id"]) for fit in fits]
+    assert [plan["content_hash"] for plan in plans] == [dataset["content_hash"]] * 2
 
 
 def test_an_empty_upload_is_422(api):

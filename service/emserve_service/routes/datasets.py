@@ -1,15 +1,17 @@
 """Data sets."""
 
 from operator import attrgetter
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
+from sqlalchemy import Row
 
 from emserve.schemas.responses import Dataset, Page
 from emserve.store.datasets import remove_dataset
 from emserve.tables.options import ReadOptions
-from emserve_service.backend import CurrentCaller
+from emserve_service.backend import Caller, CurrentCaller
 from emserve_service.bodies import reply
+from emserve_service.content_hashes import content_hash_of
 from emserve_service.data import discard_files
 from emserve_service.openapi import problems
 from emserve_service.paging import Cursor, Limit, Pager
@@ -20,6 +22,8 @@ from emserve_service.views import dataset_view
 
 router = api_router("Data sets")
 pager: Pager[int] = Pager(int, attrgetter("seq"))
+
+CELLS_HASHED_IN_A_LIST = 100_000
 
 FILE = {"type": "string", "format": "binary"}
 UPLOAD = {
@@ -53,12 +57,21 @@ async def upload_dataset(
 @router.get("/v1/datasets", response_model=Page[Dataset])
 def list_datasets(caller: CurrentCaller, limit: Limit = 100, cursor: Cursor = None) -> Response:
     """Newest first."""
-    return reply(pager.page(caller.project.datasets(pager.key(cursor), limit + 1), limit, dataset_view))
+
+    def view(dataset: Row[Any]) -> dict[str, Any]:
+        is_small = dataset.n_rows * len(dataset.columns) <= CELLS_HASHED_IN_A_LIST
+        return _hashed_view(caller, dataset) if is_small else dataset_view(dataset)
+
+    return reply(pager.page(caller.project.datasets(pager.key(cursor), limit + 1), limit, view))
 
 
 @router.get("/v1/datasets/{dataset_id}", response_model=Dataset)
 def get_dataset(caller: CurrentCaller, dataset_id: str) -> Response:
-    return reply(dataset_view(caller.project.dataset(dataset_id)))
+    return reply(_hashed_view(caller, caller.project.dataset(dataset_id)))
+
+
+def _hashed_view(caller: Caller, dataset: Row[Any]) -> dict[str, Any]:
+    return dataset_view(dataset) | {"content_hash": content_hash_of(caller, dataset)}
 
 
 @router.delete("/v1/datasets/{dataset_id}", status_code=204, responses=problems(409))
