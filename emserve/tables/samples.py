@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
-from emserve.tables.table import Table
+from emserve.tables.table import SAMPLE_ROWS, Table
 
 COLUMNS_AT_ONCE = 256
 
@@ -21,10 +21,14 @@ class ColumnSamples:
             return cells if kept is None else cells.filter(kept)
 
         self._table, self._columns_from = table, columns_from
+        self.num_rows = min(table.n_rows, SAMPLE_ROWS) if kept is None else int(kept.sum())
 
     def __getitem__(self, name: str) -> pa.ChunkedArray:
         group, place = divmod(self._table.places([name])[0], COLUMNS_AT_ONCE)
         return self._columns_from(group * COLUMNS_AT_ONCE).column(place)
+
+    def select(self, names: Sequence[str]) -> pa.Table:
+        return pa.table([self[name] for name in names], names=list(names))
 
 
 def sample_rows(table: Table, names: Sequence[str], rows: np.ndarray) -> pa.Table:

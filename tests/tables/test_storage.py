@@ -191,4 +191,5 @@ def test_a_sample_read_in_parts_is_the_whole_one(storage, monkeypatch):
     table = stored(storage)
     whole, kept = table.sample(table.names), np.arange(SAMPLE_ROWS) % 3 == 0
     assert sample_rows(table, table.names, np.flatnonzero(kept)) == whole.filter(kept)
-    assert [ColumnSamples(table, kept)[name] for name in table.names] == whole.filter(kept).columns
+    parts = ColumnSamples(table, kept)
+    assert (parts.select(table.names), parts.num_rows) == (whole.filter(kept), kept.sum())
