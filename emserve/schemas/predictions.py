@@ -62,6 +62,10 @@ class Prediction(Reply):
     label: list[int] | None = None
     class_name: list[str | None] | None = Field(None, alias="class")
     probabilities: list[list[float]] | None = None
+    noise_probability: list[float] | None = None
+    """With a noise component: what `probabilities` leave. Where it is the largest, `label` is −1."""
+    random_effects: list[list[float]] | None = None
+    """The posterior means for the row's subject, in the order of `random_terms`."""
     filtered_probabilities: list[list[float]] | None = None
     log_density: list[float | None] | None = None
     density_quantile: list[float | None] | None = None
