@@ -36,6 +36,7 @@ def fit(
     *,
     wait: bool,
     as_json: bool,
+    **extras: Any,
 ) -> None:
     with _session(url) as client:
         check_output(output, file)
@@ -47,7 +48,8 @@ def fit(
         try:
             if wait:
                 fit.wait(progress=None if as_json else True)
-                report.show_fit(fit, output, as_json=as_json, links={"Fit": fit.id, "Dashboard": fit.url})
+                links = {"Fit": fit.id, "Dashboard": fit.url}
+                report.show_fit(fit, output, as_json=as_json, links=links, extras=report.Extras(**extras))
             elif as_json:
                 report.show_json(fit)
             else:

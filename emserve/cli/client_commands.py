@@ -49,6 +49,12 @@ def fit(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the model's export to this file.")
     ] = None,
+    diagnostics: Annotated[
+        bool | None, typer.Option(help="Report how well the model fits.", show_default="up to 100,000 rows")
+    ] = None,
+    outcome: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Report this unused column by class.")
+    ] = None,
     local: Annotated[bool, typer.Option("--local", help="Fit in this process, with no service.")] = False,
     url: Url = None,
 ) -> None:
@@ -57,6 +63,10 @@ def fit(
         raise typer.BadParameter("--url, --name and --no-wait are for a service.", param_hint="--local")
     if output and not wait:
         raise typer.BadParameter("with --no-wait there is no model to write yet.", param_hint="--output")
+    if (diagnostics or outcome) and (as_json or not wait):
+        raise typer.BadParameter(
+            "with --json or --no-wait there is no report.", param_hint="--diagnostics, --outcome"
+        )
     if str(output) == "-":
         raise typer.BadParameter("name a file: the report takes standard output.", param_hint="--output")
     named = {
@@ -67,16 +77,16 @@ def fit(
     }
     fields = _fields(model, "--model") | {key: value for key, value in named.items() if value is not None}
     request: dict[str, Any] = {"model": fields or None, "options": _fields(option, "--option")}
-    file_options = _file_options(read)
+    file_options, extras = _file_options(read), {"diagnostics": diagnostics, "outcomes": outcome or ()}
     if local:
         from emserve.cli import client_local
 
-        client_local.fit(file, file_options, request, output, as_json=as_json)
+        client_local.fit(file, file_options, request, output, as_json=as_json, **extras)
     else:
         from emserve.cli import client_actions
 
         request["name"] = name
-        client_actions.fit(url, file, file_options, request, output, wait=wait, as_json=as_json)
+        client_actions.fit(url, file, file_options, request, output, wait=wait, as_json=as_json, **extras)
 
 
 def predict(

@@ -4,18 +4,24 @@ from pathlib import Path
 from typing import Any
 
 from emserve.cli.client_io import check_output, exit_on_error, source, write_predictions
-from emserve.cli.client_report import show_fit
+from emserve.cli.client_report import Extras, show_fit
 from emserve.client import local, offline
 
 
 def fit(
-    file: Path, file_options: Any, request: dict[str, Any], output: Path | None, *, as_json: bool
+    file: Path,
+    file_options: Any,
+    request: dict[str, Any],
+    output: Path | None,
+    *,
+    as_json: bool,
+    **extras: Any,
 ) -> None:
     with exit_on_error():
         check_output(output, file)
         data = source(file, file_options)
         fitted = local.fit(data, **request, progress=None if as_json else True, **file_options)
-        show_fit(fitted, output, as_json=as_json, links={})
+        show_fit(fitted, output, as_json=as_json, links={}, extras=Extras(**extras))
 
 
 def predict(
