@@ -63,6 +63,8 @@ def test_a_missing_code_is_named_with_its_row_and_the_way_out(cells, values, wri
     [
         {"family": "student_t_mixture"},
         {"family": "hmm"},
+        {"family": "hmm", "transition_columns": ["x"]},
+        {"family": "latent_class", "membership_columns": ["x"]},
         {"family": "state_space"},
         {"family": "factor_analysis", "n_components": 1},
         {"family": "regression_mixture", "response_column": "x"},
@@ -109,6 +111,8 @@ def test_far_cells_are_named_unless_the_model_expects_them(values):
     assert "'student_t'" in checked(data, "hmm")["far_value"]
     assert "noise_component" in checked(data)["far_value"]
     assert not checked(data, "student_t_mixture")
+    assert not checked(data, "hmm", distributions="student_t")
+    assert not checked(data, noise_component=True)
 
 
 def test_far_is_judged_on_the_models_scale():

@@ -40,5 +40,7 @@ def test_states_that_slice_a_level_are_told_from_real_regimes():
     drifting = fit({"other": rng.normal(size=300), "x": lfilter([1], [1, -0.9], noise)}, model, n_starts=2)
     for word in ("column 'x'", "response_column", "lags", "state_space"):
         assert word in drifting.warnings["autocorrelated_residuals"]
+    lagged = {"family": "hmm", "n_components": 1, "response_column": "x", "lags": 1}
+    assert "autocorrelated_residuals" not in fit(drifting.table, lagged).warnings
     regimes = 5 * (np.cumsum(rng.random(300) < 0.05) % 2) + noise
     assert "autocorrelated_residuals" not in fit({"x": regimes}, model, n_starts=2).warnings

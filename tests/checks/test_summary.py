@@ -62,3 +62,13 @@ def test_only_the_columns_that_differ_set_a_component_apart(customers):
 def test_nothing_sets_a_lone_component_apart(customers):
     fitted = fit(customers[0], {"family": "latent_class", "n_components": 1})
     assert fitted.model.summary()["components"][0]["distinguishing"] == []
+
+
+def test_a_regressions_means_average_to_the_overall_mean():
+    rng = np.random.default_rng(0)
+    region = rng.choice(["east", "west"], 200, p=[0.2, 0.8])
+    y = 100 * (region == "west") + 10 * rng.integers(0, 2, 200) + rng.normal(size=200)
+    model = {"family": "regression_mixture", "response_column": "y", "n_components": 2}
+    summary = fit({"region": region, "y": y}, model, n_starts=2).model.summary()
+    assert sum(each["share"] * each["mean"]["y"] for each in summary["components"]) == pytest.approx(y.mean())
+    assert summary["overall_mean"]["y"] == pytest.approx(y.mean())
