@@ -14,12 +14,18 @@ import numpy as np
 from emserve.numerics.arrays import Array
 
 Steps = list[tuple[int, int]]  # where each step's rows start and stop
+Joins = list[
+    tuple[Array, Array]
+]  # the rounds of a prefix scan: senders, and the earlier ones that they take in
 
 FEWEST_CUT = 24  # steps
 ENOUGH_SEQUENCES = 40  # with this many sequences abreast, cutting them saves nothing
 SHORTEST_SEGMENT = 192  # in which a chain can be expected to forget where it began
 # A transfer matrix costs K times as much as a message. Up to these sizes the interpreter costs more still.
 DIRECT_STATES, DIRECT_NUMBERS = 12, 300_000
+STEPS_PER_STATE = (
+    8  # of a segment: with few states, joining many segments is cheaper than stepping along them
+)
 MOST_CUT_STATES = 64  # beyond this, one step of one sequence is work enough for a call
 
 
@@ -28,10 +34,11 @@ class Boundaries:
     """How messages pass from segment to segment in one direction."""
 
     steps: Steps
-    senders: Array  # segments; within a round, in the same order of sequences as in the round before
+    senders: Array  # segments, by how many others of their sequence send before them
     receivers: Array
     exits: Array  # the place at which a message leaves each sender
-    rounds: Steps  # stretches of `senders`, each of which needs the one before it
+    up: Joins
+    down: Joins
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,7 @@ def pack_sequences(lengths: Array, k: int) -> PackedSequences:
     segment_of = places[segment_ends - segment_lengths]  # a segment's number is the place of its first row
     sequences, ranks, rounds = _time_major(n_segments - 1)
     onward, back = (last_segments - n_segments + 1)[sequences] + ranks, last_segments[sequences] - ranks
+    scan = _scan(ranks, rounds)
     last_places = places[segment_ends - 1]
     return PackedSequences(
         rows,
@@ -86,10 +94,28 @@ def pack_sequences(lengths: Array, k: int) -> PackedSequences:
         first_index=places[ends - lengths],
         last_index=places[ends - 1],
         segment_ends=last_places[segments[: len(segment_lengths)]],
-        forward=Boundaries(steps, segment_of[onward], segment_of[onward + 1], last_places[onward], rounds),
-        backward=Boundaries(steps[::-1], segment_of[back], segment_of[back - 1], segment_of[back], rounds),
+        forward=Boundaries(steps, segment_of[onward], segment_of[onward + 1], last_places[onward], *scan),
+        backward=Boundaries(steps[::-1], segment_of[back], segment_of[back - 1], segment_of[back], *scan),
         use_filter_forgetting=use_filter_forgetting,
     )
+
+
+def _scan(ranks: Array, rounds: Steps) -> tuple[Joins, Joins]:
+    """For senders stored as `_time_major` does. After the way up, number r covers as many as r's lowest bit."""
+    firsts, numbers = np.array([start for start, _ in rounds], dtype=int), ranks + 1
+
+    def join(chosen: Array, span: int) -> tuple[Array, Array]:
+        later = np.flatnonzero(chosen)
+        return later, later - firsts[ranks[later]] + firsts[ranks[later] - span]
+
+    spans = [2**power for power in range(len(rounds).bit_length() - 1)]
+    up = [join(numbers % (2 * span) == 0, span) for span in spans]
+    down = [
+        join((numbers % (2 * span) == span) & (numbers > span), span)
+        for span in reversed(spans)
+        if 3 * span <= len(rounds)
+    ]
+    return up, down
 
 
 def _cutting(n: int, longest: int, k: int) -> tuple[int, bool]:
@@ -97,7 +123,7 @@ def _cutting(n: int, longest: int, k: int) -> tuple[int, bool]:
     if longest <= FEWEST_CUT or k > MOST_CUT_STATES:
         return longest, False
     if n < ENOUGH_SEQUENCES * longest and k <= DIRECT_STATES and n * k * k <= DIRECT_NUMBERS:
-        return round(longest**0.5), False
+        return min(round(longest**0.5), STEPS_PER_STATE * k), False
     segment = max(round(0.3 * (n * k) ** 0.5), SHORTEST_SEGMENT)
     return (longest, False) if longest < 2 * segment else (segment, True)
 

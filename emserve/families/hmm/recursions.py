@@ -137,7 +137,7 @@ def _sweep_exactly(
     directions: Sequence[Direction], densities: Array, blank: Array, found: list[Messages]
 ) -> None:
     semiring, boundaries = directions[0]
-    transfers = _transfers(semiring, densities, boundaries.steps) if boundaries.rounds else None
+    transfers = _transfers(semiring, densities, boundaries.steps) if len(boundaries.senders) else None
     for (semiring, boundaries), out in zip(directions, found, strict=True):
         entering = blank.copy()
         if transfers is not None:
@@ -167,15 +167,25 @@ def _transfers(semiring: Semiring, densities: Array, steps: Steps) -> Array:
 
 
 def _boundary_messages(semiring: Semiring, boundaries: Boundaries, transfers: Array) -> Array:
-    """[S, K, senders] what each segment sends on, from the end of its sequence at which messages begin."""
-    carried = semiring.at(boundaries.exits).propagate_columns(transfers.take(boundaries.senders, axis=-1))
-    semiring.rescale(carried, axis=(1, 2))
-    matrices = np.ascontiguousarray(np.moveaxis(carried, -1, 0))
-    sent = np.empty(matrices.shape[:3])
-    state = np.full_like(sent[: boundaries.rounds[0][1]], semiring.one)
-    for count, (start, stop) in enumerate(boundaries.rounds, 1):
-        state = semiring.transfer(matrices[start:stop], state[: stop - start], sent[start:stop])
-        if count % semiring.rescale_every == 0:
-            semiring.rescale(state, axis=2)
-    semiring.rescale(sent, axis=2)
-    return np.moveaxis(sent, 0, -1)
+    """[S, K, senders] what each segment sends on, from the end of its sequence at which messages begin.
+
+    That takes the product of all the matrices up to its own: a prefix scan (Brent and Kung, 1982). The way up
+    multiplies ever longer stretches of matrices, and the way down needs only messages.
+    """
+    products = semiring.at(boundaries.exits).propagate_columns(transfers.take(boundaries.senders, axis=-1))
+    semiring.rescale(products, axis=(1, 2))
+
+    def through(senders: Array) -> Semiring:
+        return type(semiring)(products.take(senders, axis=-1).swapaxes(1, 2))
+
+    for later, earlier in boundaries.up:
+        cancellation.check()
+        joined = through(later).propagate_columns(products.take(earlier, axis=-1))
+        semiring.rescale(joined, axis=(1, 2))
+        products[..., later] = joined
+    sent = semiring.plus.reduce(products, axis=2)
+    for later, earlier in boundaries.down:
+        messages = through(later).propagate(sent.take(earlier, axis=-1))
+        semiring.rescale(messages)
+        sent[..., later] = messages
+    return sent

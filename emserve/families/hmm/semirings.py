@@ -63,10 +63,6 @@ class Semiring(ABC):
             return np.stack([self.propagate(column) for column in np.moveaxis(matrices, 2, 0)], axis=2)
         return self.propagate(matrices.reshape(*matrices.shape[:2], -1)).reshape(matrices.shape)
 
-    @abstractmethod
-    def transfer(self, matrices: Array, messages: Array, out: Array) -> Array:
-        """Matrices […, K, K] times messages […, K]."""
-
 
 class ScaledSumProduct(Semiring):
     """Plain numbers. No transition or density is let below a floor, so nothing that matters can underflow.
@@ -103,9 +99,6 @@ class ScaledSumProduct(Semiring):
             return np.einsum("sijn,sicn->sjcn", self.matrices, matrices)
         return super().propagate_columns(matrices)
 
-    def transfer(self, matrices: Array, messages: Array, out: Array) -> Array:
-        return np.matvec(matrices, messages, out=out)
-
 
 class LogSumProduct(Semiring):
     """Logarithms: many times slower, and exact whatever the zeros."""
@@ -135,9 +128,6 @@ class LogSumProduct(Semiring):
         for source, logs in others:
             self.plus(total, messages.take(source, axis=1) + logs, out=total)
         return total
-
-    def transfer(self, matrices: Array, messages: Array, out: Array) -> Array:
-        return self.plus.reduce(matrices + messages[..., None, :], axis=-1, out=out)
 
 
 class MaxProduct(LogSumProduct):
