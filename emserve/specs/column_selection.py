@@ -18,6 +18,7 @@ from emserve.specs.encoding import numbers_of, weights_of
 from emserve.specs.identifiers import is_identifier
 from emserve.tables.cells import as_levels
 from emserve.tables.columns import Column, quoted
+from emserve.tables.samples import ColumnSamples
 from emserve.tables.table import SAMPLE_ROWS, Table
 
 NUMERIC = ("number", "integer")
@@ -58,7 +59,7 @@ class ColumnSelector:
         self.notices: list[Notice] = []
         self._roles: dict[str, str] = {}
         self._set_aside: set[str] = set()
-        self.sample = table.sample(table.names)
+        self.sample = ColumnSamples(table)
         self._weights: str | None = None  # the weight column, if it leaves rows out
 
     def column(self, name: str, field: str, may_be_empty: bool = False) -> Column:
@@ -87,7 +88,7 @@ class ColumnSelector:
     def leave_out_weightless(self, name: str) -> None:
         """Rows of weight 0 are not in the data, so they must set no column's centre, scale or levels."""
         self._weights = name
-        self.sample = self.sample.filter(weights_of(self.sample[name], name, 0) > 0)
+        self.sample = ColumnSamples(self.table, weights_of(self.sample[name], name, 0) > 0)
 
     def choose(
         self, listed: list[str] | None, exclusion_reason: ExclusionRule, allow_none: bool = False

@@ -54,8 +54,9 @@ def _is_cross_table(data: CheckedData) -> bool:
     n_combinations = prod(column.n_distinct or n_rows for column in data.modelled)
     if n_combinations > 2 * data.table.n_rows:
         return False
+    names = data.layout.names
     return bool(
-        2 * data.sample.group_by(data.layout.names, use_threads=False).aggregate([]).num_rows >= n_rows
+        2 * data.sample.select(names).group_by(names, use_threads=False).aggregate([]).num_rows >= n_rows
     )
 
 
