@@ -15,8 +15,9 @@ from emserve.numerics.arrays import Array
 from emserve.search.budget import MIN_SAMPLE_ROWS
 from emserve.specs.encoding import Encoder
 from emserve.specs.layout import Layout
+from emserve.tables.samples import sample_rows
 from emserve.tables.source import row_group_rows
-from emserve.tables.table import Table
+from emserve.tables.table import SAMPLE_ROWS, Table
 
 CACHE_BYTES = 16 * 2**30
 EXAMPLES_PER_CLASS = 10
@@ -88,17 +89,15 @@ class RowSource(Source):
             self._overflow = chunk, stacked
         return stacked
 
-    @cached_property
-    def _sample(self) -> Rows:
-        return self.encoder.encode(self.table.sample(self._names))
+    def _sampled(self, n_rows: int) -> Rows:
+        places = spread_over(min(self.n_rows, SAMPLE_ROWS), n_rows)
+        return self.encoder.encode(sample_rows(self.table, self._names, places))
 
     def sample(self, n_rows: int, windows: int) -> Rows:
-        rows = self._sample
         if n_rows >= self.n_rows:
-            return rows
-        return Rows.joined(
-            [rows.select(spread_over(len(rows), n_rows)), *self._labelled_examples, *self._rare_examples]
-        )
+            return self._sampled(n_rows)
+        examples = [*self._labelled_examples, *self._rare_examples]
+        return Rows.joined([self._sampled(n_rows), *examples])
 
     @cached_property
     def _labelled_examples(self) -> list[Rows]:
@@ -121,7 +120,7 @@ class RowSource(Source):
     @cached_property
     def _rare_examples(self) -> list[Rows]:
         """Rows that vary in the numeric columns that a sample finds all but constant, empty or weightless."""
-        sample = self._sample.select(spread_over(len(self._sample), MIN_SAMPLE_ROWS))
+        sample = self._sampled(MIN_SAMPLE_ROWS)
         usual, has_weight = {}, sample.weights > 0
         for place, variable in enumerate(self.encoder.layout.variables):
             cells = sample.values[place, has_weight & ~np.isnan(sample.values[place])]
