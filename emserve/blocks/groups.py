@@ -1,4 +1,4 @@
-"""Rows gathered into sequences or items, however they are interleaved.
+"""Rows gathered into sequences, subjects or items, however they are interleaved.
 
 The rows go to scratch files. Memory grows only with the number of units, and with the longest of them.
 """
@@ -58,6 +58,8 @@ class GroupedSource(Source):
             self._sort(self._times)
         if encoder.training and encoder.layout.weight_column is not None:
             self._check_weights()
+        if unit == "subject":
+            self._check_subjects()
         for name in encoder.layout.needed_by_next_step:
             self._check_present(name)
 
@@ -123,6 +125,25 @@ class GroupedSource(Source):
                 f"A weight repeats a whole {self._unit}, so give all its rows the same.",
                 field="model.weight_column",
             )
+
+    def _check_subjects(self) -> None:
+        """A subject has one class, so one label, and one value of each covariate that bears on it."""
+        layout, rows, firsts = self.encoder.layout, self.unstack(self._stacked), self._starts[:-1]
+        covariates = zip(layout.covariates, () if rows.covariates is None else rows.covariates, strict=True)
+        checked = [(variable.name, "membership_columns", cells) for variable, cells in covariates]
+        if rows.labels is not None:
+            checked.append(
+                (str(layout.label_column), "label_column", np.where(rows.labels < 0, np.nan, rows.labels))
+            )
+        for name, field, cells in checked:
+            if (varies := np.fmin.reduceat(cells, firsts) < np.fmax.reduceat(cells, firsts)).any():
+                raise InvalidRequest(
+                    "varies_within_subject",
+                    f"Column {quoted(name)} varies within the subject that holds row "
+                    f"{self.input_rows[firsts[varies.argmax()]] + 1}, but a subject has one class. "
+                    "Give all its rows the same value, such as that of its first visit.",
+                    field=f"model.{field}",
+                )
 
     def _check_present(self, name: str) -> None:
         layout, rows = self.encoder.layout, self.unstack(self._stacked)

@@ -45,11 +45,13 @@ class Mixture(Composition):
         observed = self.emission.has_observations(rows)
         return observed & self.weights.has_observations(rows) if self.weights.varies_by_row else observed
 
+    def allowed(self, rows: Rows) -> Array | None:
+        if rows.labels is None:
+            return None
+        return (rows.labels < 0) | (rows.labels == np.arange(self.n_components)[:, None])
+
     def pack(self, rows: Rows) -> MixtureBlock:
-        allowed = None
-        if rows.labels is not None:
-            allowed = (rows.labels < 0) | (rows.labels == np.arange(self.n_components)[:, None])
-        return MixtureBlock(rows.weights, allowed, self.row_factor.pack(rows))
+        return MixtureBlock(rows.weights, self.allowed(rows), self.row_factor.pack(rows))
 
     def prepare(self, parameters: Parameters) -> Any:
         return self.prepare_rows(parameters)

@@ -13,7 +13,7 @@ class Layout:
     weight_column: str | None = None
     label_column: str | None = None
     classes: tuple[str, ...] | None = None  # the label column's levels
-    group_column: str | None = None  # tells sequences or items apart
+    group_column: str | None = None  # tells sequences, subjects or items apart
     time_column: str | None = None
     optional: tuple[str, ...] = ()  # variables that new data may lack altogether
     single_sequence: bool = False

@@ -32,12 +32,9 @@ class Membership(Components, Labelled):
     def resolved(self, selector: ColumnSelector, layout: Layout, **fields: Any) -> tuple[Self, Layout]:
         if names := self.membership_columns:
             layout, n_incomplete = with_covariates(selector, layout, names, "membership")
-            self.report_missing_covariates(selector, n_incomplete)
+            if n_incomplete:
+                warn_of_incomplete_rows(selector, n_incomplete, "a membership covariate", names)
         return super().resolved(selector, layout, **fields)
-
-    def report_missing_covariates(self, selector: ColumnSelector, n_rows: int) -> None:
-        if n_rows:
-            warn_of_incomplete_rows(selector, n_rows, "a membership covariate", self.membership_columns or [])
 
     def implied_size(self, init: dict[str, Any]) -> int | None:
         return super().implied_size(

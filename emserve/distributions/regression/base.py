@@ -80,7 +80,7 @@ class Regression(Component):
 
     def embed(self, rows: Rows) -> Array:
         """The residual from one line through all rows, which counts as much as the predictors together."""
-        block, roots = self.pack(rows), np.sqrt(rows.weights)
+        block, roots = Regression.pack(self, rows), np.sqrt(rows.weights)
         y = self.on_linear_scale(block.y)
         residuals = y - np.linalg.lstsq((block.x * roots).T, y * roots)[0] @ block.x
         predictors = standardized(block.x[1 : 1 + EMBEDDED_TERMS])

@@ -1,30 +1,42 @@
 from dataclasses import replace
-from math import inf, prod
 from typing import Any, Literal, Self
 
-from emserve.distributions.regression.registry import ResponseDistribution, build_regression
+import numpy as np
+
+from emserve.distributions.regression.design_matrix import INTERCEPT, Design, n_patterns
+from emserve.distributions.regression.mixed import MixedRegression
+from emserve.em.data import Rows, Unit
 from emserve.errors import Notice
 from emserve.families.mixture import Mixture
 from emserve.families.regression_mixture.initialization import RegressionInitializer
+from emserve.families.regression_mixture.subjects import SubjectMixture
 from emserve.search.family import Family
 from emserve.specs.base import bad_model
-from emserve.specs.column_selection import ColumnSelector
+from emserve.specs.column_selection import ColumnSelector, bad_column
 from emserve.specs.examples import example_data
+from emserve.specs.fields import Names
 from emserve.specs.layout import Layout
 from emserve.specs.membership import Membership
-from emserve.specs.predictors import predictor_of, require_predictor, response_of, validate_design
+from emserve.specs.regression import Regressions
+from emserve.tables.columns import quoted
+
+MAX_RANDOM_TERMS = 12  # the information of their covariance has q⁴ entries
 
 
-class RegressionMixture(Membership):
+class RegressionMixture(Regressions, Membership):
     """Groups that respond differently: each component is a regression of the response on `columns`."""
 
     family: Literal["regression_mixture"]
     response_column: str
     """What the predictors explain. New data may lack it."""
-    distribution: ResponseDistribution | None = None
-    """Of the response. Default: bernoulli for text or booleans, where the later of two levels is 1; else gaussian."""
-    shared_variance: bool = False
-    """One residual variance for all components of a gaussian response."""
+    subject_column: str | None = None
+    """Tells subjects apart. All of a subject's rows share a class."""
+    random_effects: Names | None = None
+    """Terms with a Gaussian random coefficient for each subject: "intercept", or predictors."""
+
+    @property
+    def unit(self) -> Unit:  # type: ignore[override]
+        return "row" if self.subject_column is None else "subject"
 
     @classmethod
     def example_request(cls) -> dict[str, Any]:
@@ -33,43 +45,85 @@ class RegressionMixture(Membership):
             "model": {"family": "regression_mixture", "response_column": "bill_depth_mm", "n_components": 2},
         }
 
-    def resolve(self, selector: ColumnSelector) -> tuple[Self, Layout]:
-        layout = self.claim_roles(selector)
-        column = selector.role(self.response_column, "response_column")
-        distribution = self.distribution or (
-            "bernoulli" if column.type in ("text", "boolean") else "gaussian"
-        )
-        if self.shared_variance and distribution != "gaussian":
-            raise bad_model(
-                "shared_variance", f"A {distribution!r} response has no residual variance. Leave it out."
-            )
-        response = response_of(selector, column, distribution)
-        columns = selector.choose(self.columns, require_predictor, allow_none=True)
-        predictors = [predictor_of(selector, column) for column in columns]
-        layout = replace(layout, variables=(*predictors, response), optional=(response.name,))
-        layout = validate_design(selector, layout)
-        return self.resolved(selector, layout, columns=layout.names[:-1], distribution=distribution)
+    def claim_roles(self, selector: ColumnSelector) -> Layout:
+        layout = super().claim_roles(selector)
+        if self.subject_column is None:
+            return layout
+        if selector.role(self.subject_column, "subject_column").n_distinct == 1:
+            problem = "names only one subject, so there are none to compare. Leave it out"
+            raise bad_column(self.subject_column, problem, "model.subject_column")
+        return replace(layout, group_column=self.subject_column)
 
     def given_columns(self) -> list[str]:
         return self.columns or []
 
-    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
-        assert self.distribution is not None
-        emission = build_regression(self.distribution, layout.variables, self.k, fixed, self.shared_variance)
-        return Mixture(
-            emission, fixed, layout.classes, RegressionInitializer, self.mixing_weights(layout, fixed)
+    def implied_size(self, init: dict[str, Any]) -> int | None:
+        return super().implied_size(
+            {name: value for name, value in init.items() if not name.startswith("random_")}
         )
 
+    def resolve(self, selector: ColumnSelector) -> tuple[Self, Layout]:
+        layout, distribution = self.choose_regression(
+            selector, self.claim_roles(selector), self.response_column
+        )
+        if self.random_effects:
+            if self.subject_column is None:
+                raise bad_model("random_effects", "Random effects are a subject's. Name the subject_column.")
+            if distribution != "gaussian":
+                detail = f"Random effects need a gaussian response, not {distribution!r}. Leave them out."
+                raise bad_model("random_effects", detail)
+            self._random_terms(layout)
+        return self.resolved(selector, layout, columns=layout.names[:-1], distribution=distribution)
+
+    def _random_terms(self, layout: Layout) -> list[str]:
+        """A categorical predictor stands for all its terms."""
+        design, terms = Design(layout.variables[:-1]), []
+        known = {v.name: design.terms[span] for v, span in zip(design.predictors, design.spans, strict=True)}
+        known |= {term: [term] for term in design.terms}
+        for name in self.random_effects or ():
+            if name not in known:
+                detail = f"{quoted(name)} is neither {INTERCEPT!r} nor a predictor. Add it to model.columns."
+                raise bad_model("random_effects", detail)
+            terms += known[name]
+        if len(set(terms)) < len(terms):
+            raise bad_model("random_effects", "A random effect is named twice. Name each once.")
+        if not 0 < len(terms) <= MAX_RANDOM_TERMS:
+            detail = f"The random effects make {len(terms)} terms, and there may be 1 to {MAX_RANDOM_TERMS}."
+            raise bad_model("random_effects", detail)
+        return terms
+
+    def most_components(self, sample: Rows) -> tuple[int, str]:
+        if sample.lengths is None:
+            return super().most_components(sample)
+        usable = (sample.weights > 0) & ~np.isnan(sample.values).any(axis=0)
+        return int(np.logical_or.reduceat(usable, sample.first_rows).sum()), "subjects"
+
+    def input_columns(self, layout: Layout) -> list[str]:
+        return [*layout.keys, *super().input_columns(layout)]
+
+    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+        emission = (
+            MixedRegression(layout.variables, self.k, self._random_terms(layout), fixed, self.shared_variance)
+            if self.random_effects
+            else self.regression_emission(layout.variables, fixed)
+        )
+        weights = self.mixing_weights(layout, fixed)
+        if self.subject_column is not None:
+            return SubjectMixture(emission, layout.classes, weights)
+        return Mixture(emission, fixed, layout.classes, RegressionInitializer, weights)
+
     def check_identifiability(self, family: Family) -> list[Notice]:
-        n_patterns = prod(len(v.levels) if v.levels else inf for v in family.variables[:-1])
+        assert isinstance(family, Mixture)
+        count = n_patterns(list(dict.fromkeys([*family.variables[:-1], *family.weights.variables])))
         if (
             self.distribution != "bernoulli"
-            or family.classes is not None
-            or family.n_parameters <= n_patterns
+            or self.subject_column
+            or family.classes
+            or family.n_parameters <= count
         ):
             return []
         detail = (
             f"The model has {family.n_parameters} parameters, but a yes or no gives only one probability for each "
-            f"of the {n_patterns} combinations of predictors. Use fewer components, or add a numeric predictor."
+            f"of the {count} combinations of predictors. Use fewer components, or add a numeric predictor."
         )
         return [Notice("not_identified", detail)]
