@@ -9,7 +9,8 @@ from emserve.search.standing import Standing
 PATIENCE = 3  # sizes tried beyond the best one
 FAR_SIZES = (8, 11, 16, 23, 32, 45, 64)
 ROWS_PER_COMPONENT = 10  # the fewest with which a far size is probed
-CLOSE_SIZE = 15.0  # a size whose best criterion is within this of the leader's gets every structure
+CLOSE_SIZE = 15.0  # a size whose best criterion is within this of the leader's gets every structure,
+HOPELESS_STRUCTURE = 100.0  # but for those that are so far behind at the leader's size
 
 
 def next_candidates(grid: Grid, ranked: Sequence[Standing], sizes: Set[int], probed: bool) -> list[Candidate]:
@@ -45,15 +46,25 @@ def _stages(
     if not probed:
         return
     if grid.auto_sizes:
-        yield from (at(k, scouts + leading) for k in _around(best, sizes) if k not in scored)
+        # Among many components, the leading structure alone shows which way the criterion falls.
+        around = leading[:1] if best >= FAR_SIZES[0] else scouts + leading
+        yield from (at(k, around) for k in _around(best, sizes) if k not in scored)
     if ranked and (leader := ranked[0].score):
-        close = {
-            e.candidate.k
+        gaps = {
+            e.candidate: e.score.criterion - leader.criterion
             for e in ranked
-            if e.score and e.score.criterion <= leader.criterion + CLOSE_SIZE and not e.score.degenerate
+            if e.score and not e.score.degenerate
         }
-        everywhere = [best] if grid.costly else sorted({best, *close}) if grid.auto_sizes else grid.sizes
-        yield [each for k in everywhere for each in at(k, grid.structures)]
+        yield [
+            each
+            for k in ([best] if grid.auto_sizes or grid.costly else grid.sizes)
+            for each in at(k, grid.structures)
+        ]
+        close = sorted({each.k for each, gap in gaps.items() if gap <= CLOSE_SIZE})
+        hopeful = [
+            each for each in grid.structures if gaps.get(Candidate(best, each), 0) <= HOPELESS_STRUCTURE
+        ]
+        yield [] if grid.costly else [each for k in close for each in at(k, hopeful)]
         place = grid.sizes.index(best)
         yield [each for k in grid.sizes[max(place - 1, 0) : place + 2] for each in at(k, leading)]
 

@@ -76,14 +76,16 @@ def step(context: SearchContext, screening: Screening) -> Screening:
     options = replace(context.options.em, tol=max(context.options.em.tol, SCREENING_TOL))
     if isinstance(runs, ShortRuns):
         sums = context.sample_sums(candidates[0], runs.proposal)
-        runs, statistics = advance_short(model, runs, sums)
+        earlier_gain, (runs, statistics) = runs.gain, advance_short(model, runs, sums)
         theta, objective, gain, failed = runs.theta, runs.objective, runs.gain, runs.failed
+        next_gain = gain * np.fmin(gain / earlier_gain, 1)
         stopped = failed | (gain <= options.tol * sums["size"] / HOPELESS_STEPS)
     else:
         sums = context.sample_sums(candidates[0], runs.proposal.theta, runs.proposal.posterior_theta)
         runs, _ = iteration.advance(model, options, runs, sums)
         theta, objective, statistics = runs.current.theta, runs.current.objective, runs.current.statistics
         gain, stopped = runs.em_update.lower_bound - objective, runs.stop != Stop.RUNNING
+        next_gain = gain
         failed = (runs.stop == Stop.DEGENERATE) | (runs.stop == Stop.BOUND_VIOLATED)
         # The last of the runs would otherwise keep the whole generation going.
         to_come = (
@@ -114,8 +116,10 @@ def step(context: SearchContext, screening: Screening) -> Screening:
     degenerate[judged] |= judge.degenerate(take(statistics, judged), take(parameters, judged))
     order_key = context.family(candidates[0]).component_order_key(statistics, parameters)
     order_key = theta[:, :0] if order_key is None else order_key
-    now = Optima(starts.number, starts.theta_0, theta, objective, np.nan_to_num(gain), degenerate, order_key)
-    screening = _cut(context, screening, now, statistics, stopped, halve=is_cut)
+    now = Optima(
+        starts.number, starts.theta_0, theta, objective, np.nan_to_num(next_gain), degenerate, order_key
+    )
+    screening = _cut(context, screening, now, statistics, stopped, np.nan_to_num(gain) if is_cut else None)
     if isinstance(screening.runs, ShortRuns) and cuts > 1 and options.accelerate:
         theta = screening.runs.theta
         return replace(screening, runs=RunBatch.starting_at(theta, np.arange(len(theta))))
@@ -187,19 +191,20 @@ def _cut(
     now: Optima,
     statistics: Statistics,
     stopped: Array,
-    halve: bool,
+    gains: Array | None,
 ) -> Screening:
+    """Record the runs that have stopped. With their last steps' `gains`, also drop the worse half."""
     starts, runs, recipes = screening.starts, screening.runs, list(screening.recipes)
     assert starts is not None and runs is not None
     going = ~stopped
     for owner, recipe in enumerate(recipes):
         own = np.flatnonzero(starts.owner == owner)
-        if halve and len(contending := own[going[own]]):
+        if gains is not None and len(contending := own[going[own]]):
             fewest = context.budget(recipe.standing.candidate).fewest_kept if screening.full else 0
             best = np.fmax(
                 recipe.standing.objective, now.objective[own][~now.degenerate[own]].max(initial=-np.inf)
             )
-            going[contending] = _survivors(now, contending, best, fewest)
+            going[contending] = _survivors(now.take(contending), gains[contending], best, fewest)
         if len(ended := own[~going[own]]):
             standing = _record(
                 context, recipe.standing, now.take(ended), take(statistics, ended), screening.full
@@ -211,12 +216,12 @@ def _cut(
     return replace(screening, starts=starts.take(going), runs=runs.take(going))
 
 
-def _survivors(now: Optima, contending: Array, best: float, fewest: int) -> Array:
-    objective, gain, degenerate = now.objective[contending], now.gain[contending], now.degenerate[contending]
-    places = np.argsort(ranking(objective + NEXT_STEPS * gain, degenerate, now.number[contending]))
+def _survivors(runs: Optima, gain: Array, best: float, fewest: int) -> Array:
+    objective, degenerate = runs.objective, runs.degenerate
+    places = np.argsort(ranking(objective + NEXT_STEPS * gain, degenerate, runs.number))
     hopeful = (objective + HOPELESS_STEPS * gain >= best - SAME_OPTIMUM) & ~degenerate
     hopeful |= (places == 0) & (best == -np.inf)
-    return (places < fewest) | (hopeful & (places < max(len(contending) // 2, 2)))
+    return (places < fewest) | (hopeful & (places < max(len(runs) // 2, 2)))
 
 
 def ranking(objective: Array, degenerate: Array, numbers: Array) -> Array:

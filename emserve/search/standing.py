@@ -20,7 +20,7 @@ class Optima(Batch):
     theta_0: Array  # has no columns where the run will not be traced from its start
     theta: Array
     objective: Array  # on the sample
-    gain: Array  # of the last step
+    gain: Array  # expected of the next step
     degenerate: Array
     order_key: Array  # [S, K] by which users will see the components numbered
 

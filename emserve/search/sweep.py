@@ -178,12 +178,14 @@ class Sweep:
         if leader.score.degenerate or not (self._context.sample_is_whole or leader.is_traced):
             return [leader]
         limit = leader.score.criterion + gap
+        # A light search on all the rows ends far from its optimum only where it had no hope.
+        most_credit = NEAR if self._context.sample_is_whole else inf
         return [leader] + [
             each
             for each in others
             if each.score
             and not each.score.degenerate
-            and each.score.criterion - 2 * OPTIMISM * each.gain <= limit
+            and each.score.criterion - min(2 * OPTIMISM * each.gain, most_credit) <= limit
         ]
 
     def _finalists(self) -> list[Standing]:
@@ -202,6 +204,10 @@ class Sweep:
 
     def _search_fully(self) -> Sequence[Work]:
         near = [] if self._options.is_exhaustive else self._within(NEAR)[:MOST_NEAR]
+        # After one generation, little of the gap is still the search's.
+        near = [
+            each for each in near if not each.generations or any(each is e for e in self._within(NEAR / 2))
+        ]
         chosen = {each.candidate: each for each in [*self._finalists(), *near] if not each.is_traced}
         return self._screen(
             map(self._full_recipe, filter(self._needs_generation, chosen.values())), full=True
@@ -248,6 +254,10 @@ class Sweep:
             # On a sample, optima that differ by less than its noise may swap places on the whole data.
             close = optima.objective >= optima.objective[0] - max(np.sqrt(len(context.sample)), 20)
             optima = optima.take(np.flatnonzero(close)[: context.budget(standing.candidate).n_traced])
+            if not self._options.is_exhaustive and self._ranked and standing is not self._ranked[0]:
+                optima = optima.changed(
+                    theta_0=optima.theta_0[:, :0]
+                )  # only the leader is traced from its start
         best = next((each.score for each in self._ranked if each.score and each.score.traced), None)
         # Listed candidates all run to the end, unless it is for the second time.
         if best and not best.degenerate and (self._grid.auto_sizes or standing.reopened):
