@@ -55,7 +55,7 @@ class Probabilities(Component):
     def use_prior(self, prior: Prior) -> None:
         """One count for each distribution in the table, spread evenly."""
         if prior.kind == "weak" and self.name not in self.fixed:
-            self.pseudo_counts = np.full(self.n_components, 1 / self.n_components)
+            self.pseudo_counts = np.full(size := self.specs[self.name].shape[-1], 1 / size)
 
     def log_prior(self, parameters: Parameters) -> Array:
         if self.pseudo_counts is None:
@@ -76,7 +76,8 @@ class Probabilities(Component):
         }
 
     def pooled_estimate(self) -> Parameters:
-        return {self.name: np.full((1, *self.specs[self.name].shape), 1 / self.n_components)}
+        shape = self.specs[self.name].shape
+        return {self.name: np.full((1, *shape), 1 / shape[-1])}
 
 
 class MixingWeights(Probabilities):
