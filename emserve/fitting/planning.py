@@ -31,6 +31,7 @@ from emserve.specs.layout import Layout
 from emserve.tables.table import Table
 
 MAX_AUTO_COMPONENTS = 64
+MAX_SAMPLE_CELLS = 2**24  # planning runs in the API's process
 COSTLY_PASS = 1e6  # nanoseconds
 TYPICAL_PASSES = 100
 SLOW_SECONDS = 600
@@ -55,7 +56,7 @@ def plan_fit(
             layout = replace(layout, weight_scale=1 / _mean_weight(source, spec.unit))
             source = open_source(table, layout, spec.unit, training=True, limits=limits)
         selector.notices += source.notices()
-        sample = source.sample(MAX_SAMPLE_ROWS, windows=1)
+        sample = source.sample(min(MAX_SAMPLE_ROWS, MAX_SAMPLE_CELLS // max(len(used), 1)), windows=1)
         layout = spec.rescale_from_sample(layout, sample, selector)
         selector.notices += check_data(spec, layout, selector)
         grid = _grid(spec, layout, sample, selector)
