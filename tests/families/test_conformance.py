@@ -61,6 +61,8 @@ def bench(name):
 def other_structures(case):
     if case.model["family"] == "hmm":
         return [] if case.model.get("lags") else ["mixture"]
+    if case.model.keys() & {"noise_component", "membership_columns", "subject_column"}:
+        return []  # these are a mixture's own, and no part of its emission
     return ["hmm"] if case.model["family"].endswith(("mixture", "class")) else []
 
 
