@@ -115,7 +115,7 @@ class Components(ModelSpec):
 
     def implied_size(self, init: dict[str, Any]) -> int | None:
         """The number of components that the given parameters have."""
-        per_component = (value for name, value in init.items() if name not in ("classes", "terms"))
+        per_component = (value for name, value in init.items() if not name.endswith(("classes", "terms")))
         return next((len(value) for value in per_component if isinstance(value, list) and value), None)
 
     def resolved(self, selector: ColumnSelector, layout: Layout, **fields: Any) -> tuple[Self, Layout]:
