@@ -29,6 +29,7 @@ class Plan(BaseModel):
     seconds: float | None = None  # an estimate of the computing time
     content_hash: str | None = None  # of the stored data set, which may be deleted before the fit
     causes_for_prior: tuple[Notice, ...] = ()  # known before any search
+    profile: dict[str, Any] | None = None  # of the training columns, for every candidate's document
 
     @cached_property
     def spec(self) -> ModelSpec:

@@ -13,6 +13,7 @@ from emserve.em.data import Rows
 from emserve.em.parameters import is_complete, overlay, placeholder, to_unconstrained
 from emserve.errors import InvalidRequest, Notice
 from emserve.families.registry import DEFAULT_FAMILY, parse_model
+from emserve.fitting.analyses.calibration import check_calibration
 from emserve.fitting.analyses.validation import check_analyses
 from emserve.fitting.data_checks import check_data
 from emserve.fitting.data_checks.roles import is_fully_labelled
@@ -21,6 +22,7 @@ from emserve.fitting.progress import work_done
 from emserve.fitting.state import FitState
 from emserve.limits import Limits
 from emserve.prediction.model import FittedModel
+from emserve.prediction.profile import build_profile
 from emserve.schemas.requests import FitRequest, Options
 from emserve.search.budget import MAX_SAMPLE_ROWS, search_budget
 from emserve.search.family import Family
@@ -73,9 +75,12 @@ def plan_fit(
         warnings=selector.notices,
         layout=layout,
         grid=grid,
+        profile=build_profile(table, source, spec.weight_type == "frequency"),
         init=init,
         causes_for_prior=_certain_degeneracy(spec, layout, grid, options, table.n_rows),
     )
+    if options.calibrate:
+        check_calibration(plan)
     seconds = min(work_done(plan, FitState(), table.n_rows, plan.build)[1], options.max_seconds or inf)
     warnings = [*plan.warnings, *[_slow_fit(plan, seconds)] * (seconds > SLOW_SECONDS)]
     return plan.model_copy(update={"seconds": round(seconds, 1), "warnings": warnings})

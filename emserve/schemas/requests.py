@@ -66,6 +66,8 @@ class Options(Body):
     sampling weights, clusters, or a model that is not quite right."""
     cluster_column: ShortText | None = None
     """Rows that share a value are resampled together, or summed together in the sandwich."""
+    calibrate: bool = False
+    """Give predictions a `p_value`, from refits that leave rows out."""
 
 
 class FitRequest(Body):
