@@ -110,11 +110,13 @@ class Client:
         family: str | None = None,
         name: str | None = None,
         dataset_id: str | None = None,
+        metadata: Mapping[str, str] | None = None,
         limit: int | None = None,
     ) -> Iterator[Fit]:
-        """Newest first."""
+        """Newest first. A fit must have every pair in `metadata`."""
+        pairs = [f"{key}:{value}" for key, value in (metadata or {}).items()]
         found = self._connection.items(
-            "/v1/fits", limit, status=status, family=family, name=name, dataset_id=dataset_id
+            "/v1/fits", limit, status=status, family=family, name=name, dataset_id=dataset_id, metadata=pairs
         )
         return (Fit(self._connection, document) for document in found)
 
@@ -137,10 +139,18 @@ class Client:
         """Newest first."""
         return (Dataset(self._connection, document) for document in self._connection.items("/v1/datasets"))
 
-    def set_alias(self, name: str, fit: Fit | str) -> None:
-        """Give a succeeded fit a stable name, or move that name to it."""
-        fit_id = fit.id if isinstance(fit, Fit) else fit
-        self._connection.send("PUT", path_of("aliases", name), body={"fit_id": fit_id})
+    def set_alias(self, name: str, fit: Fit | str, *, if_fit_id: str | None = None) -> None:
+        """Give a succeeded fit a stable name, or move that name to it.
+
+        With `if_fit_id`, raises Conflict unless the alias still names that fit.
+        """
+        body = {"fit_id": fit.id if isinstance(fit, Fit) else fit}
+        condition = {} if if_fit_id is None else {"if_fit_id": if_fit_id}
+        self._connection.send("PUT", path_of("aliases", name), body=body | condition)
+
+    def get_alias(self, name: str) -> dict[str, Any]:
+        """Its `fit_id` and `updated_at`, and its `history` of those two, newest first."""
+        return self._connection.call("GET", path_of("aliases", name))
 
     def delete_alias(self, name: str) -> None:
         """The fit stays."""

@@ -77,3 +77,47 @@ def test_another_api_process_sees_each_move_at_once_and_never_a_gap(service):
                 assert meanwhile.result() in fit_ids
     finally:
         service.kill(process)
+
+
+def test_the_history_lists_each_move_and_keeps_no_fit_from_being_deleted(service):
+    name, (old, new) = secrets.token_hex(), (service.fit(quick_request())["id"] for _ in range(2))
+    for fit_id in (new, old, old, new):
+        point(service, name, fit_id).raise_for_status()
+    assert service.http.delete(f"/v1/fits/{old}").status_code == 204
+    alias = service.get(f"/v1/aliases/{name}")
+    assert [move["fit_id"] for move in alias["history"]] == [new, old, new]
+    assert alias["history"][0] == {"fit_id": alias["fit_id"], "updated_at": alias["updated_at"]}
+    service.http.delete(f"/v1/aliases/{name}")
+    problem(service.http.get(f"/v1/aliases/{name}"), 404, "alias_not_found")
+    point(service, name, new)
+    assert len(service.get(f"/v1/aliases/{name}")["history"]) == 1
+
+
+def test_of_several_promotions_from_one_fit_only_one_succeeds(service):
+    name, (first, *rivals) = secrets.token_hex(), (service.fit(quick_request())["id"] for _ in range(4))
+
+    def promote(fit_id):
+        return service.http.put(f"/v1/aliases/{name}", json={"fit_id": fit_id, "if_fit_id": first})
+
+    problem(promote(first), 409, "alias_moved")
+    point(service, name, first)
+    with ThreadPoolExecutor() as pool:
+        replies = list(pool.map(promote, rivals))
+    (winner,) = [reply.json()["fit_id"] for reply in replies if reply.status_code == 200]
+    assert all(winner in problem(reply, 409)["detail"] for reply in replies if reply.status_code != 200)
+    assert [move["fit_id"] for move in service.get(f"/v1/aliases/{name}")["history"]] == [winner, first]
+
+
+def test_fits_are_found_by_their_metadata(service):
+    job, odd = secrets.token_hex(), 'a:"b".é$'
+    first, second = (
+        service.submit(quick_request(metadata={"job": job, odd: value})) for value in ("12:30", "%")
+    )
+
+    def found(*pairs):
+        return [fit["id"] for fit in service.get("/v1/fits", metadata=list(pairs))["items"]]
+
+    assert found(f"job:{job}") == [second, first]
+    assert found(f"job:{job}", f"{odd}:12:30") == [first]
+    assert found(f"job:{job}", f"{odd}:12") == found(f"other:{job}") == found("job:\0") == []
+    assert problem(service.http.get("/v1/fits?metadata=job"), 422)["field"] == "metadata"

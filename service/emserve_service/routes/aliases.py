@@ -7,9 +7,9 @@ from typing import Annotated
 from fastapi import Path, Request, Response
 
 from emserve.errors import InvalidRequest
-from emserve.schemas.responses import Alias, Page
+from emserve.schemas.responses import Alias, AliasWithHistory, Page
 from emserve.specs.fields import Body
-from emserve.store.aliases import remove_alias, set_alias
+from emserve.store.aliases import alias_moves, remove_alias, set_alias
 from emserve_service.backend import CurrentCaller
 from emserve_service.bodies import reply
 from emserve_service.openapi import json_body, problems
@@ -31,6 +31,8 @@ Name = Annotated[str, Path(description=NAME_RULE, examples=["segments"])]
 class AliasRequest(Body):
     fit_id: str
     """A succeeded fit's id, or another alias, which is read once."""
+    if_fit_id: str | None = None
+    """Move the alias only if it still names this fit. Otherwise the reply is a 409."""
 
 
 @router.put(
@@ -44,7 +46,10 @@ async def put_alias(caller: CurrentCaller, request: Request, name: Name) -> Resp
     if not NAME.fullmatch(name):
         raise InvalidRequest("invalid_alias", NAME_RULE, field="name")
     alias = await with_json(
-        caller, request, AliasRequest, lambda body: set_alias(caller.project, name, body.fit_id)
+        caller,
+        request,
+        AliasRequest,
+        lambda body: set_alias(caller.project, name, body.fit_id, body.if_fit_id),
     )
     return reply(alias_view(alias))
 
@@ -54,7 +59,15 @@ def list_aliases(caller: CurrentCaller, limit: Limit = 100, cursor: Cursor = Non
     return reply(pager.page(caller.project.aliases(pager.key(cursor), limit + 1), limit, alias_view))
 
 
+@router.get("/v1/aliases/{name}", response_model=AliasWithHistory)
+def get_alias(caller: CurrentCaller, name: Name) -> Response:
+    """The alias, with the last 1,000 fits that it has named."""
+    moves = alias_moves(caller.project, name)
+    history = [{"fit_id": move.moved_to, "updated_at": move.moved_at} for move in moves]
+    return reply(alias_view(moves[0]) | {"history": history})
+
+
 @router.delete("/v1/aliases/{name}", status_code=204)
 def delete_alias(caller: CurrentCaller, name: Name) -> None:
-    """The fit stays."""
+    """Its history goes with it. The fit stays."""
     remove_alias(caller.project, name)

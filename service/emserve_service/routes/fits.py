@@ -1,13 +1,14 @@
 """Fits: submit, list, wait, cancel and delete."""
 
 import asyncio
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Annotated, Any
 
 from fastapi import Header, Query, Request, Response
 from sqlalchemy import Row
 
-from emserve.errors import NotFound, Unavailable
+from emserve.errors import InvalidRequest, NotFound, Unavailable
 from emserve.families.registry import FAMILIES
 from emserve.schemas.requests import FitRequest
 from emserve.schemas.responses import Fit, Page, Status
@@ -28,6 +29,9 @@ pager: Pager[int] = Pager(int, attrgetter("seq"))
 
 Wait = Annotated[
     float, Query(ge=0, le=60, description="Hold the reply until the fit ends, up to these seconds.")
+]
+Metadata = Annotated[
+    Sequence[str], Query(max_length=50, description="key:value. A fit must have every pair given.")
 ]
 IdempotencyKey = Annotated[str | None, Header(description="A repeat with the same key gives the same fit.")]
 EXAMPLES = {"geyser": examples.FIT} | {name: spec.example_request() for name, spec in FAMILIES.items()}
@@ -65,12 +69,16 @@ def list_fits(
     family: str | None = None,
     name: str | None = None,
     dataset_id: str | None = None,
+    metadata: Metadata = (),
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> Response:
     """Newest first, without `result.parameters`."""
     filters = {"status": status, "family": family, "name": name, "dataset_id": dataset_id}
-    return reply(pager.page(caller.project.fits(filters, pager.key(cursor), limit + 1), limit, fit_view))
+    if not all(":" in pair for pair in metadata):
+        raise InvalidRequest("invalid_request", "Write `metadata` as key:value.", field="metadata")
+    found = caller.project.fits(filters, pager.key(cursor), limit + 1, metadata)
+    return reply(pager.page(found, limit, fit_view))
 
 
 @router.get("/v1/fits/{fit_id}", response_model=Fit)
