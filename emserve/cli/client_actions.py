@@ -1,4 +1,4 @@
-"""What `fit`, `predict`, `fits` and `cancel` do with a service."""
+"""What `fit`, `predict`, `evaluate`, `alias`, `fits` and `cancel` do with a service."""
 
 import shlex
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from emserve.cli import client_report as report
+from emserve.cli.client_evaluation import show_evaluation
 from emserve.cli.client_io import (
     INTERRUPTED,
     TRY_LATER,
@@ -24,6 +25,7 @@ from emserve.cli.client_text import printable
 from emserve.client.client import Client
 from emserve.client.dataset import Dataset, discard
 from emserve.client.fit import UNFINISHED, Fit
+from emserve.client.model import Asked
 from emserve.errors import Conflict, EmserveError, FitFailed, Unavailable
 
 
@@ -99,8 +101,8 @@ def predict(
     file: Path | None,
     file_options: Any,
     output: Path | None,
-    keep: list[str],
-    resume: bool | None,
+    asked: dict[str, Any],
+    state: Path | None,
 ) -> None:
     with _session(url) as client:
         fit = client.get_fit(name)
@@ -109,7 +111,26 @@ def predict(
                 "fit_not_succeeded", f"Fit {fit.id} has no model: its status is {fit.status}. See {fit.url}"
             )
         check_output(output, file)
-        write_predictions(fit, file, file_options, output, keep, resume)
+        write_predictions(fit, file, file_options, output, Asked(**asked), state)
+
+
+def evaluate(
+    url: str | None, name: str, file: Path, file_options: Any, asked: dict[str, Any], *, as_json: bool
+) -> None:
+    with _session(url) as client:
+        found = client.model(name).evaluate(source(file, file_options), **asked, **file_options)
+        show_evaluation(found, as_json=as_json)
+
+
+def alias(url: str | None, name: str, fit: str | None, if_fit_id: str | None, *, as_json: bool) -> None:
+    with _session(url) as client:
+        if fit is not None:
+            client.set_alias(name, fit, if_fit_id=if_fit_id)
+        found = client.get_alias(name)
+    if as_json:
+        print_json(found)
+    else:
+        typer.echo("\n".join(f"{move['updated_at'][:19]}Z  {move['fit_id']}" for move in found["history"]))
 
 
 def fits(url: str | None, filters: dict[str, Any], limit: int, *, as_json: bool) -> None:

@@ -20,6 +20,14 @@ Read = Annotated[
         "default_missing, text.",
     ),
 ]
+Metadata = Annotated[
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="A pair in the fit's metadata.")
+]
+Continue = Annotated[
+    bool | None,
+    typer.Option("--continue/--afresh", help="Sequences: whether the rows follow the training rows."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the reply as JSON, and nothing else.")]
 
 
 def fit(
@@ -44,6 +52,7 @@ def fit(
     ] = None,
     read: Read = None,
     name: Annotated[str | None, typer.Option(help="The fit's name.", show_default="the file's")] = None,
+    metadata: Metadata = None,
     wait: Annotated[bool, typer.Option(help="With --no-wait, print the fit's id and return.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the fit as JSON, and nothing else.")] = False,
     output: Annotated[
@@ -59,8 +68,10 @@ def fit(
     url: Url = None,
 ) -> None:
     """Fit a model to a table, and show what it found."""
-    if local and (url or name or not wait):
-        raise typer.BadParameter("--url, --name and --no-wait are for a service.", param_hint="--local")
+    if local and (url or name or metadata or not wait):
+        raise typer.BadParameter(
+            "--url, --name, --metadata and --no-wait are for a service.", param_hint="--local"
+        )
     if output and not wait:
         raise typer.BadParameter("with --no-wait there is no model to write yet.", param_hint="--output")
     if (diagnostics or outcome) and (as_json or not wait):
@@ -72,8 +83,7 @@ def fit(
     named = {
         "family": family,
         "n_components": None if k is None else _components(k),
-        "columns": columns
-        and [name for names in csv.reader(columns, skipinitialspace=True) for name in names],
+        "columns": columns and _names(columns),
     }
     fields = _fields(model, "--model") | {key: value for key, value in named.items() if value is not None}
     request: dict[str, Any] = {"model": fields or None, "options": _fields(option, "--option")}
@@ -85,7 +95,7 @@ def fit(
     else:
         from emserve.cli import client_actions
 
-        request["name"] = name
+        request |= {"name": name, "metadata": dict(_pairs(metadata, "--metadata"))}
         client_actions.fit(url, file, file_options, request, output, wait=wait, as_json=as_json, **extras)
 
 
@@ -103,10 +113,20 @@ def predict(
         ),
     ] = None,
     keep: Annotated[list[str] | None, typer.Option(help="Input columns to carry through.")] = None,
-    resume: Annotated[
-        bool | None,
-        typer.Option("--continue/--afresh", help="Sequences: whether the rows follow the training rows."),
+    resume: Continue = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(
+            help="Sequences: carry on from this file if it exists, and write where they ended to it."
+        ),
     ] = None,
+    explain: Annotated[
+        int, typer.Option(min=0, help="Give this many of each row's most surprising cells.")
+    ] = 0,
+    on_error: Annotated[
+        Literal["fail", "null"],
+        typer.Option(help="With null, a row that cannot be scored fails only itself."),
+    ] = "fail",
     read: Read = None,
     export: Annotated[
         Path | None, typer.Option(help="Score with this exported model, with no service.")
@@ -124,18 +144,72 @@ def predict(
         raise typer.BadParameter(f"predictions are .csv or .parquet, not {suffix}.", param_hint="--output")
     if read and not (file or export):
         raise typer.BadParameter("it needs a FILE to read.", param_hint="--read")
-    kept = [name for names in csv.reader(keep or [], skipinitialspace=True) for name in names]
+    if state and not (file or export):
+        raise typer.BadParameter("it needs a FILE of new rows.", param_hint="--state")
+    kept = list(dict.fromkeys(_names(keep or [])))
+    asked = {"keep": kept, "resume": resume, "explain": explain, "on_error": on_error}
     file_options = _file_options(read)
     if export:
         from emserve.cli import client_local
 
         client_local.predict(
-            export, Path(fit), file_options, output, kept, resume
+            export, Path(fit), file_options, output, asked, state
         )  # the one argument is FILE
     else:
         from emserve.cli import client_actions
 
-        client_actions.predict(url, fit, file, file_options, output, kept, resume)
+        client_actions.predict(url, fit, file, file_options, output, asked, state)
+
+
+def evaluate(
+    fit: Annotated[
+        str, typer.Argument(metavar="FIT", help="A fit's id, or an alias. Leave it out with --export.")
+    ],
+    file: Annotated[
+        Path | None, typer.Argument(help="Rows that the fit has not seen; - is standard input.")
+    ] = None,
+    against: Annotated[
+        str | None, typer.Option(help="Another fit to compare with; with --export, another export.")
+    ] = None,
+    resume: Continue = None,
+    read: Read = None,
+    export: Annotated[
+        Path | None, typer.Option(help="Evaluate this exported model, with no service.")
+    ] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Show how well a fit does on new rows, and what has drifted since training."""
+    asked, file_options = {"against": against, "resume": resume}, _file_options(read)
+    if export and not (file or url):
+        from emserve.cli import client_local
+
+        client_local.evaluate(
+            export, Path(fit), file_options, asked, as_json=as_json
+        )  # the one argument is FILE
+    elif file and not export:
+        from emserve.cli import client_actions
+
+        client_actions.evaluate(url, fit, file, file_options, asked, as_json=as_json)
+    else:
+        raise typer.BadParameter(
+            "write `evaluate FIT FILE`, or `evaluate --export MODEL FILE` with no --url."
+        )
+
+
+def alias(
+    name: Annotated[str, typer.Argument(help="The alias.")],
+    fit: Annotated[str | None, typer.Argument(help="The fit that it is to name from now on.")] = None,
+    if_fit_id: Annotated[str | None, typer.Option(help="Move it only if it still names this fit.")] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Show the fits that an alias has named, newest first. With FIT, make or move it first."""
+    if if_fit_id is not None and fit is None:
+        raise typer.BadParameter("it needs a FIT to move the alias to.", param_hint="--if-fit-id")
+    from emserve.cli import client_actions
+
+    client_actions.alias(url, name, fit, if_fit_id, as_json=as_json)
 
 
 def fits(
@@ -145,6 +219,7 @@ def fits(
     ] = None,
     family: Annotated[str | None, typer.Option(help="Only fits of this family.")] = None,
     name: Annotated[str | None, typer.Option(help="Only fits of this name.")] = None,
+    metadata: Metadata = None,
     limit: Annotated[int, typer.Option(min=1, help="The most fits to list.")] = 20,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON array.")] = False,
     url: Url = None,
@@ -152,7 +227,13 @@ def fits(
     """List fits, newest first."""
     from emserve.cli import client_actions
 
-    client_actions.fits(url, {"status": status, "family": family, "name": name}, limit, as_json=as_json)
+    filters = {
+        "status": status,
+        "family": family,
+        "name": name,
+        "metadata": dict(_pairs(metadata, "--metadata")),
+    }
+    client_actions.fits(url, filters, limit, as_json=as_json)
 
 
 def cancel(fit: FitName, url: Url = None) -> None:
@@ -185,15 +266,24 @@ def _pairs(given: list[str] | None, flag: str) -> list[tuple[str, str]]:
     return [(key, value) for key, _, value in parts]
 
 
+def _names(given: list[str]) -> list[str]:
+    return [name for names in csv.reader(given, skipinitialspace=True) for name in names]
+
+
 def _fields(given: list[str] | None, flag: str) -> dict[str, Any]:
-    """A value is JSON if it parses as JSON, and otherwise text. A column's name is always text."""
-    fields: dict[str, Any] = {}
-    for key, text in _pairs(given, flag):
-        try:
-            fields[key] = text if key.endswith("_column") else json.loads(text)
-        except ValueError:
-            fields[key] = text
-    return fields
+    return {key: _value(key, text) for key, text in _pairs(given, flag)}
+
+
+def _value(key: str, text: str) -> Any:
+    """JSON if it parses as JSON, and otherwise text. A column's name is always text, and a list may be a,b."""
+    if key.endswith("_column"):
+        return text
+    if (key.endswith("columns") or key in ("random_effects", "fixed")) and not text.startswith(("[", "{")):
+        return _names([text])
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def _file_options(given: list[str] | None) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import json
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any, NoReturn
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 import typer
 
 from emserve.cli.client_text import printable
-from emserve.client.model import Model, kept_names, replacing
+from emserve.client.model import Asked, Footer, Model, replacing
 from emserve.client.payload import FileOptions, payload_of
 from emserve.errors import EmserveError, InvalidRequest, Notice, QueueFull, Unavailable
 from emserve.tables.writing import csv_chunks
@@ -87,24 +88,42 @@ def check_output(output: Path | None, *inputs: Path | None) -> None:
 
 
 def write_predictions(
-    model: Model,
-    file: Path | None,
-    file_options: Any,
-    output: Path | None,
-    keep: list[str],
-    resume: bool | None,
+    model: Model, file: Path | None, file_options: Any, output: Path | None, asked: Asked, state: Path | None
 ) -> None:
+    """`state` is read if it exists. It is replaced only after the table, so a failed command can be repeated."""
+    check_output(state, file, output)
+    if state and state.exists():
+        asked = replace(asked, resume=_read_state(state))
+    footer = _write_table(model, file, file_options, output, asked, needs_state=state is not None)
+    if state:
+        with replacing(state) as draft:
+            draft.write_text(json.dumps(footer.state))
+
+
+def _read_state(path: Path) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(state := json.loads(path.read_bytes()), dict):
+            return state
+    raise InvalidRequest("invalid_state", f"{path} is not a state that emserve wrote. Name another file.")
+
+
+def _write_table(
+    model: Model, file: Path | None, file_options: Any, output: Path | None, asked: Asked, needs_state: bool
+) -> Footer:
     # The table is spooled, so a request that fails halfway writes nothing.
     with TemporaryFile() as spool, ExitStack() as files:
         sink = files.enter_context(files.enter_context(replacing(output)).open("wb")) if output else None
         payload = files.enter_context(payload_of(source(file, file_options), file_options)) if file else None
-        _, warnings = model._write_predictions(spool, payload, kept_names(keep), resume)
-        warn(warnings)
+        footer = model._write_predictions(spool, payload, asked)
+        warn(footer.warnings)
+        if needs_state and footer.state is None:
+            raise InvalidRequest("unsupported", "This prediction has no state to write. Leave out --state.")
         if sink and output and output.suffix.lower() in (".parquet", ".pq"):
             spool.seek(0)
             shutil.copyfileobj(spool, sink)
         else:
             _write_csv(spool, sink or sys.stdout.buffer)
+    return footer
 
 
 def _write_csv(parquet: IO[bytes], sink: IO[bytes]) -> None:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from datetime import date, time
 from decimal import Decimal
+from math import isinf
 from typing import Any
 from uuid import UUID
 
@@ -12,10 +13,12 @@ import pyarrow as pa
 
 from emserve.client.table import Table
 from emserve.errors import InvalidRequest
+from emserve.limits import Limits
 from emserve.tables.columns import refuse_repeated_names
-from emserve.tables.inline import row_names, rows_to_table
+from emserve.tables.inline import inline_table, row_names, rows_to_table
 from emserve.tables.source import no_rows, position_names
 
+FEW_ROWS, FEW_CELLS, SHORT_TEXT = 64, 4096, 200
 KINDS = (
     "a path, bytes, a file object, an array, a pandas or polars frame, an Arrow table or reader, "
     "a list of records, a dict of columns or a Dataset"
@@ -27,6 +30,37 @@ def is_arrow_stream(data: Any) -> bool:
     libraries = filter(None, map(sys.modules.get, ("pandas", "polars")))
     in_memory = (pa.Table, *(kind for library in libraries for kind in (library.DataFrame, library.Series)))
     return hasattr(data, "__arrow_c_stream__") and not isinstance(data, in_memory)
+
+
+def plain_rows(data: Any) -> tuple[list[str] | None, list[list[Any]]] | None:
+    """A few rows that JSON holds as they are, with their columns' names if they have any. Otherwise None."""
+    names, pandas = None, sys.modules.get("pandas")
+    if pandas and isinstance(data, pandas.DataFrame) and len(data) <= FEW_ROWS and data.size <= FEW_CELLS:
+        if data.index.names != [None] or data.index.dtype.kind != "i" or not data.columns.is_unique:
+            return None
+        names, data = data.columns.tolist(), data.to_numpy(dtype=object).tolist()
+    elif type(data) is np.ndarray and data.ndim == 2 and data.dtype.kind in "fi" and data.size <= FEW_CELLS:
+        data = data.tolist()
+    if type(data) is not list or not 0 < len(data) <= FEW_ROWS:
+        return None
+    if all(type(row) is dict for row in data):
+        names = row_names(data)
+        data = [[row.get(name) for name in names] for row in data]
+    if not all(type(row) is list and len(row) == len(data[0]) for row in data):
+        return None
+    if not 0 < len(data) * len(data[0]) <= FEW_CELLS:
+        return None
+    rows = [[cell if type(cell) is float and cell == cell else _cell(cell) for cell in row] for row in data]
+    is_plain = all(type(name) is str and name and _is_plain(name) for name in names or ())
+    return (names, rows) if is_plain and all(_is_plain(cell) for row in data for cell in row) else None
+
+
+def _is_plain(cell: Any) -> bool:
+    if isinstance(cell, float):
+        return not isinf(cell)
+    if type(cell) is str:
+        return len(cell) <= SHORT_TEXT and cell.isprintable()
+    return cell is None or type(cell) is bool or (type(cell) is int and abs(cell) < 2**63)
 
 
 def to_arrow(data: Any) -> tuple[pa.Table, bool]:
@@ -92,7 +126,8 @@ def _from_columns(columns: list[tuple[Any, Any]]) -> pa.Table:
             raise InvalidRequest("bad_shape", detail)
     parts = [_column(str(name), values) for name, values in columns]
     return pa.Table.from_arrays(
-        [part[0] for part in parts], schema=pa.schema(part.field(0) for part in parts)
+        [cells for part in parts for cells in part.columns],
+        schema=pa.schema(field for part in parts for field in part.schema),
     )
 
 
@@ -107,14 +142,23 @@ def _column(name: str, values: Any) -> pa.Table:
             return pa.table([pa.array(values, from_pandas=True)], [name])
         except (pa.ArrowException, OverflowError, TypeError, UnicodeError):  # cells of several types
             pass
-    return rows_to_table([name], [[_cell(value)] for value in values] or [[None]]).slice(0, len(values))
+    return _table_of([name], [[_cell(value)] for value in values] or [[None]]).slice(0, len(values))
 
 
 def _from_rows(rows: Sequence[Any]) -> pa.Table:
     if not rows:
         raise no_rows()
     plain = [_row(row) for row in rows]
-    return rows_to_table(row_names(plain), plain)
+    return _table_of(row_names(plain), plain)
+
+
+def _table_of(names: list[str], rows: list[Any]) -> pa.Table:
+    """Cells that are lists of one length become name[0], name[1], …, as they do inline."""
+    cells = (cell for row in rows for cell in (row.values() if isinstance(row, dict) else row))
+    if list not in map(type, cells):
+        return rows_to_table(names, rows)
+    limits = Limits(max_columns=sys.maxsize, max_json_bytes=sys.maxsize)
+    return inline_table(None if isinstance(rows[0], dict) else names, rows, limits=limits).cells
 
 
 def _row(row: Any) -> Any:
@@ -125,6 +169,8 @@ def _row(row: Any) -> Any:
 
 def _cell(value: Any) -> Any:
     """As a JSON value."""
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        return [_cell(each) for each in value]
     if isinstance(value, np.datetime64):
         value = value.astype("datetime64[us]")
     if isinstance(value, np.generic):

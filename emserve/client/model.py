@@ -1,26 +1,49 @@
 """What a fitted model can do, whether a service holds it or a file."""
 
-import io
 import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Unpack
+from typing import IO, Any, Literal, Unpack
 
 import pyarrow as pa
 
 from emserve.client.payload import Data, FileOptions, Payload, payload_of
-from emserve.client.table import Table, read_parquet, table_of_rows, with_arrays
+from emserve.client.table import Table, table_of_rows, with_arrays
 from emserve.errors import InvalidRequest, Notice
+
+Resume = bool | dict[str, Any] | None
+OnError = Literal["fail", "null"]
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A prediction's arguments, beside its rows."""
+
+    keep: list[str]
+    resume: Resume = None
+    explain: int = 0
+    on_error: OnError = "fail"
+
+
+@dataclass(frozen=True)
+class Footer:
+    """What a prediction says beside its table."""
+
+    fit_id: str | None
+    warnings: list[Notice]
+    state: dict[str, Any] | None
 
 
 class Model(ABC):
     """A fitted model: a `Fit`, a `LocalFit`, or what `Client.model` or `emserve.load` gives.
 
     For sequence families, `resume=True` says that the rows follow the end of the training sequence of
-    their name, and False that they start afresh. It is the API's `continue`.
+    their name, False that they start afresh, and an earlier prediction's `state` that they follow its rows.
+    It is the API's `continue`.
     """
 
     @property
@@ -33,16 +56,36 @@ class Model(ABC):
         data: Data,
         *,
         keep: str | Sequence[str] = (),
-        resume: bool | None = None,
+        resume: Resume = None,
+        explain: int = 0,
+        on_error: OnError = "fail",
         **file_options: Unpack[FileOptions],
     ) -> Table:
-        """Score rows, in their order. `keep` carries input columns through."""
-        keep = kept_names(keep)
-        with self._payload(data, file_options, keep) as payload:
-            cells, fit_id, warnings = self._predict(payload, keep, resume)
-        return Table(cells, fit_id, warnings, len(keep))
+        """Score rows, in their order. `keep` carries input columns through.
 
-    def impute(self, data: Data, *, resume: bool | None = None, **file_options: Unpack[FileOptions]) -> Table:
+        `explain` asks for that many of each row's most surprising cells. With `on_error="null"`, a row that cannot
+        be scored fails only itself.
+        """
+        asked = Asked(kept_names(keep), resume, explain, on_error)
+        with self._payload(data, file_options, asked.keep) as payload:
+            return self._score(payload, asked)
+
+    def evaluate(
+        self,
+        data: Data,
+        *,
+        against: "Model | str | None" = None,
+        resume: bool | None = None,
+        **file_options: Unpack[FileOptions],
+    ) -> dict[str, Any]:
+        """The log-likelihood of rows that the fit has not seen, and what has drifted since training.
+
+        `against` is another model to compare with: on a service also an id or an alias, and offline an export's path.
+        """
+        with self._payload(data, file_options) as payload:
+            return self._evaluate(payload, against, resume)
+
+    def impute(self, data: Data, *, resume: Resume = None, **file_options: Unpack[FileOptions]) -> Table:
         """The same rows, with their missing cells filled by the model."""
         with self._payload(data, file_options) as payload:
             return table_of_rows(self._impute(payload, resume))
@@ -57,7 +100,7 @@ class Model(ABC):
         data: Data | None = None,
         *,
         coverage: float = 0.95,
-        resume: bool | None = None,
+        resume: Resume = None,
         **file_options: Unpack[FileOptions],
     ) -> dict[str, Any]:
         """The steps after the training data, or after `data`.
@@ -95,10 +138,14 @@ class Model(ABC):
             raise
 
     def _predict(
-        self, payload: Payload | None, keep: list[str], resume: bool | None
+        self, payload: None, keep: list[str], resume: None
     ) -> tuple[pa.Table, str | None, list[Notice]]:
-        fit_id, warnings = self._write_predictions(sink := io.BytesIO(), payload, keep, resume)
-        return read_parquet(sink.getbuffer()), fit_id, warnings
+        table = self._score(payload, Asked(keep))
+        return table.to_arrow(), table.fit_id, table.warnings
+
+    @abstractmethod
+    def _score(self, payload: Payload | None, asked: Asked) -> Table:
+        """With no payload, the training rows."""
 
     @abstractmethod
     def _input_columns(self) -> list[str]: ...
@@ -110,21 +157,32 @@ class Model(ABC):
     def _export(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _write_predictions(
-        self, sink: IO[bytes], payload: Payload | None, keep: list[str], resume: bool | None
-    ) -> tuple[str | None, list[Notice]]:
-        """As Parquet; with no payload, of the training rows. Gives the fit that answered, and the warnings."""
+    def _write_predictions(self, sink: IO[bytes], payload: Payload | None, asked: Asked) -> Footer:
+        """The same as Parquet, piece by piece."""
 
     @abstractmethod
-    def _impute(self, payload: Payload, resume: bool | None) -> dict[str, Any]: ...
+    def _evaluate(
+        self, payload: Payload, against: "Model | str | None", resume: Resume
+    ) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _impute(self, payload: Payload, resume: Resume) -> dict[str, Any]: ...
 
     @abstractmethod
     def _sample(self, n: int, seed: int) -> dict[str, Any]: ...
 
     @abstractmethod
     def _forecast(
-        self, steps: int, payload: Payload | None, resume: bool | None, coverage: float
+        self, steps: int, payload: Payload | None, resume: Resume, coverage: float
     ) -> dict[str, Any]: ...
+
+
+def predictions_table(cells: pa.Table, keep: list[str], footer: Footer) -> Table:
+    """Kept columns come first. A name in `keep` may stand for several: name[0], name[1], …"""
+    names = cells.column_names
+    elements = {name for name in names if name.endswith("]") and name.rpartition("[")[0] in keep}
+    n_kept = len(elements | set(keep) - {name.rpartition("[")[0] for name in elements}.difference(names))
+    return Table(cells, footer.fit_id, footer.warnings, n_kept, footer.state)
 
 
 def kept_names(keep: str | Sequence[str]) -> list[str]:

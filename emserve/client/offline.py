@@ -7,16 +7,21 @@ import sys
 from pathlib import Path
 from typing import IO, Any
 
-from emserve.client.model import Model
-from emserve.client.payload import Payload
+import pyarrow as pa
+
+from emserve.client.model import Asked, Footer, Model, Resume, predictions_table
+from emserve.client.payload import FewPlainRows, Payload
 from emserve.client.reading import read_payload
+from emserve.client.table import Table
 from emserve.client.validation import validate
-from emserve.errors import InvalidRequest, Notice
+from emserve.errors import InvalidRequest
 from emserve.limits import Limits
-from emserve.prediction.model import FittedModel
-from emserve.schemas.predictions import ForecastRequest, SampleRequest
+from emserve.prediction.evaluation import evaluate
+from emserve.prediction.few_rows import FewRows
+from emserve.prediction.model import FittedModel, Predictions
+from emserve.schemas.predictions import ForecastRequest, PredictOptions, SampleRequest
 from emserve.tables.table import MemoryTable
-from emserve.tables.writing import json_rows, parquet_chunks
+from emserve.tables.writing import flat_table, json_rows, parquet_chunks
 
 # The limits on size protect a shared service. The one that exported this model may have had higher ones.
 LIMITS = Limits(max_columns=sys.maxsize, max_upload_bytes=sys.maxsize)
@@ -54,16 +59,41 @@ class OfflineModel(Model):
     def _export(self) -> dict[str, Any]:
         return self._fitted.document
 
-    def _write_predictions(
-        self, sink: IO[bytes], payload: Payload | None, keep: list[str], resume: bool | None
-    ) -> tuple[None, list[Notice]]:
+    def _predictions(self, payload: Payload | None, asked: Asked) -> Predictions:
         table = self._training_table if payload is None else self._table(payload)
         assert table is not None
-        predictions = self._fitted.predict(table, training=payload is None, keep=keep, resume=resume)
-        sink.writelines(parquet_chunks(predictions.batches))
-        return None, predictions.warnings
+        options = validate({"explain": asked.explain, "on_error": asked.on_error}, PredictOptions)
+        return self._fitted.predict(
+            table,
+            training=payload is None,
+            keep=asked.keep,
+            resume=asked.resume,
+            explain=options.explain,
+            unreadable={} if options.on_error == "null" else None,
+        )
 
-    def _impute(self, payload: Payload, resume: bool | None) -> dict[str, Any]:
+    def _score(self, payload: Payload | None, asked: Asked) -> Table:
+        predictions = self._predictions(payload, asked)
+        first, *others = map(flat_table, predictions.batches)
+        cells = pa.concat_tables([first, *(each.cast(first.schema) for each in others)]) if others else first
+        return predictions_table(
+            cells, asked.keep, Footer(None, predictions.warnings, predictions.state or None)
+        )
+
+    def _write_predictions(self, sink: IO[bytes], payload: Payload | None, asked: Asked) -> Footer:
+        predictions = self._predictions(payload, asked)
+        sink.writelines(parquet_chunks(predictions.batches, predictions.warnings, predictions.state))
+        return Footer(None, predictions.warnings, predictions.state or None)
+
+    def _evaluate(self, payload: Payload, against: Model | str | None, resume: Resume) -> dict[str, Any]:
+        other = against if isinstance(against, Model | None) else load(against)
+        fitted = other and (
+            other._fitted if isinstance(other, OfflineModel) else FittedModel(other._export())
+        )
+        found = evaluate(self._fitted, self._table(payload), fitted, resume)
+        return {"fit_id": None, **found, "against": found["against"] and {"fit_id": None, **found["against"]}}
+
+    def _impute(self, payload: Payload, resume: Resume) -> dict[str, Any]:
         return {"fit_id": None, **json_rows(self._fitted.impute(self._table(payload), resume))}
 
     def _sample(self, n: int, seed: int) -> dict[str, Any]:
@@ -71,11 +101,13 @@ class OfflineModel(Model):
         return {"fit_id": None, **json_rows(self._fitted.sample(asked.n, asked.seed))}
 
     def _forecast(
-        self, steps: int, payload: Payload | None, resume: bool | None, coverage: float
+        self, steps: int, payload: Payload | None, resume: Resume, coverage: float
     ) -> dict[str, Any]:
         asked = validate({"steps": steps, "coverage": coverage}, ForecastRequest)
         table = None if payload is None else self._table(payload)
         return {"fit_id": None, **self._fitted.forecast(asked.steps, table, resume, asked.coverage)}
 
-    def _table(self, payload: Payload) -> MemoryTable:
+    def _table(self, payload: Payload) -> MemoryTable | FewRows:
+        if isinstance(payload, FewPlainRows):
+            return FewRows(payload.columns, payload.rows, LIMITS)
         return read_payload(payload, LIMITS)[0]

@@ -14,10 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from emserve.client.frames import is_arrow_stream, to_arrow
+from emserve.client.frames import is_arrow_stream, plain_rows, to_arrow
 from emserve.client.streams import copy_stream, join_parquet_files, write_batches
 from emserve.errors import InvalidRequest
 from emserve.tables.arrow_source import table_source
+from emserve.tables.source import position_names
 from emserve.tables.writing import json_rows
 
 INLINE_CELLS, INLINE_BYTES = 20_000, 2**20
@@ -72,6 +73,10 @@ class Inline:
     rows: list[list[Any]]
 
 
+class FewPlainRows(Inline):
+    """Taken as they were given, with no pass through Arrow. They are of one length, and hold no list or infinity."""
+
+
 Payload = Stored | File | Inline
 
 
@@ -86,7 +91,10 @@ def payload_of(
 ) -> Iterator[Payload]:
     """`default_names` gives the columns that an array's stand for."""
     options = _checked(options)
-    if isinstance(data, Stored):
+    if may_inline and not options and (plain := plain_rows(data)):
+        names, rows = plain
+        yield FewPlainRows(names or _names_for(position_names(len(rows[0])), default_names), rows)
+    elif isinstance(data, Stored):
         if options:
             detail = f"{', '.join(options)} must be given at upload. Upload the file again with it."
             raise InvalidRequest("invalid_request", detail)
@@ -106,8 +114,8 @@ def payload_of(
             yield file
     else:
         cells, is_named = to_arrow(data)
-        if default_names and not is_named:
-            cells = _renamed(cells, default_names())
+        if not is_named:
+            cells = cells.rename_columns(_names_for(cells.column_names, default_names))
         if may_inline and not options and (small := _small_and_plain(cells, keep)) is not None:
             yield Inline(small.column_names, json_rows(small)["rows"])
             return
@@ -181,18 +189,20 @@ def _small_and_plain(cells: pa.Table, keep: Sequence[str]) -> pa.Table | None:
     return plain if plain.num_columns == cells.num_columns else None
 
 
-def _renamed(cells: pa.Table, names: list[str]) -> pa.Table:
+def _names_for(given: list[str], default_names: Callable[[], list[str]] | None) -> list[str]:
+    """For the columns of an array, which are x0, x1, …"""
     # A fit of an array may have left out or reordered its columns. Without x0 there is no telling such
     # a fit from one of a table whose owner counts x1, x2, …
-    if "x0" in names and set(names) <= set(cells.column_names):
-        return cells
-    if cells.num_columns != len(names):
+    names = default_names() if default_names else given
+    if names is given or ("x0" in names and set(names) <= set(given)):
+        return given
+    if len(given) != len(names):
         raise InvalidRequest(
             "ragged_row",
-            f"The rows have {cells.num_columns} values for {len(names)} columns ({', '.join(names[:8])}"
+            f"The rows have {len(given)} values for {len(names)} columns ({', '.join(names[:8])}"
             f"{', …' if len(names) > 8 else ''}). Give one value for each column, or send a frame.",
         )
-    return cells.rename_columns(names)
+    return names
 
 
 def json_body(body: Any) -> bytes:

@@ -1,5 +1,6 @@
 """A model that the service holds."""
 
+import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +10,11 @@ import pyarrow.parquet as pq
 
 from emserve.client.connection import Connection, path_of
 from emserve.client.dataset import temporary, upload
-from emserve.client.model import Model
+from emserve.client.model import Asked, Footer, Model, Resume, predictions_table
 from emserve.client.payload import File, Inline, Payload, Stored
-from emserve.client.table import notices
-from emserve.errors import Notice
-from emserve.tables.writing import WARNINGS_KEY
+from emserve.client.table import Table, notices, read_parquet
+from emserve.errors import InvalidRequest
+from emserve.tables.writing import STATE_KEY, WARNINGS_KEY
 
 
 class RemoteModel(Model):
@@ -21,7 +22,7 @@ class RemoteModel(Model):
 
     def __init__(self, connection: Connection, id_or_alias: str, candidate: int | None = None) -> None:
         self._connection, self._path = connection, path_of("fits", id_or_alias)
-        self._query = {"candidate": candidate}
+        self._id_or_alias, self._query = id_or_alias, {"candidate": candidate}
 
     def __repr__(self) -> str:
         return f"<Model at {self._connection.url}{self._path}>"
@@ -44,22 +45,42 @@ class RemoteModel(Model):
     def _export(self) -> dict[str, Any]:
         return self._get("export")
 
-    def _write_predictions(
-        self, sink: IO[bytes], payload: Payload | None, keep: list[str], resume: bool | None
-    ) -> tuple[str, list[Notice]]:
-        send, query = self._connection.send, self._query | {"format": "parquet", "keep": keep}
+    def _score(self, payload: Payload | None, asked: Asked) -> Table:
+        footer = self._write_predictions(sink := io.BytesIO(), payload, asked)
+        return predictions_table(read_parquet(sink.getbuffer()), asked.keep, footer)
+
+    def _write_predictions(self, sink: IO[bytes], payload: Payload | None, asked: Asked) -> Footer:
+        send, query = self._connection.send, self._query | {"format": "parquet", "keep": asked.keep}
+        # Defaults are left out, so that an older service still answers.
+        query |= {
+            "explain": asked.explain or None,
+            "on_error": None if asked.on_error == "fail" else str(asked.on_error),
+        }
         if payload is None:
-            reply = send("GET", f"{self._path}/predictions", query=query | {"continue": resume}, sink=sink)
+            reply = send(
+                "GET", f"{self._path}/predictions", query=query | {"continue": asked.resume}, sink=sink
+            )
         else:
             with self._data(payload) as data:
-                body = {"data": data, "continue": resume}
+                body = {"data": data, "continue": asked.resume}
                 reply = send("POST", f"{self._path}/predict", query=query, body=body, sink=sink)
         if "Emserve-Fit-Id" not in reply.headers:
             raise self._connection.foreign(reply)
-        warnings = pq.read_metadata(sink).metadata[WARNINGS_KEY]
-        return reply.headers["Emserve-Fit-Id"], notices(json.loads(warnings))
+        footer = pq.read_metadata(sink).metadata
+        warnings, state = json.loads(footer[WARNINGS_KEY]), json.loads(footer.get(STATE_KEY, "null"))
+        return Footer(reply.headers["Emserve-Fit-Id"], notices(warnings), state)
 
-    def _impute(self, payload: Payload, resume: bool | None) -> dict[str, Any]:
+    def _evaluate(self, payload: Payload, against: Model | str | None, resume: Resume) -> dict[str, Any]:
+        if isinstance(against, RemoteModel) and against._query["candidate"] is None:
+            against = against._id_or_alias
+        if not isinstance(against, str | None):
+            detail = "A service compares only the winners of its own fits. Export this model, and evaluate it offline."
+            raise InvalidRequest("unsupported", detail, field="against")
+        with self._data(payload) as data:
+            reply = self._post("evaluate", {"data": data, "against": against, "continue": resume})
+        return reply | {"warnings": notices(reply["warnings"])}
+
+    def _impute(self, payload: Payload, resume: Resume) -> dict[str, Any]:
         with self._data(payload) as data:
             return self._post("impute", {"data": data, "continue": resume})
 
@@ -67,7 +88,7 @@ class RemoteModel(Model):
         return self._post("sample", {"n": n, "seed": seed})
 
     def _forecast(
-        self, steps: int, payload: Payload | None, resume: bool | None, coverage: float
+        self, steps: int, payload: Payload | None, resume: Resume, coverage: float
     ) -> dict[str, Any]:
         with self._data(payload) as data:
             reply = self._post(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from emserve.errors import Notice
+from emserve.prediction import records
 from emserve.tables.inline import rows_to_table
 
 if TYPE_CHECKING:
@@ -20,11 +22,16 @@ PLURALS = {
     "probability": "probabilities",
     "filtered_probability": "filtered_probabilities",
     "score": "scores",
+    "random_effect": "random_effects",
 }
 
 
 class Table:
     """Named columns. As with a frame, `len` counts rows and iterating gives the names."""
+
+    # A table pickled by the first release has neither.
+    state: dict[str, Any] | None = None
+    _n_kept: int | None = None
 
     def __init__(
         self,
@@ -32,15 +39,36 @@ class Table:
         fit_id: str | None = None,
         warnings: Sequence[Notice] = (),
         n_kept: int | None = None,
+        state: dict[str, Any] | None = None,
     ) -> None:
         """`n_kept` marks predictions: the columns after that many are the model's own."""
         self._cells = cells
         self.fit_id = fit_id
         self.warnings = list(warnings)
-        self._matrices: dict[str, list[str]] = {}
-        for name in [] if n_kept is None else cells.column_names[n_kept:]:
+        self.state, self._n_kept = state, n_kept
+
+    @property
+    def _own_columns(self) -> list[str]:
+        return [] if self._n_kept is None else self.columns[self._n_kept :]
+
+    @cached_property
+    def _matrices(self) -> dict[str, list[str]]:
+        matrices: dict[str, list[str]] = {}
+        for name in self._own_columns:
             if part := re.fullmatch(r"(.+)_\d+", name):
-                self._matrices.setdefault(PLURALS.get(part[1], part[1]), []).append(name)
+                matrices.setdefault(PLURALS.get(part[1], part[1]), []).append(name)
+        return matrices
+
+    @property
+    def explanations(self) -> list[list[dict[str, Any]] | None] | None:
+        """With `explain`: for each row, its cells' `column`, `value`, `expected` and `score`."""
+        own = self._cells.select(self._own_columns)
+        return records.explanations(own) if records.explanation_columns(own.column_names) else None
+
+    @property
+    def row_errors(self) -> list[dict[str, Any]]:
+        """With `on_error="null"`: the `row`, from 1, `code` and `detail` of each row that could not be scored."""
+        return records.row_errors(self._cells) if records.ERROR_CODE in self._own_columns else []
 
     @property
     def columns(self) -> list[str]:

@@ -15,7 +15,9 @@ from emserve.errors import Notice
 from emserve.limits import Limits
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array
-from emserve.prediction.continuation import FinalStates
+from emserve.prediction.continuation import Continuation
+from emserve.prediction.few_rows import FewRows
+from emserve.prediction.predictor import CARRIED
 from emserve.search.family import Family
 from emserve.specs.encoding import Encoder
 from emserve.specs.layout import Layout
@@ -35,30 +37,30 @@ class Scoring:
         layout: Layout,
         table: Table,
         training: bool = False,
-        ends: FinalStates | None = None,
-        resume: bool = False,
+        continuation: Continuation | None = None,
     ) -> None:
         self._family, self._table = family, table
         self._notices: list[Notice] = []
         if family.unit == "sequence":
-            layout = self._without_absent_keys(layout, resume)
+            layout = self._without_absent_keys(layout, bool(continuation and continuation.needs_names))
         self._names = [
             name for name in layout.inputs(training) if table.has(name) or name not in layout.optional
         ]
         table.places([*self._names, *layout.keys])
         table.refuse_strays([*self._names, *layout.keys], layout.missing_codes)
-        self._encoder = Encoder(layout, training)
+        self._encoder = Encoder(layout, training, marks_unseen=True)
         self._encoder.recover_levels(table.converted(self._names))
         self.groups: GroupedSource | None = None
         self._carried: Fields = {}
+        self.final_states: Fields = {}  # [sequences, …] once `apply` has given its first piece
         if family.unit != "row":
-            frequency = ends.frequency if ends else None
+            frequency = continuation.frequency if continuation else None
             self.groups = GroupedSource(table, self._encoder, family.unit, None, _limits(), frequency)
-            if ends and resume:
-                self._carried, notices = ends.carried_into(self.groups)
+            if continuation:
+                self._carried, notices = continuation.carried_into(self.groups)
                 self._notices += notices
 
-    def _without_absent_keys(self, layout: Layout, resume: bool) -> Layout:
+    def _without_absent_keys(self, layout: Layout, needs_names: bool) -> Layout:
         """Keys may be absent from one row, or where the table has no other column that could be a misspelt key."""
         names, several = self._table.names, self._table.n_rows > 1
         bare = set(names) <= set(layout.names)
@@ -66,7 +68,7 @@ class Scoring:
         if layout.group_column and not self._table.has(layout.group_column):
             if layout.single_sequence:
                 layout = replace(layout, group_column=None)
-            elif not resume and (bare or not several):
+            elif not needs_names and (bare or not several):
                 absent.append(layout.group_column)
                 layout = replace(layout, group_column=None)
         if layout.time_column and not self._table.has(layout.time_column) and (bare or not several):
@@ -93,6 +95,13 @@ class Scoring:
 
     def _over_rows(self, function: Callable[[Rows], Fields]) -> Iterator[tuple[slice, Fields]]:
         first, size = 0, self._family.block_rows
+        if (numbers := self._few_numbers()) is not None:
+            cells = dict(zip(self._names, numbers, strict=True))
+            yield (
+                slice(0, self._table.n_rows),
+                function(self._encoder.encode_columns(cells, self._table.n_rows)),
+            )
+            return
         for batch in self._table.batches(self._names or self._table.names[:1]):
             starts = range(0, batch.num_rows, size)
             fields = [
@@ -100,6 +109,11 @@ class Scoring:
             ]
             yield slice(first, first + batch.num_rows), arrays.join(fields)
             first += batch.num_rows
+
+    def _few_numbers(self) -> Array | None:
+        if isinstance(self._table, FewRows) and self._encoder.takes_numbers:
+            return self._table.numbers(self._names)
+        return None
 
     def _over_groups(
         self, groups: GroupedSource, function: Callable[[Rows], Fields], per_unit: bool
@@ -109,19 +123,21 @@ class Scoring:
             units = groups.units_of(start, stop)
             rows = replace(groups.rows(start, stop), carried=arrays.take(self._carried, units))
             for name, value in function(rows).items():
-                if name not in fields:
-                    fields[name] = scratch_array((count, *value.shape[1:]), None, value.dtype)
-                fields[name][units if per_unit else groups.input_rows[start:stop]] = value
-        size = max(NUMBERS_PER_PIECE // sum(value[0].size for value in fields.values()), 1)
+                is_state = name.startswith(CARRIED)
+                found, length = (self.final_states, len(groups.names)) if is_state else (fields, count)
+                if name not in found:
+                    found[name] = scratch_array((length, *value.shape[1:]), None, value.dtype)
+                found[name][units if per_unit or is_state else groups.input_rows[start:stop]] = value
+        size = max(NUMBERS_PER_PIECE // max(sum(value[0].size for value in fields.values()), 1), 1)
         for first in range(0, count, size):
             span = slice(first, min(first + size, count))
             yield span, arrays.take(fields, span)
 
-    def kept(self, names: Sequence[str], span: slice) -> pa.StructArray:
+    def kept(self, table: Table, names: Sequence[str], span: slice) -> pa.StructArray:
         """Input columns beside a piece of the result. An item takes the cells of its first row."""
         if self.groups and self._family.unit == "item":
             rows = self.groups.first_input_rows(span)
-            cells = self._table.read(names, rows[0], rows[-1] + 1).take(rows - rows[0])
+            cells = table.read(names, rows[0], rows[-1] + 1).take(rows - rows[0])
         else:
-            cells = self._table.read(names, span.start, span.stop)
+            cells = table.read(names, span.start, span.stop)
         return pa.StructArray.from_arrays([column.combine_chunks() for column in cells.columns], names)

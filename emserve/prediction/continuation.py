@@ -1,5 +1,7 @@
-"""Where the training sequences ended, for new rows and forecasts to carry on from."""
+"""Where sequences ended, for new rows and forecasts to carry on from: in training, or in a caller's `state`."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,56 +10,183 @@ import pyarrow as pa
 from emserve.blocks.groups import GroupedSource
 from emserve.blocks.time_gaps import Frequency
 from emserve.errors import InvalidRequest, Notice
-from emserve.numerics import arrays
-from emserve.numerics.arrays import Array
+from emserve.numerics.arrays import Array, Fields
+from emserve.prediction.predictor import CARRIED
 from emserve.search.family import Family
 from emserve.specs.layout import Layout
 from emserve.tables.columns import quoted
 from emserve.tables.levels import match_levels
 
+Resume = bool | dict[str, Any] | None  # the API's `continue`
 
+STATE_KEYS = {"model", "follows_training", "sequences", "last_times", "states"}
+# A state must fit in the next request, beside its rows.
+MOST_STATE_VALUES, MOST_NAME_BYTES = 500_000, 8 * 2**20
+STATE_LEFT_OUT = Notice(
+    "state_left_out",
+    "There are too many sequences for a `state` that could be sent back, so the reply has none. "
+    "To get one, send fewer sequences at a time.",
+)
+
+
+@dataclass(frozen=True)
 class FinalStates:
-    def __init__(self, stored: dict[str, Any]) -> None:
-        self.names: list[str | None] = stored["names"]
-        self.states = {name: np.array(value) for name, value in stored["states"].items()}
+    names: list[str | None]
+    states: Fields  # [sequences, …]
+    last_times: list[float | None]
+
+    @classmethod
+    def of_training(cls, stored: dict[str, Any]) -> "FinalStates":
+        states = {name: np.array(value, dtype=float) for name, value in stored["states"].items()}
+        return cls(stored["names"], states, stored["last_times"] or [None] * len(stored["names"]))
+
+    @cached_property
+    def _places(self) -> dict[str | None, int]:
+        return {name: place for place, name in enumerate(self.names)}
+
+    def places_of(self, names: list[str | None], column: str) -> Array:
+        """−1 for a name that is not among these."""
+        places = np.array([self._places.get(name, -1) for name in names])
+        if (places < 0).any() and None not in names:
+            own, known = pa.array(names, pa.string()), pa.array(self.names, pa.string())
+            return match_levels(own, known, column, is_text=True).fill_null(-1).to_numpy()
+        return places
+
+
+class Continuation:
+    """One request's sequences: each carries on from the caller's state, else from training, else starts afresh."""
+
+    def __init__(
+        self, stored: dict[str, Any], training: FinalStates, fingerprint: str, resume: Resume
+    ) -> None:
         self.frequency = stored["cadence"] and Frequency(**stored["cadence"])
-        self._last_times = stored["last_times"] and np.array(stored["last_times"])
-        self._places = {name: place for place, name in enumerate(self.names)}
+        self._training, self._fingerprint = training, fingerprint
+        self._given, self._follows_training = None, bool(resume)
+        if isinstance(resume, dict):
+            self._given, self._follows_training = self._parse(resume), resume["follows_training"] is True
+        self._known_as: dict[int, str | None] = {}  # sequences whose names were spelt otherwise before
 
-    def carried_into(self, groups: GroupedSource) -> tuple[dict[str, Array], list[Notice]]:
-        """For each sequence, the last state of the training sequence of its name, or NaN if there was none."""
-        names, notices = groups.names.to_pylist(), []
-        places = np.array([0 if name is None else self._places.get(name, -1) for name in names])
-        if (places < 0).any():
-            known, own = pa.array(self.names, pa.string()), groups.names.cast(pa.string())
-            places = (
-                match_levels(own, known, groups.encoder.layout.group_column or "", is_text=True)
-                .fill_null(-1)
-                .to_numpy()
-            )
-        carried = arrays.take(self.states, places)
-        for states in carried.values():
-            states[places < 0] = np.nan
-        if len(new := np.flatnonzero(places < 0)):
+    def _parse(self, state: dict[str, Any]) -> FinalStates:
+        if isinstance(state.get("model"), str) and state["model"] != self._fingerprint:
             detail = (
-                f"{len(new):,} of the sequences, such as {quoted(names[new[0]])}, were not in the training data, "
-                "so they start afresh."
+                "This state comes from another fit, as it does once an alias has moved. Send it to the fit that "
+                "gave it, or score the sequences' recent rows with continue false for a new state."
             )
-            notices.append(Notice("new_sequence", detail))
-        known = np.flatnonzero(places >= 0)
-        if self._last_times is not None and len(
-            early := groups.follow_on(known, self._last_times[places[known]])
-        ):
-            detail = (
-                f"Row {early.min() + 1} is no later than the last training row of its sequence, yet it is scored as "
-                "the step after it. Send only later rows, or set continue to false."
+            raise InvalidRequest("state_of_another_fit", detail, field="continue")
+        try:
+            states = {
+                name: np.array(state["states"][name.removeprefix(CARRIED)], dtype=float)
+                for name in self._training.states
+            }
+            given = FinalStates(state["sequences"], states, state["last_times"])
+            if state.keys() == STATE_KEYS and self._is_valid(given):
+                return given
+        except (KeyError, TypeError, ValueError, OverflowError):
+            pass
+        detail = "`continue` is true, false, or the `state` of an earlier prediction, sent back unchanged."
+        raise InvalidRequest("invalid_state", detail, field="continue")
+
+    def _is_valid(self, given: FinalStates) -> bool:
+        names, times = given.names, given.last_times
+        return (
+            isinstance(names, list)
+            and set(map(type, names)) <= {str, type(None)}
+            and len(set(names)) == len(names) == len(times)
+            and all(time is None or abs(time) < 2**63 for time in times)
+            and all(
+                states.shape == (len(names), *self._training.states[name].shape[1:])
+                and np.isfinite(states).all()
+                for name, states in given.states.items()
             )
-            notices.append(Notice("overlaps_training", detail))
-        return carried, notices
+        )
+
+    @property
+    def ends(self) -> FinalStates:
+        """What a forecast without data follows."""
+        return self._given or self._training
+
+    @property
+    def needs_names(self) -> bool:
+        """Whether rows must say which sequence they continue."""
+        return self._follows_training or (self._given is not None and None not in self._given.names)
+
+    def carried_into(self, groups: GroupedSource) -> tuple[Fields, list[Notice]]:
+        """For each sequence, the last state of the earlier sequence of its name, or NaN if there was none."""
+        sources = [each for each in (self._given, self._follows_training and self._training) if each]
+        if not sources:
+            return {}, []
+        names, notices = self._names(groups), []
+        carried = {
+            name: np.full((len(names), *ends.shape[1:]), np.nan) for name, ends in sources[0].states.items()
+        }
+        new = np.arange(len(names))
+        for source in sources:
+            places = source.places_of([names[unit] for unit in new], groups.encoder.layout.group_column or "")
+            units, new, places = new[places >= 0], new[places < 0], places[places >= 0]
+            for name, states in source.states.items():
+                carried[name][units] = states[places]
+            self._known_as |= {
+                u: source.names[p] for u, p in zip(units.tolist(), places.tolist(), strict=True)
+            }
+            notices += self._overlaps(groups, units, [source.last_times[place] for place in places], source)
+            if not len(new):
+                return carried, notices
+        where = " or ".join("the state" if each is self._given else "the training data" for each in sources)
+        detail = (
+            f"{len(new):,} of the sequences, such as {quoted(names[new[0]] or '')}, were not in {where}, "
+            "so they start afresh."
+        )
+        return carried, [Notice("new_sequence", detail), *notices]
+
+    def _names(self, groups: GroupedSource) -> list[str | None]:
+        names = groups.names.to_pylist()
+        return (
+            list(self._training.names) if names == [None] and groups.encoder.layout.single_sequence else names
+        )
+
+    def _overlaps(
+        self, groups: GroupedSource, units: Array, times: list[float | None], source: FinalStates
+    ) -> list[Notice]:
+        timed = [place for place, time in enumerate(times) if time is not None]
+        if not timed or not len(early := groups.follow_on(units[timed], np.array([times[p] for p in timed]))):
+            return []
+        code, last, way_out = (
+            ("overlaps_training", "training row", "set continue to false")
+            if source is self._training
+            else ("overlaps_state", "scored row", "send the state from before that row")
+        )
+        detail = (
+            f"Row {early.min() + 1} is no later than the last {last} of its sequence, yet it is scored as "
+            f"the step after it. Send only later rows, or {way_out}."
+        )
+        return [Notice(code, detail)]
+
+    def state_after(self, groups: GroupedSource, final: Fields) -> dict[str, Any] | None:
+        """The sequences of these rows, and those of the given state that had none. None if they are too many."""
+        n_values = 2 + sum(states[0].size for states in final.values())
+        if len(groups.names) * n_values > MOST_STATE_VALUES or groups.names.nbytes > MOST_NAME_BYTES:
+            return None
+        names = [self._known_as.get(unit, name) for unit, name in enumerate(self._names(groups))]
+        times = groups.ends()["last_times"] or [None] * len(names)
+        if given := self._given:
+            moved = set(names)
+            idle = [place for place, name in enumerate(given.names) if name not in moved]
+            names += [given.names[place] for place in idle]
+            times += [given.last_times[place] for place in idle]
+            final = {name: np.concatenate([value, given.states[name][idle]]) for name, value in final.items()}
+        if len(names) * n_values > MOST_STATE_VALUES:
+            return None
+        return {
+            "model": self._fingerprint,
+            "follows_training": self._follows_training,
+            "sequences": names,
+            "last_times": times,
+            "states": {name.removeprefix(CARRIED): states.tolist() for name, states in final.items()},
+        }
 
 
-def check_continuation(family: Family, layout: Layout, resume: bool | None) -> None:
-    if resume and family.unit != "sequence":
+def check_continuation(family: Family, layout: Layout, resume: Resume) -> None:
+    if resume not in (None, False) and family.unit != "sequence":
         raise InvalidRequest(
             "unsupported", "Only sequence families can continue. Leave it out.", field="continue"
         )

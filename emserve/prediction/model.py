@@ -1,8 +1,10 @@
 """A fitted model, served from its document alone. The service and `emserve.load` both use this class."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +18,29 @@ from emserve.limits import Limits
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array
 from emserve.prediction.batches import Fields, Scoring
-from emserve.prediction.continuation import FinalStates, check_continuation
+from emserve.prediction.calibration import Calibration, patterns_of
+from emserve.prediction.columns import (
+    EXPLANATION_FIELDS,
+    Columns,
+    column_of,
+    explanation_columns,
+    overflows,
+    refuse_first,
+    with_errors,
+)
+from emserve.prediction.continuation import (
+    STATE_LEFT_OUT,
+    Continuation,
+    FinalStates,
+    Resume,
+    check_continuation,
+)
+from emserve.prediction.explanation import Explainer
+from emserve.prediction.predictor import Predictor, carried_of, modelled
+from emserve.prediction.profile import changed_constants
+from emserve.prediction.row_errors import CheckedTable
 from emserve.search.family import Forecast, unsupported
-from emserve.search.summary_statistics import infer
-from emserve.specs.encoding import decode, fill_cells
+from emserve.specs.encoding import decode, fill_cells, selected_columns
 from emserve.specs.layout import Layout
 from emserve.tables.table import Table
 
@@ -30,7 +51,9 @@ _parse_layout = TypeAdapter(Layout).validate_python
 @dataclass(frozen=True)
 class Predictions:
     batches: Iterator[pa.Table]
-    warnings: list[Notice]  # complete once the batches are exhausted
+    # These are complete once the batches are exhausted.
+    warnings: list[Notice]
+    state: dict[str, Any]  # empty unless the rows are sequences
 
 
 class FittedModel:
@@ -44,61 +67,141 @@ class FittedModel:
         self.document = document
         self.family: str = spec.family
         self.parameters: dict[str, Any] = document["parameters"]
-        self._layout = _parse_layout(document["layout"])
-        self.columns = spec.shown_columns(self._layout)
-        self.input_columns = spec.input_columns(self._layout)
-        self.used_columns = [*self._layout.inputs(training=False), *self._layout.keys]
-        self._family = spec.build(self._layout, frozenset())
+        self.layout = _parse_layout(document["layout"])
+        self.columns = spec.shown_columns(self.layout)
+        self.input_columns = spec.input_columns(self.layout)
+        self.profile: dict[str, Any] | None = document.get("profile")  # which the first release did not store
+        self.constants = self.profile["constants"] if self.profile else {}
+        self.used_columns = [*self.layout.inputs(training=False), *self.layout.keys, *self.constants]
+        self.counts_rows = spec.weight_type == "frequency"
+        self._family = spec.build(self.layout, frozenset())
         self._parameters = self._family.parse(self.parameters)
-        self._ends = FinalStates(document["sequences"]) if document["sequences"] else None
+        self.predictor = Predictor(self._family, self._parameters, self.n_training_rows)
+        self._ends = FinalStates.of_training(document["sequences"]) if document["sequences"] else None
+        self._calibration = (
+            Calibration(self.predictor, self.layout, document) if "calibration" in document else None
+        )
         quantiles = document["density_quantiles"]
         self._quantiles = quantiles and (
             np.array(quantiles["log_density"]),
             np.array(quantiles["share_below"]),
         )
 
+    @property
+    def n_training_rows(self) -> float:
+        """By weight."""
+        if self.profile:
+            return self.profile["n"]
+        summary = self.summary()
+        return max(sum(component["size"] for component in summary["components"]), summary["n_rows"], 1)
+
     @cached_property
     def level_bytes(self) -> tuple[int, int]:
         """The most text that the model can write in one row: of its variables' levels, and of its class."""
-        lists = [*(variable.levels for variable in self._layout.variables), self._family.classes]
+        lists = [*(variable.levels for variable in self.layout.variables), self._family.classes]
         *levels, label = (max(len(str(name).encode()) for name in names or [""]) for names in lists)
         return sum(levels), label
 
     def summary(self) -> dict[str, Any]:
         return self.document["summary"]
 
-    def _scoring(self, table: Table, resume: bool | None, training: bool = False) -> Scoring:
-        check_continuation(self._family, self._layout, False if training else resume)
-        return Scoring(self._family, self._layout, table, training, self._ends, bool(resume))
+    def explanation_size(self, count: int) -> tuple[int, int]:
+        """The most cells and bytes of text that the model can write to explain one row."""
+        sizes = [
+            len(variable.name.encode()) + 2 * max(len(level.encode()) for level in variable.levels or [""])
+            for variable in (modelled(self.layout) if count else ())
+        ]
+        return 4 * len(sizes[:count]), sum(sorted(sizes, reverse=True)[:count])
 
-    def _infer(self, rows: Rows, carried: bool = False) -> Fields:
-        """The fields of the rows, or else the states at the sequences' ends."""
-        fields = infer(self._family, self._parameters, rows)
-        return {name: value for name, value in fields.items() if name.startswith("carried_") == carried}
+    @cached_property
+    def _fingerprint(self) -> str:
+        """It tells fits apart in the service and offline alike, where a model has no id."""
+        content = json.dumps([self.parameters, self.layout.names], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:20]
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        names = {variable.name for variable in modelled(self.layout)}
+        return Explainer(
+            self.predictor, [place for place, name in enumerate(self.layout.names) if name in names]
+        )
+
+    def continuation(self, resume: Resume) -> Continuation | None:
+        """None unless the rows are sequences."""
+        check_continuation(self._family, self.layout, resume)
+        return self._ends and Continuation(self.document["sequences"], self._ends, self._fingerprint, resume)
+
+    def scoring(self, table: Table, continuation: Continuation | None, weighted: bool = False) -> Scoring:
+        """Of new rows. If `weighted`, they have their weights where the table has that column."""
+        if weighted and self.layout.weight_column and table.has(self.layout.weight_column):
+            return Scoring(self._family, replace(self.layout, label_column=None), table, True, continuation)
+        return Scoring(self._family, self.layout, table, False, continuation)
 
     def predict(
-        self, table: Table, *, training: bool = False, keep: Sequence[str] = (), resume: bool | None = None
+        self,
+        table: Table,
+        *,
+        training: bool = False,
+        keep: Sequence[str] = (),
+        resume: Resume = None,
+        explain: int = 0,
+        unreadable: Mapping[int, Notice] | None = None,
     ) -> Predictions:
-        """`training` rows keep their labels, and their sequences start afresh."""
-        keep = list(dict.fromkeys(keep))
-        table.places(keep)
-        table.refuse_strays(keep, self._layout.missing_codes)
-        scoring, per_item = self._scoring(table, resume, training), self._family.unit == "item"
-        warnings: list[Notice] = []
+        """`training` rows keep their labels, and their sequences start afresh.
+
+        With `unreadable`, the rows that could not even be read, a row that cannot be scored fails only itself.
+        """
+        keep, per_item = _selected(table, keep), self._family.unit == "item"
+        if explain and per_item:
+            detail = "This family scores items, whose rows have no density of their own. Leave out explain."
+            raise InvalidRequest("unsupported", detail, field="explain")
+        checked = (
+            None if unreadable is None or per_item else CheckedTable(table, self.layout, keep, unreadable)
+        )
+        scored, continuation = checked or table, self.continuation(False if training else resume)
+        scored.refuse_strays(keep, self.layout.missing_codes)
+        scoring = Scoring(self._family, self.layout, scored, training, continuation)
 
         def batches() -> Iterator[pa.Table]:
-            for span, fields in scoring.apply(self._infer, per_item):
-                columns = self._columns(fields, span.start)
+            n_unranked = 0
+            for span, fields in scoring.apply(partial(self._fields, explain=explain), per_item):
+                if "log_marginal" in fields:
+                    n_unranked += np.count_nonzero(
+                        np.isnan(fields["log_marginal"]) & np.isfinite(fields["log_density"])
+                    )
+                columns = self._columns(fields)
                 if per_item and scoring.groups:
                     columns = {"item": scoring.groups.names[span].cast(pa.string()), **columns}
+                if explain:
+                    columns |= explanation_columns(self.layout, fields, scored, span)
+                if unreadable is None:
+                    refuse_first(overflows(fields, span.start))
+                else:
+                    span, columns = _with_row_errors(checked, span, fields, columns)
                 if keep:
-                    columns["kept"] = scoring.kept(keep, span)
-                yield pa.table(columns)
-            warnings.extend(scoring.notices())
+                    columns["kept"] = scoring.kept(table, keep, span)
+                yield pa.Table.from_arrays(list(columns.values()), list(columns))
+            predictions.warnings.extend([*scoring.notices(), *changed_constants(table, self.constants)])
+            if n_unranked:
+                predictions.warnings.append(self._no_quantile(n_unranked))
+            if continuation and scoring.groups:
+                predictions.state.update(continuation.state_after(scoring.groups, scoring.final_states) or {})
+                predictions.warnings.extend([] if predictions.state else [STATE_LEFT_OUT])
 
-        return Predictions(batches(), warnings)
+        predictions = Predictions(batches(), [], {})
+        return predictions
 
-    def _columns(self, fields: Fields, first_row: int) -> dict[str, pa.Array]:
+    def _fields(self, rows: Rows, explain: int) -> Fields:
+        fields = self.predictor.infer(rows)
+        if explain:
+            fields |= self._explainer.explain(rows, fields, explain)
+        if (
+            self._calibration
+        ):  # rows are ranked a whole piece at a time, so that each pattern is simulated once
+            fields["patterns"] = patterns_of(rows)
+        return fields
+
+    def _columns(self, fields: Fields) -> Columns:
         columns = {}
         for name, value in fields.items():
             if name == "log_marginal":
@@ -106,34 +209,45 @@ class FittedModel:
                 value = (
                     np.interp(value, *self._quantiles, left=0, right=1) if self._quantiles else value * np.nan
                 )
-            if value.ndim == 2:
-                _refuse_overflow(value, first_row)
-                columns[name] = pa.FixedSizeListArray.from_arrays(pa.array(value.ravel()), value.shape[1])
-            else:
-                columns[name] = pa.array(value, mask=~np.isfinite(value))
+            elif name == "patterns" and self._calibration:
+                name, value = "p_value", self._calibration.p_values(fields["log_density"], value)
+            elif name in EXPLANATION_FIELDS:
+                continue
+            columns[name] = column_of(value)
             if name == "label" and self._family.classes:
-                columns["class"] = pa.array(self._family.classes, pa.string()).take(columns[name])
+                columns["class"] = pa.array(self._family.classes, pa.string()).take(
+                    pa.array(value, mask=value < 0)
+                )
         return columns
 
-    def impute(self, table: Table, resume: bool | None = None) -> pa.Table:
+    def _no_quantile(self, n_rows: int) -> Notice:
+        way_out = "Use p_value" if self._calibration else "Fit with options.calibrate for a p_value"
+        detail = (
+            f"density_quantile is null in {n_rows:,} of the rows, as they have a missing cell or an unseen level. "
+            f"{way_out}, which ranks such rows too."
+        )
+        return Notice("no_density_quantile", detail)
+
+    def impute(self, table: Table, resume: Resume = None) -> pa.Table:
         """The table, with the model's columns filled in and every other cell as it was."""
 
         def fill(rows: Rows) -> Fields:
-            missing = np.isnan(rows.values)
-            values = np.where(missing, self._family.impute(self._parameters, rows), rows.values)
+            missing = ~np.isfinite(rows.values)
+            values = np.where(missing, self.predictor.impute(rows), rows.values)
             return {"values": values.T, "missing": missing.T}
 
-        table.refuse_strays(table.names, self._layout.missing_codes)  # they would come back as null
-        filled = arrays.join([fields for _, fields in self._scoring(table, resume).apply(fill)])
+        table.refuse_strays(table.names, self.layout.missing_codes)  # they would come back as null
+        scoring = self.scoring(table, self.continuation(resume))
+        filled = arrays.join([fields for _, fields in scoring.apply(fill)])
         cells = table.read(table.names)
         columns = dict(zip(table.names, cells.columns, strict=True))
         for variable, values, missing in zip(
-            self._layout.variables, filled["values"].T, filled["missing"].T, strict=True
+            self.layout.variables, filled["values"].T, filled["missing"].T, strict=True
         ):
             if variable.name not in columns:
                 columns[variable.name] = decode(variable, values)
             elif missing.any():
-                codes = self._layout.missing_codes.get(variable.name, [])
+                codes = self.layout.missing_codes.get(variable.name, [])
                 columns[variable.name] = fill_cells(variable, columns[variable.name], values, codes)
         return pa.table(columns)
 
@@ -142,14 +256,14 @@ class FittedModel:
             rows = self._family.sample(self._parameters, n, np.random.default_rng(seed))
             columns = {
                 v.name: decode(v, values)
-                for v, values in zip(self._layout.variables, rows.values, strict=True)
+                for v, values in zip(self.layout.variables, rows.values, strict=True)
             }
-        for variable in self._layout.variables:
+        for variable in self.layout.variables:
             if variable.domain in ("count", "binary") and variable.levels is None:
                 columns[variable.name] = columns[variable.name].cast(pa.int64())
-        if self._family.unit == "item" and self._layout.group_column and rows.lengths is not None:
+        if self._family.unit == "item" and self.layout.group_column and rows.lengths is not None:
             columns = {
-                self._layout.group_column: np.arange(len(rows.lengths)).repeat(rows.lengths) + 1,
+                self.layout.group_column: np.arange(len(rows.lengths)).repeat(rows.lengths) + 1,
                 **columns,
             }
         return pa.table(columns)
@@ -158,7 +272,7 @@ class FittedModel:
         self,
         steps: int,
         table: Table | None = None,
-        resume: bool | None = None,
+        resume: Resume = None,
         coverage: float = 0.95,
         reply_limits: Limits | None = None,
     ) -> dict[str, Any]:
@@ -170,15 +284,19 @@ class FittedModel:
             if resume is False:
                 detail = "Without data, a forecast continues the training sequences. Leave out continue, or send data."
                 raise InvalidRequest("unsupported", detail, field="continue")
-            names, carried = self._ends.names, self._ends.states
+            continuation = self.continuation(True if resume is None else resume)
+            assert continuation is not None
+            names, carried = continuation.ends.names, continuation.ends.states
         else:
-            scoring = self._scoring(table, resume)
+            scoring = self.scoring(table, self.continuation(resume))
             assert scoring.groups is not None
-            ends = scoring.apply(lambda rows: self._infer(rows, carried=True), per_unit=True)
-            carried = arrays.join([fields for _, fields in ends])
-            names, warnings = scoring.groups.names.to_pylist(), scoring.notices()
-            for states in carried.values():
-                _refuse_overflow(states.reshape(len(names), -1), 0, "Sequence")
+            next(scoring.apply(lambda rows: carried_of(self.predictor.infer(rows))))
+            names, carried, warnings = (
+                scoring.groups.names.to_pylist(),
+                scoring.final_states,
+                scoring.notices(),
+            )
+            refuse_first(overflows(carried, 0, "Sequence"))
         hint = "Ask for fewer steps, or send only some sequences as data"
         Limits().enforce("max_reply_rows", steps * len(names), "The number of steps over all sequences", hint)
         with np.errstate(all="ignore"):
@@ -194,25 +312,31 @@ class FittedModel:
         sequences = (
             {
                 "sequence": name,
-                **_sequence_forecast(self._layout, forecast, place, np.asarray if reply_limits else _lists),
+                **_sequence_forecast(self.layout, forecast, place, np.asarray if reply_limits else _lists),
             }
             for place, name in enumerate(names)
         )
         return {
-            "columns": self._layout.names,
+            "columns": self.layout.names,
             "coverage": coverage,
             "sequences": sequences if reply_limits else list(sequences),
             "warnings": warnings,
         }
 
 
-def _refuse_overflow(values: Array, first_row: int, unit: str = "Row") -> None:
-    if not (finite := np.isfinite(values)).all():
-        raise InvalidRequest(
-            "value_out_of_range",
-            f"{unit} {first_row + finite.all(axis=1).argmin() + 1} has a value so large that its square overflows, "
-            "so it cannot be scored. Correct it, or make it missing.",
-        )
+def _selected(table: Table, keep: Sequence[str]) -> list[str]:
+    names = list(dict.fromkeys(each for name in keep for each in selected_columns(table, name)))
+    table.places(names)
+    return names
+
+
+def _with_row_errors(
+    checked: CheckedTable | None, span: slice, fields: Fields, columns: Columns
+) -> tuple[slice, Columns]:
+    """The span and the columns for the rows as they were given."""
+    given, scored = checked.given_rows(span) if checked else (span, np.arange(span.stop - span.start))
+    errors = overflows(fields, given.start, places=scored) | (checked.errors(given) if checked else {})
+    return given, with_errors(columns, given.stop - given.start, scored, errors)
 
 
 def _lists(values: Array) -> list[Any]:

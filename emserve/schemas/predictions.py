@@ -1,21 +1,40 @@
 """Requests to a fitted model, and its replies."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from emserve.errors import Notice
 from emserve.schemas.reply import Reply
-from emserve.schemas.requests import Data
+from emserve.schemas.requests import Data, ShortText
 from emserve.specs.fields import Body, Count, Seed
+
+Resume = bool | dict[str, Any] | None
+Explain = Annotated[int, Field(ge=0, le=2**31 - 1)]
+OnError = Literal["fail", "null"]
 
 
 class PredictRequest(Body):
     """Rows to score, or to fill."""
 
     data: Data
-    resume: bool | None = Field(None, alias="continue")
-    """Sequence families: true carries on from the end of the training sequence of the same name."""
+    resume: Resume = Field(None, alias="continue")
+    """Sequence families: true carries on from the end of the training sequence of the same name, and the `state` of
+    an earlier prediction from where that ended."""
+
+
+class PredictOptions(Body):
+    """The query parameters that an offline model takes too."""
+
+    explain: Explain = 0
+    on_error: OnError = "fail"
+
+
+class EvaluateRequest(PredictRequest):
+    """Rows that the fit has not seen."""
+
+    against: ShortText | None = None
+    """Another fit's id, or an alias, to compare with on these rows."""
 
 
 class SampleRequest(Body):
@@ -28,7 +47,7 @@ class ForecastRequest(Body):
 
     steps: Count
     data: Data | None = None
-    resume: bool | None = Field(None, alias="continue")
+    resume: Resume = Field(None, alias="continue")
     coverage: float = Field(0.95, gt=0, lt=1)
     """The probability that each interval holds."""
 
@@ -54,26 +73,80 @@ class Forecast(Reply):
     warnings: list[Notice]
 
 
+class Explanation(Reply):
+    column: str
+    value: float | str
+    expected: float | str | None
+    """The cell's mean, or likeliest level, given the row's other cells and its sequence's earlier rows."""
+    score: float | None
+    """How far the value is from what was expected. For one Gaussian, in conditional standard deviations."""
+
+
+class RowError(Reply):
+    row: int
+    """From 1."""
+    code: str
+    detail: str
+
+
 class Prediction(Reply):
     """One entry per input row, in input order. A family gives only the fields that it has."""
 
     fit_id: str
     item: list[str] | None = None
-    label: list[int] | None = None
+    label: list[int | None] | None = None
     class_name: list[str | None] | None = Field(None, alias="class")
-    probabilities: list[list[float]] | None = None
-    noise_probability: list[float] | None = None
+    probabilities: list[list[float] | None] | None = None
+    noise_probability: list[float | None] | None = None
     """With a noise component: what `probabilities` leave. Where it is the largest, `label` is −1."""
-    random_effects: list[list[float]] | None = None
+    random_effects: list[list[float] | None] | None = None
     """The posterior means for the row's subject, in the order of `random_terms`."""
-    filtered_probabilities: list[list[float]] | None = None
+    filtered_probabilities: list[list[float] | None] | None = None
     log_density: list[float | None] | None = None
     density_quantile: list[float | None] | None = None
+    p_value: list[float | None] | None = None
+    """With `options.calibrate`: the chance that a new, normal row with the same cells observed is as unlikely."""
     mean: list[float | None] | None = None
-    scores: list[list[float]] | None = None
-    smoothed: list[list[float]] | None = None
+    scores: list[list[float] | None] | None = None
+    smoothed: list[list[float] | None] | None = None
     """State space: each column's signal given the whole sequence, without the observation noise."""
-    smoothed_sd: list[list[float]] | None = None
+    smoothed_sd: list[list[float] | None] | None = None
     """The standard deviation of `smoothed`."""
     kept: dict[str, list[Any]] | None = None
+    explanations: list[list[Explanation] | None] | None = None
+    row_errors: list[RowError] | None = None
+    state: dict[str, Any] | None = None
+    """Where each sequence ended. Send it back unchanged as `continue`."""
     warnings: list[Notice] = []
+
+
+class Comparison(Reply):
+    fit_id: str
+    difference: float | None
+    """In the log-likelihood per row. Above 0, the evaluated fit is the better."""
+    standard_error: float | None
+    """Of the difference, from the same rows under both fits."""
+    n_rows: int
+
+
+class ColumnDrift(Reply):
+    column: str
+    score: float | None
+    """The population stability index: about the squared shift, in standard deviations."""
+    drifted: bool | None
+
+
+class Evaluation(Reply):
+    fit_id: str
+    n_rows: int
+    """Those that have a density."""
+    log_likelihood_per_row: float | None
+    standard_error: float | None
+    shares: list[float] | None
+    training_shares: list[float] | None
+    shares_drifted: bool | None
+    columns: list[ColumnDrift]
+    drifted: bool
+    """The shares or a column have moved by more than chance, and by enough to matter."""
+    against: Comparison | None
+    warnings: list[Notice]

@@ -1,8 +1,9 @@
 """Between a table's cells and the numbers that a family works on."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import count, takewhile
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,7 @@ from emserve.tables.cells import as_levels, as_numbers
 from emserve.tables.columns import Column, quoted
 from emserve.tables.levels import match_levels
 from emserve.tables.numbers import cast_or_none
+from emserve.tables.table import Table
 
 # Which cells lie outside a domain, or outside what a transform takes, and what is expected instead.
 _OUTSIDE: dict[str, tuple[Callable[[Array], Array], str]] = {
@@ -27,6 +29,7 @@ _OUTSIDE: dict[str, tuple[Callable[[Array], Array], str]] = {
     "log1p": (lambda x: x <= -1, "a number above -1 for the transform 'log1p'"),
 }
 EXAMPLES = 5
+UNSEEN = np.inf  # stands for a level that the fit never saw. No number is encoded as this
 NO_LABEL = ""  # JSON and Parquet keep an empty string, which names no class
 
 
@@ -37,17 +40,32 @@ def numbers_of(
     values = cells
     if not isinstance(cells, np.ndarray):
         values = as_numbers(cells, variable.name, missing_codes=missing_codes, first_row=first_row)
-    for rule in (variable.domain, variable.transform):
-        if rule in _OUTSIDE and (outside := _OUTSIDE[rule][0](values)).any():
+    for outside, expected in outside_domain(variable, values):
+        if outside.any():
             row = int(outside.argmax())
             raise InvalidRequest(
                 "value_out_of_range",
                 f"Column {quoted(variable.name)} has {values[row]:g} in row {first_row + row + 1}, "
-                f"where the model needs {_OUTSIDE[rule][1]}. Correct the cell, or make it missing.",
+                f"where the model needs {expected}. Correct the cell, or make it missing.",
             )
     if variable.transform:
         values = np.log(values) if variable.transform == "log" else np.log1p(values)
     return values - variable.centre
+
+
+def outside_domain(variable: Variable, values: Array) -> Iterator[tuple[Array, str]]:
+    """For each of the variable's rules: which values break it, and what it asks for."""
+    for rule in (variable.domain, variable.transform):
+        if rule in _OUTSIDE:
+            yield _OUTSIDE[rule][0](values), _OUTSIDE[rule][1]
+
+
+def log_jacobian_of(variables: Sequence[Variable], values: Array) -> Array | None:
+    """[n], None without transforms. d log x / dx = 1 / x, whose logarithm is minus the transformed value."""
+    terms = [
+        -np.nan_to_num(cells + v.centre) for v, cells in zip(variables, values, strict=True) if v.transform
+    ]
+    return sum(terms[1:], terms[0]) if terms else None
 
 
 def decode(variable: Variable, values: Array) -> pa.Array:
@@ -81,8 +99,9 @@ def fill_cells(
 class Encoder:
     """Turns batches of one table into rows, and remembers the levels that the model has never seen."""
 
-    def __init__(self, layout: Layout, training: bool) -> None:
-        self.layout, self.training = layout, training
+    def __init__(self, layout: Layout, training: bool, marks_unseen: bool = False) -> None:
+        """Unless it marks them as UNSEEN, a variable's unseen levels are missing."""
+        self.layout, self.training, self._marks_unseen = layout, training, marks_unseen
         self._unseen: dict[str, dict[str, int]] = defaultdict(dict)
         self._missing_levels: dict[str, int] = {}  # the level that a column's missing cells stand for
 
@@ -105,24 +124,32 @@ class Encoder:
 
     def encode(self, batch: pa.Table, first_row: int = 0) -> Rows:
         """A variable that the batch lacks is missing throughout."""
-        layout, n = self.layout, batch.num_rows
         cells = dict(zip(batch.schema.names, batch.columns, strict=True))
+        return self.encode_columns(cells, batch.num_rows, first_row)
+
+    @property
+    def takes_numbers(self) -> bool:
+        """Whether every column may come as a numpy array, which has neither levels nor codes for missing cells."""
+        return not (
+            self.training or self._levels.keys() - {self.layout.label_column} or self.layout.missing_codes
+        )
+
+    def encode_columns(
+        self, cells: Mapping[str, pa.ChunkedArray | Array], n: int, first_row: int = 0
+    ) -> Rows:
+        layout = self.layout
         variables, d = [*layout.variables, *layout.covariates], len(layout.variables)
         values = np.full((len(variables), n), np.nan)
-        log_jacobian = None
-        for place, variable in zip(values, variables, strict=True):
-            if variable.name not in cells:
+        for place, variable in enumerate(variables):
+            if (column := cells.get(name := variable.name)) is None:
                 continue
-            if variable.levels is not None:
-                place[:] = self._codes(cells[variable.name], variable.name)
-                continue
-            place[:] = numbers_of(
-                cells[variable.name], variable, layout.missing_codes.get(variable.name, ()), first_row
-            )
-            if variable.transform:  # d log x / dx = 1 / x, whose logarithm is minus the transformed value
-                log_jacobian = (0 if log_jacobian is None else log_jacobian) - np.nan_to_num(
-                    place + variable.centre
+            if variable.levels is None:
+                values[place] = numbers_of(column, variable, layout.missing_codes.get(name, ()), first_row)
+            else:
+                values[place] = self._codes(
+                    column, name, UNSEEN if self._marks_unseen and place < d else np.nan
                 )
+        log_jacobian = log_jacobian_of(layout.variables, values[:d])
         weights, labels = np.ones(n), None
         if self.training and layout.weight_column is not None:
             weights = (
@@ -136,7 +163,7 @@ class Encoder:
 
     def labels_of(self, cells: pa.ChunkedArray) -> Array:
         assert self.layout.label_column is not None
-        return np.nan_to_num(self._codes(cells, self.layout.label_column, [NO_LABEL]), nan=-1)
+        return np.nan_to_num(self._codes(cells, self.layout.label_column, np.nan, [NO_LABEL]), nan=-1)
 
     @cached_property
     def _levels(self) -> dict[str | None, pa.Array]:
@@ -144,27 +171,38 @@ class Encoder:
         levels = [(layout.label_column, layout.classes), *((v.name, v.levels) for v in variables)]
         return {name: pa.array(known, pa.string()) for name, known in levels if known is not None}
 
-    def _codes(self, cells: pa.ChunkedArray, name: str, also_missing: Sequence[str] = ()) -> Array:
+    def _codes(
+        self, cells: pa.ChunkedArray, name: str, unseen_as: float, also_missing: Sequence[str] = ()
+    ) -> Array:
         levels = as_levels(cells, missing_codes=[*self.layout.missing_codes.get(name, ()), *also_missing])
         codes = match_levels(levels.chunk(0), self._levels[name], name, cells.type == pa.string())
         if name in self._missing_levels:
             codes = pc.if_else(levels.chunk(0).is_null(), self._missing_levels[name], codes)
+        numbers = codes.cast(pa.float64()).to_numpy(zero_copy_only=False)
         if codes.null_count > (0 if name in self._missing_levels else levels.null_count):
+            numbers = np.where(np.isnan(numbers) & np.asarray(levels.is_valid()), unseen_as, numbers)
             unseen = self._unseen[name]
             for entry in pc.value_counts(levels.filter(codes.is_null()).drop_null()).to_pylist():
                 level = entry["values"] if len(unseen) < EXAMPLES or entry["values"] in unseen else "…"
                 unseen[level] = unseen.get(level, 0) + entry["counts"]
-        return codes.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        return numbers
 
     def notices(self) -> list[Notice]:
         return [
             Notice(
                 "unseen_level",
                 f"Column {quoted(name)} has levels that the fit never saw ({', '.join(map(quoted, unseen))}) in "
-                f"{sum(unseen.values()):,} of the rows. They count as missing; refit to learn them.",
+                f"{sum(unseen.values()):,} of the rows. They count as missing, but "
+                "lower a row's log_density. Refit to learn them.",
             )
             for name, unseen in self._unseen.items()
         ]
+
+
+def selected_columns(table: Table, name: str) -> list[str]:
+    """A column of lists became name[0], name[1], …, and its name stands for them all."""
+    elements = takewhile(table.has, (f"{name}[{place}]" for place in count()))
+    return [name] if table.has(name) else list(elements) or [name]
 
 
 def weights_of(cells: pa.ChunkedArray, name: str, first_row: int) -> Array:

@@ -3,20 +3,34 @@
 import json
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import asdict
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 from python_multipart.multipart import parse_options_header
 
-from emserve.errors import EmserveError
+from emserve.errors import EmserveError, Notice
 from emserve.limits import MIB, Limits
-from emserve.prediction.model import Predictions
+from emserve.prediction import records
+from emserve.prediction.model import FittedModel, Predictions
+from emserve.prediction.row_errors import readable_rows
+from emserve.schemas.requests import Data
+from emserve.specs.encoding import selected_columns
+from emserve.tables.inline import batched_table
 from emserve.tables.table import ROW_GROUP_ROWS, Table
-from emserve.tables.writing import csv_chunks, parquet_chunks
-from emserve_service.backend import Backend
-from emserve_service.long_replies import columns_of, limit_levels, limit_reply, limit_stored_text, long_reply
+from emserve.tables.writing import csv_chunks, parquet_chunks, slices
+from emserve_service.backend import Backend, Caller
+from emserve_service.data import request_table, row_batches
+from emserve_service.long_replies import (
+    COLUMN_SLICE_BYTES,
+    Runs,
+    columns_of,
+    limit_levels,
+    limit_reply,
+    limit_stored_text,
+    long_reply,
+)
 from emserve_service.model_cache import Fitted
 
 Format = Literal["json", "csv", "parquet"]
@@ -52,20 +66,37 @@ def predictions_reply(
     keep: Sequence[str],
     predictions: Predictions,
     format: Format,
+    explain: int,
 ) -> Response:
     """This computes the first rows, or all of them for JSON: call it on a thread."""
     fit_id, limits = fitted.fit_id, backend.limits
     headers = {"Emserve-Fit-Id": fit_id, "Vary": "Accept"}
-    limit_levels(limits, min(table.n_rows, ROW_GROUP_ROWS) * fitted.model.level_bytes[1], "Send fewer rows")
+    n_cells, n_bytes = fitted.model.explanation_size(explain)
+    n_bytes += fitted.model.level_bytes[1]
+    n_held = table.n_rows if format == "json" else min(table.n_rows, ROW_GROUP_ROWS)
+    limit_levels(limits, n_held * n_bytes, "Send fewer rows")
     if format == "json":
-        limit_reply(limits, table.n_rows, 1, USE_A_TABLE)
-        limit_stored_text(limits, table, keep, USE_A_TABLE)
-        fields = columns_of(pa.concat_tables(_within_limits(predictions.batches, table.n_rows, limits)))
-        document = {"fit_id": fit_id, **fields, "warnings": predictions.warnings}
+        limit_reply(limits, table.n_rows, 1 + n_cells, USE_A_TABLE)
+        limit_stored_text(
+            limits, table, {each for name in keep for each in selected_columns(table, name)}, USE_A_TABLE
+        )
+        fields = _json_fields(pa.concat_tables(_within_limits(predictions.batches, table.n_rows, limits)))
+        state = {"state": predictions.state} if predictions.state else {}
+        document = {"fit_id": fit_id, **fields, **state, "warnings": predictions.warnings}
         return long_reply(document, limits, USE_A_TABLE, headers)
 
+    limits.enforce(
+        "max_reply_cells",
+        n_held * n_cells,
+        "The number of cells in explanations at once",
+        "Explain fewer cells",
+    )
     batches = predictions.batches
-    chunks = csv_chunks(batches) if format == "csv" else parquet_chunks(batches, predictions.warnings)
+    chunks = (
+        csv_chunks(batches)
+        if format == "csv"
+        else parquet_chunks(batches, predictions.warnings, predictions.state)
+    )
     head = bytearray()
     while len(head) < HELD_BACK_BYTES and (chunk := next(chunks, None)) is not None:
         head += chunk
@@ -74,6 +105,18 @@ def predictions_reply(
     if len(head) < HELD_BACK_BYTES:
         return Response(bytes(head), 200, headers, MEDIA_TYPES[format])
     return StreamingResponse(_stream(backend, bytes(head), chunks, format), 200, headers, MEDIA_TYPES[format])
+
+
+def _json_fields(table: pa.Table) -> dict[str, Any]:
+    explaining = records.explanation_columns(table.column_names)
+    errors = [name for name in (records.ERROR_CODE, records.ERROR_DETAIL) if name in table.column_names]
+    fields = columns_of(table.drop_columns([*explaining, *errors]) if explaining or errors else table)
+    if explaining:
+        runs = map(records.explanations, slices(table.select([*explaining, *errors[:1]]), COLUMN_SLICE_BYTES))
+        fields["explanations"] = Runs(runs) if table.num_rows > 1 else next(runs)
+    if errors:
+        fields["row_errors"] = records.row_errors(table)
+    return fields
 
 
 def _within_limits(batches: Iterable[pa.Table], n_rows: int, limits: Limits) -> Iterator[pa.Table]:
@@ -107,3 +150,15 @@ async def _stream(
             cause = error.detail if isinstance(error, EmserveError) else "The service failed."
             yield ('"INCOMPLETE: ' + cause.replace('"', "'")).encode()
         raise
+
+
+def table_to_score(
+    caller: Caller, model: FittedModel, data: Data, keep: Sequence[str], unreadable: dict[int, Notice] | None
+) -> Table:
+    """With `unreadable`, inline rows that no table can hold go there, and fail only themselves."""
+    used, limits = [*model.used_columns, *keep], caller.backend.limits
+    if unreadable is None or data.rows is None or model.predictor.family.unit == "item":
+        return request_table(caller, data, model.input_columns, used)
+    names = data.columns or model.input_columns
+    rows = readable_rows(row_batches(data), names, set(model.used_columns), unreadable, limits.max_reply_rows)
+    return batched_table(data.columns, rows, model.input_columns, limits, used)

@@ -1,4 +1,4 @@
-"""Using a fitted model: predict, impute, sample, forecast, summarise and export."""
+"""Using a fitted model: predict, evaluate, impute, sample, forecast, summarise and export."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,18 +6,36 @@ from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
 
-from emserve.errors import Conflict, InvalidRequest, NotFound
-from emserve.schemas.predictions import Forecast, ForecastRequest, Prediction, PredictRequest, SampleRequest
+from emserve.errors import Conflict, InvalidRequest, NotFound, Notice
+from emserve.prediction import evaluation
+from emserve.schemas.predictions import (
+    EvaluateRequest,
+    Evaluation,
+    Explain,
+    Forecast,
+    ForecastRequest,
+    OnError,
+    Prediction,
+    PredictRequest,
+    SampleRequest,
+)
 from emserve.schemas.responses import Rows
 from emserve.schemas.summary import Summary
-from emserve_service.backend import CurrentCaller
+from emserve_service.backend import Caller, CurrentCaller
 from emserve_service.bodies import reply
 from emserve_service.data import request_table, stored_table
 from emserve_service.fitted import fetch_fitted, find_fitted
 from emserve_service.long_replies import limit_levels, limit_reply, limit_stored_text, long_reply, rows_of
 from emserve_service.model_cache import Fitted
 from emserve_service.openapi import json_body, problems
-from emserve_service.predictions import MEDIA_TYPES, USE_A_TABLE, Format, choose_format, predictions_reply
+from emserve_service.predictions import (
+    MEDIA_TYPES,
+    USE_A_TABLE,
+    Format,
+    choose_format,
+    predictions_reply,
+    table_to_score,
+)
 from emserve_service.routes import examples
 from emserve_service.routing import CandidateNumber, FitId, Weight, api_router, with_json
 
@@ -27,6 +45,10 @@ TRIVIAL_ROWS, TRIVIAL_MODEL_BYTES = 10, 128 * 1024
 LIGHT_ROWS = 1000
 
 Keep = Annotated[Sequence[str], Query(description="Input columns to carry through.")]
+Explained = Annotated[Explain, Query(description="How many of each row's most surprising cells to give.")]
+ErrorHandling = Annotated[
+    OnError, Query(description="With `null`, a row that cannot be scored fails only itself.")
+]
 AskedFormat = Annotated[Format | None, Query(description="Default: what `Accept` asks for, else JSON.")]
 TABLES: dict[int | str, dict[str, Any]] = {
     200: {"content": {MEDIA_TYPES["csv"]: {}, MEDIA_TYPES["parquet"]: {}}}
@@ -44,6 +66,8 @@ async def predict(
     request: Request,
     fit_id: FitId,
     keep: Keep = (),
+    explain: Explained = 0,
+    on_error: ErrorHandling = "fail",
     format: AskedFormat = None,
     candidate: CandidateNumber = None,
 ) -> Response:
@@ -54,9 +78,12 @@ async def predict(
         model, chosen = fitted.model, choose_format(format, request.headers.get("accept", ""))
         if chosen == "json":  # before the rows are decoded
             limit_reply(caller.backend.limits, len(body.data.rows or ()), 1, USE_A_TABLE)
-        table = request_table(caller, body.data, model.input_columns, [*model.used_columns, *keep])
-        predictions = model.predict(table, keep=keep, resume=body.resume)
-        return predictions_reply(caller.backend, fitted, table, keep, predictions, chosen)
+        unreadable: dict[int, Notice] | None = {} if on_error == "null" else None
+        table = table_to_score(caller, model, body.data, keep, unreadable)
+        predictions = model.predict(
+            table, keep=keep, resume=body.resume, explain=explain, unreadable=unreadable
+        )
+        return predictions_reply(caller.backend, fitted, table, keep, predictions, chosen, explain)
 
     return await with_json(caller, request, PredictRequest, score, partial(_weigh, fitted))
 
@@ -67,6 +94,8 @@ async def get_predictions(
     request: Request,
     fit_id: FitId,
     keep: Keep = (),
+    explain: Explained = 0,
+    on_error: ErrorHandling = "fail",
     dataset_id: Annotated[str | None, Query(description="Default: the training rows.")] = None,
     resume: Annotated[bool | None, Query(alias="continue", description="As in the body of predict.")] = None,
     format: AskedFormat = None,
@@ -86,11 +115,52 @@ async def get_predictions(
                 detail = "This fit's data set has been deleted. Upload it again, and pass ?dataset_id=."
                 raise Conflict("dataset_deleted", detail) from None
             raise
-        predictions = fitted.model.predict(table, training=training, keep=keep, resume=resume)
+        predictions = fitted.model.predict(
+            table,
+            training=training,
+            keep=keep,
+            resume=resume,
+            explain=explain,
+            unreadable={} if on_error == "null" else None,
+        )
         chosen = choose_format(format, request.headers.get("accept", ""))
-        return predictions_reply(caller.backend, fitted, table, keep, predictions, chosen)
+        return predictions_reply(caller.backend, fitted, table, keep, predictions, chosen, explain)
 
     return await caller.backend.run(score, heavy=True)
+
+
+@router.post(
+    "/v1/fits/{fit_id}/evaluate",
+    response_model=Evaluation,
+    responses=problems(409, 413),
+    openapi_extra=json_body(EvaluateRequest, {"geyser": examples.PREDICT}),
+)
+async def evaluate(
+    caller: CurrentCaller, request: Request, fit_id: FitId, candidate: CandidateNumber = None
+) -> Response:
+    """The log-likelihood of held-out rows, a comparison with another fit, and drift. It streams at any size."""
+    fitted = await fetch_fitted(caller, fit_id, candidate)
+
+    def judge(body: EvaluateRequest) -> Response:
+        model, other = fitted.model, None if body.against is None else _find_rival(caller, body.against)
+        used = [
+            *model.used_columns,
+            *model.layout.inputs(training=True),
+            *(other.model.used_columns if other else ()),
+        ]
+        table = request_table(caller, body.data, model.input_columns, used)
+        found = evaluation.evaluate(model, table, other and other.model, body.resume)
+        against = other and {"fit_id": other.fit_id, **found["against"]}
+        return reply({"fit_id": fitted.fit_id, **found, "against": against})
+
+    return await with_json(caller, request, EvaluateRequest, judge, lambda _: "heavy")
+
+
+def _find_rival(caller: Caller, id_or_alias: str) -> Fitted:
+    try:
+        return find_fitted(caller, id_or_alias)
+    except (NotFound, Conflict) as error:
+        raise type(error)(error.code, error.detail, field="against") from None
 
 
 @router.post(

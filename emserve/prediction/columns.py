@@ -1,0 +1,96 @@
+"""Prediction fields as Arrow columns."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from emserve.errors import InvalidRequest, Notice
+from emserve.numerics.arrays import Array, Fields
+from emserve.prediction.predictor import modelled
+from emserve.prediction.records import ERROR_CODE, ERROR_DETAIL, explanation_column
+from emserve.specs.encoding import decode
+from emserve.specs.layout import Layout
+from emserve.tables.cells import as_levels, as_numbers
+from emserve.tables.table import Table
+
+Columns = dict[str, pa.Array]
+EXPLANATION_FIELDS = ("explained", "expected", "surprise")
+
+
+def column_of(values: Array) -> pa.Array:
+    if values.ndim == 2:
+        return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), values.shape[1])
+    finite = np.isfinite(values)
+    return pa.array(values) if finite.all() else pa.array(values, mask=~finite)
+
+
+def overflows(
+    fields: Fields, first_row: int, unit: str = "Row", places: Array | None = None
+) -> dict[int, Notice]:
+    """The rows with a list that is not finite, by their place after `first_row`: by default, their place here."""
+    broken: set[int] = set()
+    for name, value in fields.items():
+        if value.ndim > 1 and name not in EXPLANATION_FIELDS and not (finite := np.isfinite(value)).all():
+            rows = np.flatnonzero(~finite.reshape(len(value), -1).all(axis=1))
+            broken.update((rows if places is None else places[rows]).tolist())
+    problem = "has a value so large that its square overflows, so it cannot be scored. Correct it, or make it missing."
+    return {
+        row: Notice("value_out_of_range", f"{unit} {first_row + row + 1} {problem}") for row in sorted(broken)
+    }
+
+
+def refuse_first(errors: Mapping[int, Notice]) -> None:
+    for error in errors.values():
+        raise InvalidRequest(error.code, error.detail)
+
+
+def with_errors(columns: Columns, n_rows: int, scored: Array, errors: Mapping[int, Notice]) -> Columns:
+    """Columns of `n_rows`, from those of the rows `scored`. A row with an error is null but for its reason."""
+    failed = list(errors)
+    places, reasons = np.full((2, n_rows), -1)
+    places[scored] = np.arange(len(scored))
+    places[failed], reasons[failed] = -1, np.arange(len(failed))
+    places, reasons = (pa.array(each, mask=each < 0) for each in (places, reasons))
+    return {name: column.take(places) for name, column in columns.items()} | {
+        ERROR_CODE: pa.array([error.code for error in errors.values()], pa.string()).take(reasons),
+        ERROR_DETAIL: pa.array([error.detail for error in errors.values()], pa.string()).take(reasons),
+    }
+
+
+def explanation_columns(layout: Layout, fields: Fields, table: Table, span: slice) -> Columns:
+    """Numbers go in `value` and `expected`, and categories in `level` and `expected_level`."""
+    scores = fields["surprise"].T  # [ranks, n], so that each rank is one slice of the flat arrays below
+    places = np.where(np.isnan(scores), -1, fields["explained"].T).ravel()
+    rows, encoded = np.tile(np.arange(scores.shape[1]), len(scores)), fields["expected"].T.ravel()
+    used = sorted(set(places.tolist()) - {-1})
+    cells = table.read([layout.variables[place].name for place in used], span.start, span.stop)
+
+    values, expected = np.full((2, len(places)), np.nan)
+    levels, expected_levels, level_places = [], [], np.full(len(places), -1)
+    for place, column in zip(used, cells.columns, strict=True):
+        variable, at = layout.variables[place], np.flatnonzero(places == place)
+        if variable.levels is None:
+            codes = layout.missing_codes.get(variable.name, ())
+            values[at] = as_numbers(column, variable.name, missing_codes=codes)[rows[at]]
+            expected[at] = variable.restore(encoded[at])
+        else:
+            level_places[at] = sum(map(len, levels)) + np.arange(len(at))
+            levels.append(pc.fill_null(as_levels(column.take(rows[at])).chunk(0), ""))
+            expected_levels.append(decode(variable, encoded[at]))
+
+    flat = {"column": pa.array(layout.names, pa.string()).take(pa.array(places, mask=places < 0))}
+    kinds = {variable.levels is None for variable in modelled(layout)}
+    if True in kinds:
+        flat |= {"value": column_of(values), "expected": column_of(expected)}
+    if False in kinds:
+        order = pa.array(level_places, mask=level_places < 0)
+        for name, parts in {"level": levels, "expected_level": expected_levels}.items():
+            flat[name] = pa.concat_arrays(parts or [pa.array([], pa.string())]).take(order)
+    flat["score"], n = column_of(scores.ravel()), scores.shape[1]
+    return {
+        explanation_column(rank, name): column.slice(rank * n, n)
+        for rank in range(len(scores))
+        for name, column in flat.items()
+    }

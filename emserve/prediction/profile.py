@@ -1,0 +1,159 @@
+"""What a fit keeps of its training columns: a histogram of each, and the values of those that were constant."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from emserve.blocks.source import Source
+from emserve.em.data import Rows, Variable
+from emserve.errors import Notice
+from emserve.numerics.arrays import Array
+from emserve.prediction.predictor import steps_within
+from emserve.specs.layout import Layout
+from emserve.tables.cells import as_levels
+from emserve.tables.columns import quoted
+from emserve.tables.levels import match_levels
+from emserve.tables.table import SAMPLE_ROWS, Table
+
+BINS, ROWS_PER_BIN = 10, 15
+MOST_LEVELS = 20  # the others share a bin with those never seen
+WINDOWS = 16  # of a long sequence, in the sample
+STRETCHES = 12  # into which sequences are cut, to see how far their rows depend on each other
+NAMED_COLUMNS = 5
+
+
+def variables_of(layout: Layout) -> list[Variable]:
+    """In the order of `cells_of`."""
+    return [*layout.variables, *layout.covariates]
+
+
+def cells_of(rows: Rows) -> Array:
+    return rows.values if rows.covariates is None else np.concatenate([rows.values, rows.covariates])
+
+
+def build_profile(table: Table, source: Source, counts_rows: bool) -> dict[str, Any]:
+    """`counts_rows` says that weights are frequencies."""
+    layout, rows = source.encoder.layout, source.sample(SAMPLE_ROWS, WINDOWS)
+    if rows.lengths is None:
+        rows = rows.select(slice(SAMPLE_ROWS))  # examples of rare rows follow the uniform sample
+    weights, n = rows.weights, float(table.n_rows)
+    if layout.weight_column is not None:
+        n *= (table.columns[table.places([layout.weight_column])[0]].mean or 1) * layout.weight_scale
+    n_sampled = effective_size(weights.sum(), weights @ weights, counts_rows and len(rows) == table.n_rows)
+    clusters = None if rows.lengths is None else clusters_of(rows.lengths, -(-len(rows) // STRETCHES))
+    histograms = {}
+    for variable, cells in zip(variables_of(layout), cells_of(rows), strict=True):
+        histogram = (_of_numbers if variable.levels is None else _of_levels)(variable, cells, weights)
+        bins = bins_of(histogram, variable, cells)
+        shares = np.bincount(bins, weights, len(histogram["values"]) + 2) / max(weights.sum(), 1e-300)
+        effect = 1.0 if clusters is None else _design_effect(bins, shares, weights, clusters)
+        histograms[variable.name] = histogram | {"shares": shares.tolist(), "design_effect": effect}
+    return {"n": n, "n_sampled": n_sampled, "columns": histograms, "constants": _constants(table, layout)}
+
+
+def effective_size(total: float, squares: float, counts_rows: bool) -> float:
+    """From the sums of the weights and of their squares. For sampling weights it is Kish's."""
+    return float(total if counts_rows or not squares else total**2 / squares)
+
+
+def _of_numbers(variable: Variable, cells: Array, weights: Array) -> dict[str, Any]:
+    """Bins of about equal shares, each with its median. Edges lie between values, and are not centred."""
+    observed = ~np.isnan(cells) & (weights > 0)
+    values, places = np.unique(cells[observed] + variable.centre, return_inverse=True)
+    if not len(values):
+        return {"edges": [], "values": [variable.centre + variable.mean]}
+    below = np.cumsum(np.bincount(places, weights[observed]))
+    count = int(np.clip(max(below[-1], len(places)) // ROWS_PER_BIN, 2, BINS))
+    lasts = np.searchsorted(below, below[-1] * np.arange(1, count) / count)
+    lasts = np.unique(np.minimum(lasts, len(values) - 2)) if len(values) > 1 else lasts[:0]
+    ends = np.concatenate([[0], below[lasts], below[-1:]])
+    medians = values[np.searchsorted(below, (ends[:-1] + ends[1:]) / 2)]
+    return {"edges": ((values[lasts] + values[lasts + 1]) / 2).tolist(), "values": medians.tolist()}
+
+
+def _of_levels(variable: Variable, cells: Array, weights: Array) -> dict[str, Any]:
+    observed = ~np.isnan(cells)
+    counts = np.bincount(cells[observed].astype(int), weights[observed], len(variable.levels or ()))
+    return {"values": np.argsort(-counts, kind="stable")[:MOST_LEVELS].tolist()}
+
+
+def bins_of(histogram: dict[str, Any], variable: Variable, cells: Array) -> Array:
+    """After the bins of `values` come one for any other level, and one for missing cells."""
+    other = len(histogram["values"])
+    if variable.levels is None:
+        bins = np.searchsorted(histogram["edges"], cells + variable.centre)
+    else:
+        of_level = np.full(len(variable.levels) + 1, other)
+        of_level[histogram["values"]] = np.arange(other)
+        bins = of_level[np.where(np.isfinite(cells), cells, -1).astype(int)]
+    return np.where(np.isnan(cells), other + 1, bins)
+
+
+def clusters_of(lengths: Array, longest: int) -> Array:
+    """[n] numbers from 0 for runs of rows that are about independent: whole units, with long ones cut up."""
+    return np.cumsum(steps_within(lengths) % longest == 0) - 1
+
+
+def _design_effect(bins: Array, shares: Array, weights: Array, clusters: Array) -> float:
+    """How many times as much the shares vary as they would among independent rows. The worst of them counts."""
+    count, size = clusters[-1] + 1, len(shares)
+    counts = np.bincount(clusters * size + bins, weights, count * size).reshape(count, size)
+    ranks = np.cumsum(shares) - shares / 2 - 0.5
+    contrasts = np.column_stack([np.eye(size), ranks, abs(ranks)])  # each bin; location; spread
+    contrasts -= shares @ contrasts
+    independent = np.bincount(bins, weights**2, size) @ contrasts**2
+    clustered = ((counts @ contrasts) ** 2).sum(axis=0) * count / max(count - 1, 1)
+    return float(np.max(clustered[independent > 1e-9] / independent[independent > 1e-9], initial=1.0))
+
+
+def rows_like(layout: Layout, profile: dict[str, Any], n: int, rng: np.random.Generator) -> Rows:
+    """Complete rows whose columns are drawn from their histograms, each by itself."""
+    columns = []
+    for variable in variables_of(layout):
+        histogram = profile["columns"][variable.name]
+        shares = np.array(histogram["shares"][:-2]) + 1e-12
+        columns.append(rng.choice(histogram["values"], n, p=shares / shares.sum()) - variable.centre)
+    cells, d = np.array(columns, dtype=float), len(layout.variables)
+    return Rows(cells[:d], np.ones(n), covariates=cells[d:] if layout.covariates else None)
+
+
+def _constants(table: Table, layout: Layout) -> dict[str, Any]:
+    """Not keys or dates, which are expected to change, nor categories in the model, which have their own warning."""
+    others = {*layout.keys, layout.weight_column, layout.label_column}
+    others.update(variable.name for variable in variables_of(layout) if variable.levels is not None)
+    return {
+        column.name: {"value": column.levels[0], "missing_codes": column.missing_codes}
+        for column in table.columns
+        if len(column.levels or ()) == 1
+        and column.levels
+        and column.type != "datetime"
+        and column.name not in others
+    }
+
+
+def changed_constants(table: Table, constants: dict[str, Any]) -> list[Notice]:
+    if not (names := [name for name in constants if table.has(name)]):
+        return []
+    changes: dict[str, str] = {}
+    for batch in table.batches(names):
+        for name, cells in zip(names, batch.columns, strict=True):
+            if name not in changes and (other := _other_value(name, cells, **constants[name])) is not None:
+                changes[name] = (
+                    f"{quoted(name)} (always {quoted(constants[name]['value'])}, now {quoted(other)})"
+                )
+    if not changes:
+        return []
+    more = f", and {len(changes) - NAMED_COLUMNS:,} more" if len(changes) > NAMED_COLUMNS else ""
+    detail = (
+        f"Columns that were constant in training have other values: {', '.join([*changes.values()][:NAMED_COLUMNS])}"
+        f"{more}. The model knows nothing of what that means, so check these rows yourself, or refit."
+    )
+    return [Notice("constant_changed", detail)]
+
+
+def _other_value(name: str, cells: pa.ChunkedArray, value: str, missing_codes: Sequence[str]) -> str | None:
+    levels = as_levels(cells.unique(), missing_codes=missing_codes).chunk(0).drop_null()
+    places = match_levels(levels, pa.array([value]), name, cells.type == pa.string())
+    return levels.filter(places.is_null())[0].as_py() if places.null_count else None

@@ -1,0 +1,85 @@
+"""P(X ≥ x) from a sample: the observed shares, and a gamma tail where the sample thins out and beyond it.
+
+A Gaussian row's surprise is a constant plus a gamma variable of shape d / 2, and −log of a p-value is one of shape 1.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from scipy.special import gammaincc, gammainccinv, gammaln
+
+from emserve.numerics.arrays import Array
+
+EVEN_KNOTS, TAIL_KNOTS = 40, 70
+TAIL_COUNT = 64  # the least number of values that the tail is fitted to, in a sample of four times as many
+QUARTILE = 0.6745  # of the standard normal
+_BEYOND = np.append(np.geomspace(0.25, 500, 16), 1e15)  # past the largest value, in units of the tail's scale
+
+
+@dataclass(frozen=True)
+class Survival:
+    values: Array  # ascending
+    log_shares: Array
+
+    def log_share(self, values: Array) -> Array:
+        return np.interp(values, self.values, self.log_shares, left=0)
+
+    @classmethod
+    def of_document(cls, stored: dict[str, Any]) -> "Survival":
+        return cls(np.array(stored["values"]), np.array(stored["log_shares"]))
+
+    def document(self) -> dict[str, Any]:
+        return {"values": self.values.tolist(), "log_shares": self.log_shares.tolist()}
+
+    @classmethod
+    def fit(cls, sample: Array, shape: float, weights: Array | None = None) -> "Survival":
+        """`sample` is finite, and `weights` count its values."""
+        values, places = np.unique(-sample, return_inverse=True)
+        values, counts = -values, np.bincount(places, weights)  # from the largest
+        at_least = np.maximum(np.cumsum(counts), 1)
+        n = at_least[-1] + 1  # with the new value, which is as likely to fall in any gap between these
+
+        n_tail = int(np.searchsorted(at_least, min(n / 4, max(2 * np.sqrt(n), TAIL_COUNT)), side="right"))
+        n_tail = min(n_tail, len(values) - 1)
+        threshold, start, scale = values[n_tail], shape, 1.0
+        if n_tail:  # the gamma that has the sample's share above the threshold, and its mean excess
+            share, excess = (
+                at_least[n_tail - 1] / n,
+                np.average(values[:n_tail] - threshold, weights=counts[:n_tail]),
+            )
+            start = gammainccinv(shape, share)
+            scale = excess / (shape * gammaincc(shape + 1, start) / share - start)
+
+        def log_tail(x: Array) -> Array:
+            return _log_gamma_survival(shape, start + (x - threshold) / scale)
+
+        knots = np.unique(np.searchsorted(at_least, _knot_counts(at_least[-1])).clip(max=len(values) - 1))
+        log_shares, tail = np.log(at_least[knots] / n), knots[knots < n_tail]
+        # The curve smooths the few largest values, but stays within the quartiles of each one's true share.
+        log_shares[: len(tail)] = np.clip(log_tail(values[tail]), *np.log(_quartiles(at_least[tail]) / n))
+
+        # A discrete row's tail is at least its own probability, so the curve falls by at most 1 for each nat.
+        offsets = _BEYOND * max(scale, 1)
+        falls = np.maximum(log_tail(values[0] + offsets) - log_tail(values[:1]), -offsets)
+        log_shares = np.append(log_shares[::-1], log_shares[0] + falls)
+        return cls(np.append(values[knots[::-1]], values[0] + offsets), np.minimum.accumulate(log_shares))
+
+
+@lru_cache(maxsize=8)
+def _knot_counts(n: float) -> Array:
+    return np.concatenate([np.linspace(1, n, EVEN_KNOTS), np.geomspace(1, n, TAIL_KNOTS)])
+
+
+def _quartiles(counts: Array) -> Array:
+    """[2, n] of the gamma distribution of each shape, as Wilson and Hilferty approximate it."""
+    return counts * (1 - 1 / (9 * counts) + np.array([[-QUARTILE], [QUARTILE]]) / (3 * np.sqrt(counts))) ** 3
+
+
+def _log_gamma_survival(shape: float, x: Array) -> Array:
+    """Where the share underflows, the first term of its expansion for large x stands in."""
+    shares = gammaincc(shape, x)
+    return np.where(
+        shares > 1e-300, np.log(np.maximum(shares, 1e-300)), (shape - 1) * np.log(x) - x - gammaln(shape)
+    )
