@@ -165,10 +165,7 @@ class FittedModel:
         def batches() -> Iterator[pa.Table]:
             n_unranked = 0
             for span, fields in scoring.apply(partial(self._fields, explain=explain), per_item):
-                if "log_marginal" in fields:
-                    n_unranked += np.count_nonzero(
-                        np.isnan(fields["log_marginal"]) & np.isfinite(fields["log_density"])
-                    )
+                n_unranked += np.count_nonzero(fields.pop("unranked", False))
                 columns = self._columns(fields)
                 if per_item and scoring.groups:
                     columns = {"item": scoring.groups.names[span].cast(pa.string()), **columns}
@@ -193,6 +190,8 @@ class FittedModel:
 
     def _fields(self, rows: Rows, explain: int) -> Fields:
         fields = self.predictor.infer(rows)
+        if "log_marginal" in fields:
+            fields["unranked"] = np.isnan(rows.values).any(axis=0) & np.isfinite(fields["log_density"])
         if explain:
             fields |= self._explainer.explain(rows, fields, explain)
         if (
@@ -223,7 +222,7 @@ class FittedModel:
     def _no_quantile(self, n_rows: int) -> Notice:
         way_out = "Use p_value" if self._calibration else "Fit with options.calibrate for a p_value"
         detail = (
-            f"density_quantile is null in {n_rows:,} of the rows, as they have a missing cell or an unseen level. "
+            f"density_quantile is null in {n_rows:,} of the rows, as they have a missing cell. "
             f"{way_out}, which ranks such rows too."
         )
         return Notice("no_density_quantile", detail)

@@ -193,7 +193,7 @@ class Encoder:
                 "unseen_level",
                 f"Column {quoted(name)} has levels that the fit never saw ({', '.join(map(quoted, unseen))}) in "
                 f"{sum(unseen.values()):,} of the rows. They count as missing, but "
-                "lower a row's log_density. Refit to learn them.",
+                "lower a row's log_density and p_value, so rank such rows by those. Refit to learn them.",
             )
             for name, unseen in self._unseen.items()
         ]

@@ -57,7 +57,8 @@ def test_predictions_agree_on_frames_records_and_files(example):
 def test_a_table_has_every_field_of_the_apis_json(example, embedded_service):
     fields = embedded_service.get(f"/v1/fits/{example.fit.id}/predictions")
     table = example.fit.predictions()
-    for name in fields.keys() - {"fit_id", "warnings"}:
+    assert table.state == fields.get("state")
+    for name in fields.keys() - {"fit_id", "warnings", "state"}:
         np.testing.assert_array_equal(table[name], np.array(fields[name], table[name].dtype), strict=True)
 
 
