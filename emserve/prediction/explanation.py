@@ -37,10 +37,13 @@ class Explainer:
         cases = _Cases(self._predictor, replace(rows, labels=None), carried_of(fields))
         ranks, at = np.nonzero(~np.isnan(rows.values[self._modelled]) & np.isfinite(log_density))
         expected, gains = np.full((2, len(self._modelled), n), np.nan)
+        # A sequence's label depends on later rows too, which a live explanation cannot know.
+        filtered = fields.get("filtered_probabilities")
+        classes = fields.get("label") if filtered is None else filtered.argmax(axis=1)
         size = max(self._predictor.family.block_rows // (2 * cases.longest), 1)
         for first in range(0, len(at), size):
             cells = ranks[first : first + size], at[first : first + size]
-            labels = fields["label"][cells[1]] if "label" in fields else None
+            labels = None if classes is None else classes[cells[1]]
             expected[cells], best = self._best_replacement(cases, self._modelled[cells[0]], cells[1], labels)
             gains[cells] = best - log_density[cells[1]]
         order = np.argsort(-gains, axis=0, kind="stable")[:count]  # NaN comes last
