@@ -82,6 +82,7 @@ def test_a_code_is_found_in_any_role(model):
 def test_a_code_is_found_among_words():
     answers = ["yes", "no"] * 5 + ["-99"] + ["yes", "no"] * 10
     assert "'x' has -99 in row 11" in checked({"x": answers}, "latent_class")["suspected_missing_code"]
+    assert "suspected_missing_code" in checked({"x": ["1", "2", "3", "-99"] * 6}, "latent_class")
     assert not checked({"x": ["none", "1", "2", "99", "many"] * 6}, "latent_class")
 
 

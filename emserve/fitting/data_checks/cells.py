@@ -42,7 +42,7 @@ def missing_codes(data: CheckedData) -> Iterator[Notice]:
         for codes in _column_codes(data, variable, column):
             holders[codes].append(column)
             data.has_code.add(column.name)
-    if (name := data.layout.label_column) and (codes := _label_codes(data.columns[name])):
+    if (name := data.layout.label_column) and (codes := _codes_among_names(data.columns[name])):
         holders[codes].append(data.columns[name])
 
     for codes, columns in islice(holders.items(), MOST_WARNINGS):
@@ -64,18 +64,11 @@ def missing_codes(data: CheckedData) -> Iterator[Notice]:
 
 def _column_codes(data: CheckedData, variable: Variable, column: Column) -> list[tuple[float, ...]]:
     if column.type not in NUMERIC:
-        return [codes] if (codes := _codes_among_words(column)) else []
+        return [codes] if (codes := _codes_among_names(column)) else []
     cells = _sorted_cells(data, column)
     ends = (_codes_at_end(cells[::-sign], sign) for sign in (-1, 1))
     # Counts and amounts are often 0, and their distributions expect it.
     return [codes for codes in ends if codes and (codes != (0,) or variable.domain == "real")]
-
-
-def _codes_among_words(column: Column) -> tuple[float, ...]:
-    """The levels that are numbers, if all of them look like codes. 7, 8 and 9 may be the ends of a scale."""
-    numbers = [level for level in column.levels or () if re.fullmatch(r"-?[1-9]\d*|0", level)]
-    are_codes = len(numbers) <= MOST_CODES and all(len(x) > 1 and _CODE.fullmatch(x) for x in numbers)
-    return tuple(map(float, numbers)) if are_codes else ()
 
 
 def _codes_at_end(cells: Array, sign: int) -> tuple[float, ...]:
@@ -117,16 +110,19 @@ def _is_code(value: float) -> bool:
     return abs(value) >= _FILL_VALUE or bool(_CODE.fullmatch(written(value)))
 
 
-def _label_codes(column: Column) -> tuple[float, ...]:
-    """Classes are names, so no gap is needed: scikit-learn marks an unknown class with −1, beside 0, 1, …"""
-    if column.type != "integer":
-        return _codes_among_words(column)
-    if len(column.levels or ()) < 3:
+def _codes_among_names(column: Column) -> tuple[float, ...]:
+    """In text or labels, where no gap is needed: scikit-learn marks an unknown class with −1, beside 0, 1, …"""
+    levels = column.levels or ()
+    numbers = sorted(float(level) for level in levels if re.fullmatch(r"-?[1-9]\d{0,14}|0", level))
+    # Among words, a lone 7, 8 or 9 may be the end of a scale.
+    are_all_codes = all(_is_code(number) and not 0 < number < 10 for number in numbers)
+    if are_all_codes and len(numbers) < min(len(levels), MOST_CODES + 1):
+        return tuple(numbers)
+    if len(numbers) < max(len(levels), 3):
         return ()
-    values = np.array(column.levels, dtype=float)
-    if values[0] < 0 <= values[1] and _is_code(values[0]):
-        return (float(values[0]),)
-    return (float(values[-1]),) if _is_code(values[-1]) and values[-1] > 2 * values[-2] else ()
+    if numbers[0] < 0 <= numbers[1] and _is_code(numbers[0]):
+        return (numbers[0],)
+    return (numbers[-1],) if _is_code(numbers[-1]) and numbers[-1] > 3 * numbers[-2] else ()
 
 
 def far_cells(data: CheckedData) -> Iterator[Notice]:
