@@ -22,6 +22,7 @@ class ColumnGroup(NamedTuple):
     columns: list[int]  # their places in a row
     k: int
     fixed: bool
+    is_alone: bool = False  # the model has no other columns
     events: list[int] | None = None  # of censored columns: their event columns' places among the covariates
 
 
@@ -106,10 +107,14 @@ class ColumnDistribution(Component):
         """[S, K] the rows from which each class estimates its variances."""
         return statistics["sizes"]
 
+    def rows_needed(self, statistics: Statistics, parameters: Parameters) -> Array:
+        """[S, K]"""
+        return np.full(statistics["sizes"].shape, FEWEST_ROWS)
+
     def _degeneracy(self, statistics: Statistics, parameters: Parameters) -> tuple[Array, Array]:
         """[S, K, m] collapsed; [S, K] so few rows that a mean and a variance would only fit chance."""
         needs_rows = self.has_variance and not self.group.fixed and self.prior is None
-        too_few = np.round(self.variance_rows(statistics)) < FEWEST_ROWS * needs_rows
+        too_few = np.round(self.variance_rows(statistics)) < self.rows_needed(statistics, parameters) * needs_rows
         return self.collapsed(statistics, parameters) & (not self.group.fixed), too_few
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
@@ -128,7 +133,7 @@ class ColumnDistribution(Component):
             elif too_few[k]:
                 details.append(
                     f"Component {k} estimates its variances from {self.variance_rows(statistics)[0, k]:.1f} "
-                    f"rows, and needs {FEWEST_ROWS}. Use fewer components."
+                    f"rows, and needs {self.rows_needed(statistics, parameters)[0, k]}. Use fewer components."
                 )
         return [Notice("degenerate_component", detail) for detail in details]
 

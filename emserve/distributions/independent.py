@@ -39,11 +39,8 @@ class Independent(Product):
         groups = []
         for (kind, is_fixed, is_censored), js in members.items():
             own = [variables[j] for j in js]
-            groups.append(
-                ColumnGroup(
-                    kind, own, js, k, is_fixed, [events[v.name] for v in own] if is_censored else None
-                )
-            )
+            flags = [events[variable.name] for variable in own] if is_censored else None
+            groups.append(ColumnGroup(kind, own, js, k, is_fixed, len(members) == 1, flags))
         super().__init__([find_kind(group.kind, group.variables[0].package).build(group) for group in groups])
         self.variables = variables
         places = {j: (f, place) for f in self.factors for place, j in enumerate(f.group.columns)}

@@ -10,6 +10,9 @@ from emserve.em.prior import Prior, log_variance_prior
 from emserve.numerics.arrays import Array, Parameters, Statistics
 
 HEAPED = 2.0  # times the least variance that the prior allows
+# A minor class that lies inside another, and is so many times narrower, needs so many rows. Some of any rows
+# bunch by chance, or on a schedule of visits, and each bunch is a spurious maximum of the likelihood.
+MINOR_SHARE, NARROWER, SPIKE_ROWS = 0.1, 10.0, 20
 
 
 class LocationScale(NewtonColumns):
@@ -60,6 +63,15 @@ class LocationScale(NewtonColumns):
 
     def variance_rows(self, statistics: Statistics) -> Array:
         return fewest_counts(statistics["sizes"], statistics["exact_counts"])
+
+    def rows_needed(self, statistics: Statistics, parameters: Parameters) -> Array:
+        coordinates, sizes = self.coordinates(parameters), statistics["sizes"]
+        locations, scales = coordinates[..., self.location_place], self.scale_at(coordinates)
+        others = scales[:, None]  # against [S, K, 1, m]
+        inside = (abs(locations[:, :, None] - locations[:, None]) < 3 * others).all(axis=-1)
+        narrow = (NARROWER * scales[:, :, None] < others).any(axis=-1)
+        is_minor = sizes < MINOR_SHARE * sizes.sum(axis=1, keepdims=True)
+        return np.where((inside & narrow).any(axis=-1) & is_minor & self.group.is_alone, SPIKE_ROWS, FEWEST_ROWS)
 
     def collapsed(self, statistics: Statistics, parameters: Parameters) -> Array:
         coordinates, counts = self.coordinates(parameters), statistics["exact_counts"]
