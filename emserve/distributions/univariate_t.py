@@ -37,7 +37,7 @@ class StudentT(LocationScale):
     def evaluate(self, parameters: Parameters, cells: DistinctCells) -> tuple[Array, Derivatives]:
         a = parameters[DF] / 2
         log_ratio = np.log1p(0.5 / a)
-        constant = special.log_constant(a) - special.log_constant(a + 0.5) + a * log_ratio - (1 + LOG_2PI) / 2
+        constant = special.log_constant(a) - special.log_constant(a + 0.5) + (a + 0.5) * log_ratio - (1 + LOG_2PI) / 2
         df = cells.spread(parameters[DF])
         z = (cells.values - cells.spread(parameters["location"])) / cells.spread(parameters["scale"])
         squares = z * z
@@ -49,8 +49,8 @@ class StudentT(LocationScale):
             first, second = location_scale_derivatives(z, -pull * z, pull * (2 * share - 1))
             # In log ν. The constant's derivatives are the same in every row.
             (slope, bend), (next_slope, next_bend) = map(special.log_constant_derivatives, (a, a + 0.5))
-            constant_first = a * (slope - next_slope + log_ratio - 0.5 / (a + 0.5))
-            constant_second = constant_first + a * a * (bend - next_bend) - a / (2 * a + 1) ** 2
+            constant_first = a * (slope - next_slope + log_ratio) - 0.5
+            constant_second = constant_first + a * a * (bend - next_bend) + 0.25 / (a + 0.5)
             own = ((df + 1) * share - df * logs) / 2
             mixed = df * inverse * (share - inverse) * z
             own_second = df * (share * (2 - pull) - logs) / 2
