@@ -114,7 +114,9 @@ class ColumnDistribution(Component):
     def _degeneracy(self, statistics: Statistics, parameters: Parameters) -> tuple[Array, Array]:
         """[S, K, m] collapsed; [S, K] so few rows that a mean and a variance would only fit chance."""
         needs_rows = self.has_variance and not self.group.fixed and self.prior is None
-        too_few = np.round(self.variance_rows(statistics)) < self.rows_needed(statistics, parameters) * needs_rows
+        too_few = (
+            np.round(self.variance_rows(statistics)) < self.rows_needed(statistics, parameters) * needs_rows
+        )
         return self.collapsed(statistics, parameters) & (not self.group.fixed), too_few
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:

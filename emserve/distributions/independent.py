@@ -9,10 +9,11 @@ import numpy as np
 
 from emserve.distributions.column import ColumnDistribution, ColumnGroup, path_of
 from emserve.distributions.registry import find_kind
+from emserve.em.component import Component
 from emserve.em.composite import Product
-from emserve.em.data import Variable
+from emserve.em.data import Rows, Variable
 from emserve.em.parameters import bad_init
-from emserve.numerics.arrays import Array, Parameters
+from emserve.numerics.arrays import Array, Fields, Parameters
 
 LISTED_LEVELS = 1000
 
@@ -47,6 +48,17 @@ class Independent(Product):
         self._places = {variable.name: places[j] for j, variable in enumerate(variables)}
         n_numbers = sum(prod(spec.shape) for spec in self.specs.values())
         self.cost = self.cost.plus(row=k * len(groups), step=2_000 + 150 * n_numbers)
+
+    def pack(self, rows: Rows) -> dict[Component, Any]:
+        """Its own entry is [n] the rows that have a censored cell, or None."""
+        flags = [each for f in self.factors if (each := f.censored(rows)) is not None]
+        return super().pack(rows) | {self: np.concatenate(flags).any(axis=0) if flags else None}
+
+    def predict(self, parameters: Parameters, block: Any, probabilities: Array, fields: Fields) -> Fields:
+        """A censored cell has a probability and no density, so its row cannot be ranked among the others."""
+        if block[self] is None or "log_marginal" not in fields:
+            return fields
+        return fields | {"log_marginal": np.where(block[self], np.nan, fields["log_marginal"])}
 
     def _by_column(self, values_of: Callable[[ColumnDistribution], Array]) -> Array:
         """[d, …] from each group's [m, …]."""

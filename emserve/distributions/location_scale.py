@@ -71,7 +71,9 @@ class LocationScale(NewtonColumns):
         inside = (abs(locations[:, :, None] - locations[:, None]) < 3 * others).all(axis=-1)
         narrow = (NARROWER * scales[:, :, None] < others).any(axis=-1)
         is_minor = sizes < MINOR_SHARE * sizes.sum(axis=1, keepdims=True)
-        return np.where((inside & narrow).any(axis=-1) & is_minor & self.group.is_alone, SPIKE_ROWS, FEWEST_ROWS)
+        return np.where(
+            (inside & narrow).any(axis=-1) & is_minor & self.group.is_alone, SPIKE_ROWS, FEWEST_ROWS
+        )
 
     def collapsed(self, statistics: Statistics, parameters: Parameters) -> Array:
         coordinates, counts = self.coordinates(parameters), statistics["exact_counts"]

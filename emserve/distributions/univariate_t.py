@@ -37,7 +37,12 @@ class StudentT(LocationScale):
     def evaluate(self, parameters: Parameters, cells: DistinctCells) -> tuple[Array, Derivatives]:
         a = parameters[DF] / 2
         log_ratio = np.log1p(0.5 / a)
-        constant = special.log_constant(a) - special.log_constant(a + 0.5) + (a + 0.5) * log_ratio - (1 + LOG_2PI) / 2
+        constant = (
+            special.log_constant(a)
+            - special.log_constant(a + 0.5)
+            + (a + 0.5) * log_ratio
+            - (1 + LOG_2PI) / 2
+        )
         df = cells.spread(parameters[DF])
         z = (cells.values - cells.spread(parameters["location"])) / cells.spread(parameters["scale"])
         squares = z * z

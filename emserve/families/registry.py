@@ -8,7 +8,9 @@ from emserve.families.dawid_skene.spec import DawidSkene
 from emserve.families.factor_analysis.spec import FactorAnalysis
 from emserve.families.gaussian_mixture.spec import GaussianMixture
 from emserve.families.hmm.spec import Hmm
+from emserve.families.item_response.spec import ItemResponse
 from emserve.families.latent_class.spec import LatentClass
+from emserve.families.multinomial_mixture import MultinomialMixture
 from emserve.families.regression_mixture.spec import RegressionMixture
 from emserve.families.state_space.spec import StateSpace
 from emserve.families.student_t_mixture.spec import StudentTMixture
@@ -25,6 +27,8 @@ _Specs = (
     | DawidSkene
     | FactorAnalysis
     | StateSpace
+    | MultinomialMixture
+    | ItemResponse
 )  # fmt: skip
 
 AnyModel = Annotated[_Specs, Field(discriminator="family")]

@@ -40,10 +40,65 @@ def gappy_every_kind(rng):
     return with_missing(rng, every_kind(rng))
 
 
+OTHER_KINDS = {
+    "orders": "negative_binomial",
+    "returns": "zero_inflated_poisson",
+    "spend": "zero_inflated_lognormal",
+    "life": "weibull",
+    "change": "student_t",
+}
+
+
+def other_kinds(rng, n=300):
+    component = (rng.random(n) < 0.35).astype(int)
+    columns = {
+        "orders": rng.poisson(rng.gamma(2, 1.5 + 6 * component)),
+        "returns": rng.poisson(3 + 3 * component) * (rng.random(n) < 0.5 + 0.2 * component),
+        "spend": rng.lognormal(3 + component, 0.7).round(2) * (rng.random(n) < 0.7),
+        "life": (rng.weibull(1.5 + component) * (100 + 200 * component)).round(1),
+        "change": (1000 + 3 * component + rng.standard_t(2.5, n)).round(2),
+    }
+    return with_missing(rng, columns, share=0.1)
+
+
+def censor(rng, durations):
+    """Each is followed for a random time."""
+    columns = {}
+    for name, cells in durations.items():
+        ends = rng.uniform(0.2, 4, len(cells)) * np.mean(cells)
+        columns |= {name: np.minimum(cells, ends), f"{name} seen": cells <= ends}
+    return columns
+
+
+def censored_durations(rng, n=300):
+    component = (rng.random(n) < 0.35).astype(int)
+    durations = {
+        "wait": rng.exponential(10 + 30 * component),
+        "life": rng.weibull(1.5 + component) * (100 + 300 * component),
+        "stay": rng.lognormal(2 * component - 3, 0.6),
+    }
+    return with_missing(rng, censor(rng, durations), names=list(durations))
+
+
+def censored_sample(fitted, n):
+    sample = fitted.model.sample(n, seed=1)
+    return censor(np.random.default_rng(1), {name: sample[name].to_numpy() for name in sample.column_names})
+
+
+DURATIONS = {"wait": "exponential", "life": "weibull", "stay": "lognormal"}
+CENSORED = {
+    "family": "latent_class",
+    "n_components": 2,
+    "distributions": DURATIONS,
+    "event_columns": {name: f"{name} seen" for name in DURATIONS},
+}
+OTHERS = {"family": "latent_class", "n_components": 2, "distributions": OTHER_KINDS}
 MIXED = {"family": "latent_class", "n_components": 2, "distributions": EVERY_KIND}
 
 CASES = [
     Case("latent_answers_missing", {"family": "latent_class", "n_components": 2}, gappy_answers),
     Case("latent_every_kind", {**MIXED, "transforms": {"height": "log"}}, every_kind),
     Case("latent_every_kind_missing", MIXED, gappy_every_kind),
+    Case("latent_other_kinds", OTHERS, other_kinds, recovery_rows=8_000, recovery_tolerance=0.15),
+    Case("latent_censored", CENSORED, censored_durations, simulate=censored_sample, recovery_rows=5_000),
 ]
