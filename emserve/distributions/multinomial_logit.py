@@ -77,7 +77,7 @@ class MultinomialLogit(NewtonComponent):
 
     def has_observations(self, rows: Rows) -> Array:
         assert rows.covariates is not None
-        return ~np.isnan(rows.covariates[self.places]).any(axis=0)
+        return ~np.any(np.isnan(rows.covariates[self.places]), axis=0)
 
     def pack(self, rows: Rows) -> LogitBlock:
         assert rows.covariates is not None

@@ -37,7 +37,9 @@ class Noise(Components):
         return super().resolved(selector, layout, **fields)
 
     def uniform_noise(self, layout: Layout, fixed: frozenset[str]) -> UniformNoise | None:
-        return layout.noise_box and UniformNoise(layout.noise_box, self.noise_component is True, fixed)
+        if layout.noise_box is None:
+            return None
+        return UniformNoise(layout.noise_box, self.noise_component is True, fixed)
 
 
 def _slices(table: Table, layout: Layout) -> Iterator[tuple[Array, Array]]:

@@ -2,14 +2,21 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
-from scipy.special import expit, logsumexp, softmax, xlogy
+from scipy.special import expit, log_softmax, logsumexp, softmax, xlogy
 
+from emserve.distributions.regression.registry import build_regression
+from emserve.em.data import Rows, Variable
 from emserve.errors import InvalidRequest
 from tests import engine, reference
 from tests.families.cases.regression_mixture import TRUTH, data, model
 
 every_distribution = pytest.mark.parametrize("distribution", TRUTH)
-MEANS = {"gaussian": lambda linear: linear, "poisson": np.exp, "bernoulli": expit}
+MEANS = {
+    "gaussian": lambda linear: linear,
+    "poisson": np.exp,
+    "negative_binomial": np.exp,
+    "bernoulli": expit,
+}
 
 
 @pytest.fixture
@@ -32,6 +39,9 @@ def log_joints(columns, distribution, parameters):
     y = np.array(columns["y"], dtype=float)[:, None]
     if distribution == "gaussian":
         return np.log(parameters["weights"]) + stats.norm.logpdf(y, means, np.sqrt(parameters["variances"]))
+    if distribution == "negative_binomial":
+        a = np.array(parameters["dispersions"])
+        return np.log(parameters["weights"]) + stats.nbinom.logpmf(y, a, a / (a + means))
     return np.log(parameters["weights"]) + getattr(stats, distribution).logpmf(y, means)
 
 
@@ -50,12 +60,12 @@ def test_the_trace_matches_enumeration(rng, distribution):
             "entropy": entropy,
             "elbo": q + entropy,
             "log_likelihood": logsumexp(after, axis=1).sum(),
-            "kl": stats.entropy(posterior, softmax(after, axis=1), axis=1).sum(),
+            "kl": -entropy - (posterior * log_softmax(after, axis=1)).sum(),
         }
         assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-8, abs=1e-9)
 
 
-@every_distribution
+@pytest.mark.parametrize("distribution", ["gaussian", "poisson", "bernoulli"])
 def test_one_component_matches_direct_maximisation(rng, distribution):
     columns = data(distribution)(rng)
     fitted = engine.fit(columns, model(distribution, 1))
@@ -272,3 +282,55 @@ def test_a_tight_line_inside_a_wide_one_is_found_from_any_seed(seed):
     assert engine.fit(reference.path("tone.csv"), tone, seed=seed).log_likelihood == pytest.approx(
         145.417, abs=0.05
     )
+
+
+RESPONSES = {
+    "gaussian": lambda linear: stats.norm(linear, 2),
+    "poisson": lambda linear: stats.poisson(np.exp(linear)),
+    "negative_binomial": lambda linear: stats.nbinom(1.5, 1.5 / (1.5 + np.exp(linear))),
+    "bernoulli": lambda linear: stats.bernoulli(1 / (1 + np.exp(-linear))),
+}
+
+
+@pytest.mark.parametrize("distribution", RESPONSES)
+def test_a_responses_density_cdf_and_draws_are_scipys(distribution):
+    regression, peer = (
+        build_regression(distribution, [Variable("y")], 1, frozenset()),
+        RESPONSES[distribution](0.7),
+    )
+    spreads = {"variances": np.array([[4.0]]), "dispersions": np.array([[1.5]])}
+    parameters, values = {"coefficients": np.array([[[0.7]]]), **spreads}, np.array([-1, 0, 0.5, 1, 4])
+    assert regression.response_cdf(parameters, np.full((1, 5), 0.7), values)[0] == pytest.approx(
+        peer.cdf(values)
+    )
+    drawn = regression.draw(parameters, np.full(20_000, 0.7), np.zeros(20_000, int), np.random.default_rng(0))
+    assert (drawn[:, None] <= values).mean(axis=0) == pytest.approx(peer.cdf(values), abs=0.015)
+    block = regression.pack(Rows(drawn[None, :50], np.ones(50)))
+    found = regression.log_density(regression.prepare(parameters, np.zeros((1, 1))), block)[0][0, 0]
+    assert found == pytest.approx((peer.logpdf if distribution == "gaussian" else peer.logpmf)(drawn[:50]))
+
+
+def test_one_negative_binomial_component_matches_direct_maximisation(rng):
+    columns = data("negative_binomial", 100)(rng)
+    fitted = engine.fit(columns, model("negative_binomial", 1))
+
+    def loss(free):
+        parameters = {"weights": [1], "coefficients": [free[:4]], "dispersions": np.exp(free[4:])}
+        return -log_joints(columns, "negative_binomial", parameters).sum()
+
+    assert fitted.log_likelihood == pytest.approx(-optimize.minimize(loss, [4, 0, 0, 0, 0]).fun, abs=1e-5)
+
+
+def test_a_negative_binomial_without_overdispersion_is_the_poisson_regression():
+    rng = np.random.default_rng(0)
+    data = {"x": (x := rng.random(200)), "y": rng.binomial(8, 0.2 + 0.4 * x)}
+    poisson, other = (
+        engine.fit(
+            data,
+            {"family": "regression_mixture", "response_column": "y", "n_components": 1, "distribution": name},
+        )
+        for name in ("poisson", "negative_binomial")
+    )
+    assert other.result["converged"]
+    assert other.log_likelihood == pytest.approx(poisson.log_likelihood, abs=1e-3)
+    assert other.parameters["dispersions"][0] > 1e5

@@ -67,7 +67,7 @@ class MixedRegression(LinearRegression, SubjectRegression, DeferredComponent):
         self._scale_prior(prior, self.pack(prior.rows).within)
 
     def project(self, parameters: Parameters) -> Parameters:
-        covariance = parameters[COVARIANCE]
+        covariance = linalg.symmetric(parameters[COVARIANCE])
         outside = linalg.eigh(covariance)[0][:, :1, None] < 0
         return super().project(parameters) | {
             COVARIANCE: np.where(outside, semidefinite.clipped(covariance), covariance)
@@ -259,7 +259,7 @@ class MixedRegression(LinearRegression, SubjectRegression, DeferredComponent):
         covariance, terms = np.array(self.export(parameters)[COVARIANCE]), self.random.terms
         deviations = np.sqrt(np.maximum(covariance.diagonal(), 0))
         products = np.outer(deviations, deviations)
-        correlations = np.where(products > 0, np.clip(covariance / np.maximum(products, 1e-300), -1, 1), None)  # type: ignore[call-overload]
+        correlations = np.where(products > 0, np.clip(covariance / np.maximum(products, 1e-300), -1, 1), None)
         table = {
             "title": "Random effects of the subjects",
             "columns": ["term", "standard deviation", *(f"correlation with {term}" for term in terms)],

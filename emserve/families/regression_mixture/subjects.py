@@ -57,7 +57,7 @@ class SubjectMixture(Mixture):
     def infer(self, parameters: Parameters, rows: Rows) -> Fields:
         """A row's log-density and mean are given the subject's earlier rows, and the rest given all of them."""
         assert rows.lengths is not None
-        rows, subjects, segments = self.usable(rows), self.subjects(rows), Segments(rows.lengths)
+        segments, subjects, rows = Segments(rows.lengths), self.subjects(rows), self.usable(rows)
         terms, means = self.of_subjects.given_earlier_rows(parameters, rows)
         log_priors = np.log(self.class_priors(parameters, subjects)) + np.zeros(len(subjects))
         allowed = self.allowed(subjects)

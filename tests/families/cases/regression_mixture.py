@@ -7,6 +7,7 @@ GROUPS = np.array(["a", "b", "c"])
 TRUTH = {
     "gaussian": {"coefficients": [[1, 2, 0.5, -1], [14, -1, 0, 1]], "variances": [0.5, 1.0]},
     "poisson": {"coefficients": [[-1, 0.5, 0.3, -0.3], [5, -0.4, 0, 0.4]]},
+    "negative_binomial": {"coefficients": [[-1, 0.5, 0.3, -0.3], [7, -0.4, 0, 0.4]], "dispersions": [4, 6]},
     "bernoulli": {"coefficients": [[-12, 3, 0.5, -0.5], [9, -1.5, 0, 1]]},
 }
 
@@ -19,6 +20,9 @@ def responses(rng, distribution, parameters, n):
     linear = (terms * np.array(parameters["coefficients"])[component]).sum(axis=1)
     if distribution == "gaussian":
         y = rng.normal(linear, np.sqrt(parameters["variances"])[component])
+    elif distribution == "negative_binomial":
+        dispersions = np.array(parameters["dispersions"])[component]
+        y = rng.negative_binomial(dispersions, dispersions / (dispersions + np.exp(linear)))
     else:
         y = rng.poisson(np.exp(linear)) if distribution == "poisson" else rng.random(n) < expit(linear)
     return {"x": x, "group": GROUPS[group].tolist(), "y": y}
@@ -50,6 +54,7 @@ CASES = [
         "regression_gaussian_missing", "gaussian", lambda rng: with_missing(rng, data("gaussian")(rng), 0.05)
     ),
     case("regression_poisson_missing", "poisson", lambda rng: with_missing(rng, data("poisson")(rng), 0.05)),
+    case("regression_negative_binomial", "negative_binomial", data("negative_binomial")),
     # A yes or no says little about its component, so it takes many rows to place the coefficients.
     case("regression_bernoulli", "bernoulli", data("bernoulli", 1500), recovery_tolerance=0.5),
 ]
