@@ -17,6 +17,8 @@ app.add_typer(keys.app, name="keys", rich_help_panel="Run the service")
 for client_command in (
     client_commands.fit,
     client_commands.predict,
+    client_commands.evaluate,
+    client_commands.alias,
     client_commands.fits,
     client_commands.cancel,
 ):
