@@ -53,9 +53,9 @@ def find_axes(model: Parametric, theta: Array) -> Axes:
 
 def _axes_of(spec: ParameterSpec, value: Array) -> Iterator[tuple[Array, Array, bool]]:
     """Consecutive blocks of the directions, with their steps to a boundary, and whether they form a group."""
-    if spec.constraint == "covariance":
+    if spec.constraint in ("covariance", "semidefinite"):
         for matrix in value.reshape(-1, *value.shape[-2:]):
-            deviations, (rows, columns) = np.sqrt(np.diag(matrix)), np.triu_indices(len(matrix))
+            deviations, (rows, columns) = np.sqrt(abs(np.diag(matrix)) + 1e-100), np.triu_indices(len(matrix))
             variances, vectors = np.linalg.eigh(matrix / np.outer(deviations, deviations))
             roots = (deviations[:, None] * vectors * np.sqrt(abs(variances))).T
             directions = linalg.symmetric(linalg.outer(roots[rows], roots[columns])).reshape(len(rows), -1)
