@@ -9,7 +9,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import pyarrow as pa
 from pydantic import BaseModel
 
-from emserve.client.model import Model, kept_names
+from emserve.client.model import Asked, Model, kept_names
 from emserve.client.table import Table, notices, with_arrays
 from emserve.errors import Notice
 from emserve.schemas.responses import Candidate, Iteration, Run
@@ -50,10 +50,11 @@ class BaseFit(Model):
         """The same, with a last axis of [lower, upper] for 95% intervals."""
         return with_arrays(self._whole_result().get("intervals"))
 
-    def predictions(self, *, keep: str | Sequence[str] = (), candidate: int | None = None) -> Table:
+    def predictions(
+        self, *, keep: str | Sequence[str] = (), candidate: int | None = None, explain: int = 0
+    ) -> Table:
         """As `predict`, for the training rows."""
-        keep = kept_names(keep)
-        return Table(*self._candidate(candidate)._predict(None, keep, None), len(keep))
+        return self._candidate(candidate)._score(None, Asked(kept_names(keep), explain=explain))
 
     def trace(self, run: int | None = None) -> Table:
         """Each iteration of the winning run (before there is one, of the leading run), or of `run`."""
