@@ -182,6 +182,7 @@ def _document(context: FitContext, work: Refinement, parameters: Parameters, sum
         "order": work.order.tolist(),
         "summary": summarize(plan.family, family, parameters, sums),
         "density_quantiles": quantiles,
+        "profile": plan.profile,
         "sequences": {**context.source().ends(), "states": carried} if carried else None,
     }
 

@@ -2,6 +2,7 @@
 
 from emserve.fitting.analyses.base import Analysis
 from emserve.fitting.analyses.bootstrap import Bootstrap
+from emserve.fitting.analyses.calibration import CrossValidation
 from emserve.fitting.analyses.standard_errors import StandardErrors
 
 ANALYSES: dict[str, Analysis] = {
@@ -9,5 +10,6 @@ ANALYSES: dict[str, Analysis] = {
     for analysis in [
         Bootstrap(),
         StandardErrors(),
+        CrossValidation(),
     ]
 }
