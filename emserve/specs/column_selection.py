@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import count, takewhile
 from math import isclose, sqrt
 from typing import Any
 
@@ -14,7 +13,7 @@ from emserve.em.data import Domain, Transform, Variable
 from emserve.errors import InvalidRequest, Notice
 from emserve.limits import Limits
 from emserve.numerics.arrays import Array
-from emserve.specs.encoding import numbers_of, weights_of
+from emserve.specs.encoding import numbers_of, selected_columns, weights_of
 from emserve.specs.identifiers import is_identifier
 from emserve.tables.cells import as_levels
 from emserve.tables.columns import Column, quoted
@@ -95,7 +94,9 @@ class ColumnSelector:
     ) -> list[Column]:
         """The listed columns, or else all that are fit for use and have no role. Claim the roles first."""
         if listed is not None:
-            chosen = [self.role(each, "columns") for name in listed for each in self._elements(name)]
+            chosen = [
+                self.role(each, "columns") for name in listed for each in selected_columns(self.table, name)
+            ]
         else:
             taken = self._set_aside.union(self._roles)
             free = [column for column in self.table.columns if column.name not in taken]
@@ -116,11 +117,6 @@ class ColumnSelector:
                 "no_columns", "model.columns is empty. List at least one.", field="model.columns"
             )
         return chosen
-
-    def _elements(self, name: str) -> list[str]:
-        """A column of lists became name[0], name[1], …, and its name stands for them all."""
-        elements = takewhile(self.table.has, (f"{name}[{place}]" for place in count()))
-        return [name] if self.table.has(name) else list(elements) or [name]
 
     def _unfit(self, column: Column) -> str | None:
         n_rows = self.table.n_rows
