@@ -1,11 +1,16 @@
-"""Hidden Markov models against hmmlearn's faster implementation, per iteration from the same start."""
+"""Hidden Markov models against hmmlearn's faster implementation, per iteration from the same start, and a whole
+default fit of a switching regression against one start of statsmodels."""
 
 import logging
+import time
+import warnings
 from functools import partial
 
 import numpy as np
 from hmmlearn.hmm import CategoricalHMM, GaussianHMM
+from statsmodels.tsa.regime_switching.markov_regression import MarkovRegression
 
+from benchmarks.report import report
 from benchmarks.timing import compare, our_iteration, per_iteration, running_service, upload
 from emserve.families.hmm.paths import random_path
 from emserve.numerics.arrays import draw
@@ -80,6 +85,26 @@ PROBLEMS = {
 }
 
 
+def switching_regression(stack, n, k, n_predictors):
+    rng = np.random.default_rng(0)
+    states, x = random_path(*chain(k, 0.95), n, rng), rng.normal(size=(n, n_predictors))
+    betas = rng.normal(size=(k, 1 + n_predictors))[states]
+    y = betas[:, 0] + np.vecdot(betas[:, 1:], x) + (0.5 + 0.4 * states) * rng.normal(size=n)
+    request = {
+        "data": upload(stack, np.column_stack([y, x])),
+        "model": {"family": "hmm", "response_column": "x0", "n_components": k},
+    }
+    started = time.perf_counter()
+    ours = stack.fit(request)["result"]["log_likelihood"]
+    midway = time.perf_counter()
+    with warnings.catch_warnings(action="ignore"):
+        peer = MarkovRegression(y, k, exog=x, switching_variance=True).fit()
+    name = f"Switching regression, T={n:,} K={k} d={n_predictors}"
+    compare(f"{name}, whole fit, against statsmodels", midway - started, time.perf_counter() - midway, 2)
+    # The peer starts its chain from the stationary distribution, where ours estimates `initial`.
+    report(f"{name}: our ℓ less the peer's", f"{ours - peer.llf:+.2f}", "≥ 0", ours >= peer.llf)
+
+
 def main():
     logging.getLogger("hmmlearn").setLevel(logging.ERROR)
     with running_service() as stack:
@@ -87,6 +112,8 @@ def main():
             columns, model, start, peer = make()
             ours = our_iteration(stack, upload(stack, columns), model, start, many=65)
             compare(f"{name}, against hmmlearn", ours, per_iteration(peer, 1, 6), target)
+        for n_predictors in (1, 3):
+            switching_regression(stack, 10_000, 2, n_predictors)
 
 
 if __name__ == "__main__":
