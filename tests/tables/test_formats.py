@@ -7,6 +7,8 @@ from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 
 import numpy as np
+import odf.opendocument
+import odf.table
 import openpyxl
 import pandas as pd
 import polars as pl
@@ -208,6 +210,23 @@ def test_a_far_cell_is_named(refusal, cell):
     workbook = openpyxl.Workbook()
     workbook.active["A1"], workbook.active[cell] = 1, 2
     assert cell in refusal(saved(workbook.save)).detail
+
+
+def test_a_far_cell_is_named_in_xls_and_ods(upload, refusal):
+    assert "IV60001" in refusal(xls([["a"], [1], *[[]] * 59_998, [1] * 256])).detail
+
+    def ods(last_row):
+        document = odf.opendocument.load(io.BytesIO(SAVED["ods"]))
+        (sheet,) = document.getElementsByType(odf.table.Table)
+        for n_rows, cells in ((1_000_000, [{"numbercolumnsrepeated": 1000}]), (1, last_row)):
+            sheet.addElement(row := odf.table.TableRow(numberrowsrepeated=n_rows))
+            for cell in cells:
+                row.addElement(odf.table.TableCell(**cell))
+        return saved(document.write)
+
+    assert upload(ods([{}])).cells == TABLE
+    far = [{"numbercolumnsrepeated": 26}, {"valuetype": "float", "value": 1}]
+    assert "AA1000005" in refusal(ods(far)).detail
 
 
 def test_a_sheet_has_times_and_durations_as_parquet_has(upload):

@@ -7,7 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from io import StringIO
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TextIO
 from xml.etree import ElementTree
@@ -26,6 +28,9 @@ _FILLED = re.compile(_CELL + rb"[^>/]*>(?!</)")
 _ERROR = re.compile(_CELL + rb'[^>]* t="e"[^>]*>(?:' + _FORMULA + rb")?<(?:\w+:)?v>([^<]+)")
 # A formula whose result is the empty string has the type "str".
 _NO_VALUE = re.compile(_CELL + rb'(?![^>]* t="str")[^>]*>' + _FORMULA + rb"(?!<(?:\w+:)?v>[^<])")
+_ODS_ELEMENT = re.compile(rb"<table:(table|table-row|(?:covered-)?table-cell)(?=[\s/>])([^>]*)>")
+_ODS_REPEATED = re.compile(rb'-repeated="(\d+)"')
+_ODS_NAME = re.compile(rb'table:name="([^"]*)"')
 _ODS_NO_VALUE = re.compile(rb'value-type="error"|<table:table-cell(?![^>]*value-type)[^>]* table:formula=')
 
 
@@ -40,6 +45,11 @@ class _Unread:
 def read_workbook(request: Request, output: TextIO) -> Report:
     with Path(request.path).open("rb") as file:  # given a path, the parser would go by its name
         archive = _archive(request) if file.read(2) == b"PK" else None
+        # The parser makes room for every sheet of these two formats as it opens the file.
+        if archive is None:
+            _limit_xls(request)
+        elif "xl/workbook.xml" not in archive.namelist():
+            _limit_ods(archive, request)
         file.seek(0)
         workbook = CalamineWorkbook.from_filelike(file)
     found = {}
@@ -127,17 +137,11 @@ def _scan(archive: zipfile.ZipFile, name: str, request: Request) -> _Unread:
         if any(map(_ODS_NO_VALUE.search, _blocks(archive, "content.xml"))):
             unread.formula = "those that show an error"
         return unread
-    last_column, last_row = b"A", 1
+    n_columns = 1
     for block in _blocks(archive, _sheet_path(archive, name)):
         if cells := _FILLED.findall(block):
-            last_column = max({last_column, *(letters for letters, _ in cells)}, key=_column_number)
-            last_row = int(cells[-1][1])
-            if CELL_BYTES * last_row * (_column_number(last_column) + 1) > request.max_unpacked_bytes:
-                subject = (
-                    f"Sheet {name!r}, which reaches to cell {b''.join(cells[-1]).decode()} and to column "
-                    f"{last_column.decode()},"
-                )
-                raise too_large(request, subject, "Clear any cell that is far from the table, send CSV")
+            n_columns = max(n_columns, *(_column_number(each) + 1 for each in {each for each, _ in cells}))
+            _limit_extent(name, int(cells[-1][1]), n_columns, _column_number(cells[-1][0]), request)
         for letters, row, error in _ERROR.findall(block) if b't="e"' in block else ():
             unread.errors[int(row) - 1][_column_number(letters)] = error.decode()
         if unread.formula is None and (cell := _NO_VALUE.search(block)):
@@ -145,10 +149,52 @@ def _scan(archive: zipfile.ZipFile, name: str, request: Request) -> _Unread:
     return unread
 
 
-def _scan_xls(name: str, request: Request) -> _Unread:
+def _limit_extent(
+    name: str, n_rows: int, n_columns: int, last: int, request: Request, copies: int = 1
+) -> None:
+    """`last` is the column of the last row's last cell. The parser holds `copies` of the rectangle."""
+    if copies * CELL_BYTES * n_rows * n_columns > request.max_unpacked_bytes:
+        subject = (
+            f"Sheet {name!r}, which reaches to cell {_column_letters(last)}{n_rows} and to column "
+            f"{_column_letters(n_columns - 1)},"
+        )
+        raise too_large(request, subject, "Clear any cell that is far from the table, send CSV")
+
+
+def _limit_ods(archive: zipfile.ZipFile, request: Request) -> None:
+    """One element may stand for a million rows or cells."""
+    name, n_rows, n_columns, column = "", 0, 0, 0
+    for block in _blocks(archive, "content.xml"):
+        for kind, attributes in _ODS_ELEMENT.findall(block):
+            repeated = _ODS_REPEATED.search(attributes)
+            count = int(repeated[1]) if repeated else 1
+            if kind == b"table":
+                name, n_rows, n_columns = b"".join(_ODS_NAME.findall(attributes)).decode(), 0, 0
+            elif kind == b"table-row":
+                n_rows, column = n_rows + count, 0
+            else:
+                column += count
+                if b"value-type" in attributes:
+                    n_columns = max(n_columns, column)
+                    _limit_extent(name, n_rows, n_columns, column - 1, request)
+
+
+@cache
+def _open_xls(path: str) -> Any:
     import xlrd  # it takes as long to load as a small xlsx file takes to read
 
-    sheet = xlrd.open_workbook(request.path, StringIO(), on_demand=True, ragged_rows=True).sheet_by_name(name)
+    return xlrd.open_workbook(path, StringIO(), on_demand=True, ragged_rows=True)
+
+
+def _limit_xls(request: Request) -> None:
+    for sheet in filter(attrgetter("nrows"), _open_xls(request.path)):
+        _limit_extent(sheet.name, sheet.nrows, sheet.ncols, sheet.row_len(-1) - 1, request, copies=2)
+
+
+def _scan_xls(name: str, request: Request) -> _Unread:
+    import xlrd
+
+    sheet = _open_xls(request.path).sheet_by_name(name)
     unread = _Unread()
     for row in range(sheet.nrows):
         for column, kind in enumerate(sheet.row_types(row)):
@@ -173,6 +219,10 @@ def _blocks(archive: zipfile.ZipFile, member: str) -> Iterator[bytes]:
         while block := file.read(BLOCK_BYTES):
             rows, _, rest = (rest + block).rpartition(b"row>")
             yield rows
+
+
+def _column_letters(number: int) -> str:
+    return "" if number < 0 else _column_letters(number // 26 - 1) + chr(65 + number % 26)
 
 
 def _column_number(letters: bytes) -> int:
