@@ -48,6 +48,7 @@ def requests(stack, geyser):
     events = [[f"s{n // 20}", f"level {n % 1000}"] for n in range(2000)]
     log = fit(events, family="hmm", n_components=2, sequence_column="x0", columns=["x1"])
     series = fit(RANDOM.normal(size=(300, 32)).tolist(), family="hmm", n_components=2, covariance="diag")
+    chain = fit(RANDOM.normal(size=(300, 1)).tolist(), family="hmm", n_components=3)
     n_rows, n_keys = LIMITS.max_reply_rows, LIMITS.max_json_values // 4
     with_keys = [{"eruptions": 3, "waiting": 70, f"k{n}": 1} for n in range(4000)]
     objects, gaps = b'{"eruptions":3,"waiting":7}', [1] + [None] * 99
@@ -58,7 +59,14 @@ def requests(stack, geyser):
     def rows(rows):
         return of(data={"rows": rows})
 
+    def sequence(n_rows):
+        return lambda: encoded(
+            {"data": {"rows": RANDOM.normal(size=(n_rows, 1)).tolist()}, "continue": False}
+        )
+
     return [
+        ("One sequence of 2 million rows", f"{chain}/predict?format=parquet", sequence(2_000_000), 200),
+        ("One sequence of 3 million rows", f"{chain}/predict?format=parquet", sequence(3_000_000), 413),
         ("64 MiB of short rows, as JSON", f"{geyser}/predict", lambda: filled(b"[3,7]"), 413),
         ("64 MiB of short rows, as CSV", f"{geyser}/predict?format=csv", lambda: filled(b"[3,7]"), 200),
         ("64 MiB of objects, as Parquet", f"{geyser}/predict?format=parquet", lambda: filled(objects), 200),

@@ -25,6 +25,7 @@ class Limits(BaseSettings):
     max_iterations: PositiveInt = 1_000_000
     max_replicates: PositiveInt = 10_000
     max_sequence_rows: PositiveInt = 10_000_000
+    max_scoring_bytes: PositiveInt = 640 * MIB
     max_reply_rows: PositiveInt = 100_000
     max_reply_cells: PositiveInt = 10_000_000
     max_reply_bytes: PositiveInt = 256 * MIB
