@@ -163,9 +163,10 @@ class FittedModel:
         scoring = Scoring(self._family, self.layout, scored, training, continuation)
 
         def batches() -> Iterator[pa.Table]:
-            n_unranked = 0
+            n_unranked = n_lacking = 0
             for span, fields in scoring.apply(partial(self._fields, explain=explain), per_item):
                 n_unranked += np.count_nonzero(fields.pop("unranked", False))
+                n_lacking += np.count_nonzero(fields.pop("lacks_covariate", False))
                 columns = self._columns(fields)
                 if per_item and scoring.groups:
                     columns = {"item": scoring.groups.names[span].cast(pa.string()), **columns}
@@ -179,6 +180,8 @@ class FittedModel:
                     columns["kept"] = scoring.kept(table, keep, span)
                 yield pa.Table.from_arrays(list(columns.values()), list(columns))
             predictions.warnings.extend([*scoring.notices(), *changed_constants(table, self.constants)])
+            if n_lacking:
+                predictions.warnings.append(_no_covariate(n_lacking))
             if n_unranked:
                 predictions.warnings.append(self._no_quantile(n_unranked))
             if continuation and scoring.groups:
@@ -192,6 +195,10 @@ class FittedModel:
         fields = self.predictor.infer(rows)
         if "log_marginal" in fields:
             fields["unranked"] = np.isnan(rows.values).any(axis=0) & np.isfinite(fields["log_density"])
+        if rows.covariates is not None and self._family.unit != "sequence":
+            fields["lacks_covariate"] = np.isnan(rows.covariates).any(axis=0) & np.isnan(
+                fields["log_density"]
+            )
         if explain:
             fields |= self._explainer.explain(rows, fields, explain)
         if (
@@ -364,3 +371,11 @@ def _sequence_forecast(
             if variable.levels is not None
         }
     return reply
+
+
+def _no_covariate(n_rows: int) -> Notice:
+    detail = (
+        f"{n_rows:,} of the rows lack a membership covariate, so they have no log_density, and the components' "
+        "average weights stand in for their own. Fill in the covariates."
+    )
+    return Notice("missing_covariate", detail)
