@@ -134,6 +134,7 @@ def with_arrays(value: Any) -> Any:
     first = value
     while isinstance(first, list) and first:
         first = first[0]
-    if isinstance(first, dict) or any(isinstance(inner, str) for inner in value):
+    is_ragged = len({len(inner) for inner in value if isinstance(inner, list)}) > 1
+    if is_ragged or isinstance(first, dict | str) or any(isinstance(inner, str) for inner in value):
         return [with_arrays(inner) for inner in value]
     return np.array(value, dtype=float)

@@ -108,6 +108,8 @@ class Prediction(Reply):
     """With `options.calibrate`: the chance that a new, normal row with the same cells observed is as unlikely."""
     mean: list[float | None] | None = None
     scores: list[list[float] | None] | None = None
+    score_sd: list[list[float] | None] | None = None
+    """Item response: the standard deviation of `scores`, given the row's answers."""
     smoothed: list[list[float] | None] | None = None
     """State space: each column's signal given the whole sequence, without the observation noise."""
     smoothed_sd: list[list[float] | None] | None = None
