@@ -57,14 +57,15 @@ class Predictions:
 
 
 class FittedModel:
-    def __init__(self, document: dict[str, Any]) -> None:
+    def __init__(self, document: dict[str, Any], limits: Limits | None = None) -> None:
+        """`limits` bound the memory of scoring, where a process serves many callers."""
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise InvalidRequest("not_a_model", "This is not a model exported by emserve.")
         if (version := document.get("version")) != VERSION:
             detail = f"The model has format version {version}, and this emserve reads {VERSION}. Upgrade it."
             raise InvalidRequest("model_too_new", detail)
         spec = parse_model(document["model"])
-        self.document = document
+        self.document, self._limits = document, limits
         self.family: str = spec.family
         self.parameters: dict[str, Any] = document["parameters"]
         self.layout = _parse_layout(document["layout"])
@@ -134,8 +135,19 @@ class FittedModel:
     def scoring(self, table: Table, continuation: Continuation | None, weighted: bool = False) -> Scoring:
         """Of new rows. If `weighted`, they have their weights where the table has that column."""
         if weighted and self.layout.weight_column and table.has(self.layout.weight_column):
-            return Scoring(self._family, replace(self.layout, label_column=None), table, True, continuation)
-        return Scoring(self._family, self.layout, table, False, continuation)
+            return self._scoring(replace(self.layout, label_column=None), table, True, continuation)
+        return self._scoring(self.layout, table, False, continuation)
+
+    def _scoring(
+        self, layout: Layout, table: Table, training: bool, continuation: Continuation | None
+    ) -> Scoring:
+        scoring = Scoring(self._family, layout, table, training, continuation)
+        if self._limits and (groups := scoring.groups):
+            n_bytes = self._family.unit_bytes(groups.longest_unit, groups.sample(1000, windows=1))
+            subject = f"The estimated memory in bytes for a sequence of {groups.longest_unit:,} rows"
+            hint = "Send it in parts that continue each other, score it with the exported model"
+            self._limits.enforce("max_scoring_bytes", n_bytes, subject, hint)
+        return scoring
 
     def predict(
         self,
@@ -160,7 +172,7 @@ class FittedModel:
         )
         scored, continuation = checked or table, self.continuation(False if training else resume)
         scored.refuse_strays(keep, self.layout.missing_codes)
-        scoring = Scoring(self._family, self.layout, scored, training, continuation)
+        scoring = self._scoring(self.layout, scored, training, continuation)
 
         def batches() -> Iterator[pa.Table]:
             n_unranked = n_lacking = 0
