@@ -15,6 +15,7 @@ from emserve.search.partitions import Partition, WeightedPoints, agree_with_labe
 from emserve.search.split_merge import SplitAndMerge, posterior
 
 GUESSED_AT_ONCE = 2**19  # numbers
+FEW_CLASSES = 4
 
 
 class Composition(Family, Composite):
@@ -75,8 +76,15 @@ class PartitionInitializer(Initializer):
         factor, weights = self.family.row_factor, self.rows.weights
         if self.rows.labels is not None:
             guesses = np.stack([agree_with_labels(guess, self.rows.labels) for guess in guesses])
-        smoothing = factor.start_smoothing * min(1.0, weights.max()) / weights.sum()
-        return factor.fit_to(self.block, (guesses + smoothing) * weights)
+        return factor.fit_to(self.block, (guesses + self.smoothing) * weights)
+
+    @cached_property
+    def smoothing(self) -> float:
+        """Each row's share in every class. Many classes are each far tighter than the data, and take less."""
+        weights, dilution = self.rows.weights, min(FEW_CLASSES / self.family.n_components, 1) ** 2
+        return float(
+            self.family.row_factor.start_smoothing * dilution * min(1.0, weights.max()) / weights.sum()
+        )
 
     def fresh(self, starts: Sequence[Start], given: Parameters) -> Parameters:
         is_wide = len(self.rows) < self.family.fewest_rows_to_rank  # the first start is then the only one

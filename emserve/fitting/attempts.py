@@ -1,7 +1,8 @@
-"""Whether a finished search must be made again: with a prior, or with rows that its sample lacked."""
+"""Whether a search must go on under other conditions: with a prior, or with rows that its sample lacked."""
 
 from dataclasses import replace
 
+from emserve.blocks.source import spread_over
 from emserve.errors import Notice
 from emserve.fitting.context import FitContext
 from emserve.fitting.records import Records
@@ -10,9 +11,33 @@ from emserve.fitting.state import FitState
 from emserve.search.selection import Candidate, penalty
 from emserve.search.standing import Standing
 
-MOST_ATTEMPTS = 4
+MOST_EARLY_ATTEMPTS, MOST_ATTEMPTS = 3, 6
+EARLY_ROWS = 50  # more would draw components to mere outliers
 SIMILAR_SIZE = 1.5  # a winner with a component within this factor of a small cluster's size has found it
 DEGENERACY = ("degenerate_component", "degenerate_run", "heywood_case", "noise_at_floor", "classes_switched")
+
+
+def early_attempt(context: FitContext, state: FitState) -> FitState | None:
+    """A rare group can decide a sweep's criteria, so it joins the sample as soon as the leader shows it."""
+    scored = [each for each in state.standings if each.score]
+    if (
+        state.best
+        or not scored
+        or state.attempt.number >= MOST_EARLY_ATTEMPTS
+        or not context.options.grid.auto_sizes
+    ):
+        return None
+    if (rows := min(scored, key=lambda each: each.rank).rare_rows) is None:
+        return None
+    rows = rows.excerpt(spread_over(len(rows), EARLY_ROWS))
+    attempt = replace(state.attempt, number=state.attempt.number + 1, rare_rows=rows)
+    return replace(state, standings=tuple(map(_for_another_sample, state.standings)), attempt=attempt)
+
+
+def _for_another_sample(standing: Standing, reopened: bool = False) -> Standing:
+    return Standing(
+        standing.candidate, standing.number, score=standing.score, fitted=standing.theta, reopened=reopened
+    )
 
 
 def next_attempt(context: FitContext, state: FitState) -> tuple[FitState, Records] | None:
@@ -62,25 +87,20 @@ def _causes_for_a_prior(context: FitContext, state: FitState, best: CandidateRes
 def _with_rare_rows(context: FitContext, state: FitState, best: CandidateResult) -> FitState | None:
     """Search the winner and the next size again, with the rows that it fits worst in the sample."""
     attempt = state.attempt
-    if not best.rare_rows or context.options.init or attempt.number + 1 >= MOST_ATTEMPTS:
+    rare_rows = next(each.rare_rows for each in state.standings if each.candidate == best.candidate)
+    if not rare_rows or context.options.init or attempt.number + 1 >= MOST_ATTEMPTS:
         return None
     wanted = [best.candidate, Candidate(best.candidate.k + 1, best.candidate.structure)]
     wanted = [each for each in wanted if each in context.options.grid and context.budget(each).generations]
     if not wanted:
         return None
     standings = tuple(
-        Standing(
-            each.candidate,
-            each.number,
-            score=each.score,
-            fitted=each.theta,
-            reopened=each.candidate in wanted,
-        )
+        _for_another_sample(each, reopened=each.candidate in wanted)
         if each.candidate in wanted or not each.is_traced
-        else each
+        else replace(each, rare_rows=None)
         for each in state.standings
     )
     earlier = [attempt.rare_rows] if attempt.rare_rows else []
-    rare_rows = best.rare_rows.joined([*earlier, best.rare_rows])
+    rare_rows = rare_rows.joined([*earlier, rare_rows])
     attempt = replace(attempt, number=attempt.number + 1, rare_rows=rare_rows)
-    return replace(state, standings=standings, attempt=attempt, best=replace(best, rare_rows=None))
+    return replace(state, standings=standings, attempt=attempt)

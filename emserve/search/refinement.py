@@ -150,7 +150,7 @@ def _describe(context: SearchContext, work: Refinement, theta: Array, order_key:
     parameters = family.canonical_rotation(
         permute(family.specs, unflatten(family.specs, theta), order), given
     )
-    seeks_rare_groups = work.purpose == "traced" and not context.sample_is_whole
+    seeks_rare_groups = not context.sample_is_whole
     cutoffs = find_cutoffs(family, parameters, context.sample, context.n_rows if seeks_rare_groups else None)
     described = Pass(flatten(family.specs, parameters), cutoffs=cutoffs)
     return replace(work, stage="describe", running=None, order=order, described=described)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from emserve.em.data import Rows
 from emserve.numerics.arrays import Array, Batch
 from emserve.search.point_masses import PointMass
 from emserve.search.selection import Candidate, Score
@@ -48,6 +49,7 @@ class Standing:
     scored_objective: float = -np.inf  # of the optimum that was scored
     gain: float = 0.0  # of a further EM step from there
     fitted: Array | None = None  # [1, P] in place of `optima`, once those have served
+    rare_rows: Rows | None = None  # that it fits far worse than any in the sample
     reopened: bool = False  # for another full search, on another sample
 
     @property
