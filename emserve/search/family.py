@@ -45,7 +45,7 @@ class Move:
 
 @dataclass(frozen=True)
 class Forecast:
-    mean: Array  # [sequences, steps, d], NaN for a categorical variable
+    mean: Array  # [sequences, steps, d] of the modelled variables, NaN for a categorical one
     lower: Array
     upper: Array
     probabilities: Array | None = None  # [sequences, steps, K]
@@ -150,8 +150,17 @@ class Family(LatentModel):
         lengths = [len(rows)] if rows.lengths is None else rows.lengths.tolist()
         return np.concatenate([self.sample(parameters, n, rng).values for n in lengths], axis=1)
 
+    def future_columns(self, steps: int) -> dict[str, int]:
+        """The given columns that a forecast depends on, each with the number of steps ahead that need it."""
+        return {}
+
     def forecast(
-        self, parameters: Parameters, carried: dict[str, Array], steps: int, coverage: float
+        self,
+        parameters: Parameters,
+        carried: dict[str, Array],
+        steps: int,
+        coverage: float,
+        future: Rows | None = None,
     ) -> Forecast:
-        """The steps that follow each sequence's final filtered state."""
+        """The steps that follow each sequence's final filtered state. `future` has `steps` rows for each in turn."""
         raise unsupported("forecast")

@@ -243,7 +243,12 @@ class StateSpaceModel(Family):
         return predict.sample(parameters, n, rng)
 
     def forecast(
-        self, parameters: Parameters, carried: dict[str, Array], steps: int, coverage: float
+        self,
+        parameters: Parameters,
+        carried: dict[str, Array],
+        steps: int,
+        coverage: float,
+        future: Rows | None = None,
     ) -> Forecast:
         return predict.forecast(parameters, carried, steps, coverage)
 
