@@ -5,7 +5,17 @@ import sys
 
 from benchmarks.report import missed
 
-USUAL = ["gaussian", "search", "latent_class", "hmm", "state_space", "load", "large_requests", "dashboard"]
+USUAL = [
+    "gaussian",
+    "search",
+    "latent_class",
+    "covariates",
+    "hmm",
+    "state_space",
+    "load",
+    "large_requests",
+    "dashboard",
+]
 LONG = ["optima", "scaling", "coverage"]
 
 names = sys.argv[1:] or USUAL

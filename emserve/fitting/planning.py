@@ -152,7 +152,17 @@ def _model_and_init(request: FitRequest, warm_start: FittedModel | None) -> tupl
                 f"model.{name} is {asked[name]!r}, but the fit in init.fit_id has {earlier.get(name)!r}. "
                 "Give that value, or start without that fit.",
             )
-    shaping = ("distributions", "lags", "transition_columns", "components_per_state")
+    shaping = (
+        "distributions",
+        "lags",
+        "transition_columns",
+        "components_per_state",
+        "noise_component",
+        "membership_columns",
+        "subject_column",
+        "random_effects",
+        "shared_variance",
+    )
     inherited = {name: earlier[name] for name in (*binding, *shaping) if earlier.get(name) is not None}
     given = {name: value for name, value in asked.items() if value is not None}
     return parse_model({**inherited, **given}), warm_start.parameters
