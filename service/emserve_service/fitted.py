@@ -74,7 +74,8 @@ def _candidate_number(fit: Row[Any], asked: int | None) -> int:
 
 def _load(caller: Caller, fit: Row[Any], candidate: int) -> Fitted:
     document = _candidate_with_model(caller, fit.id, candidate).document
-    fitted = Fitted(fit.id, candidate, fit.dataset_id, FittedModel(document), len(encode(document)))
+    model = FittedModel(document, caller.backend.limits)
+    fitted = Fitted(fit.id, candidate, fit.dataset_id, model, len(encode(document)))
     caller.backend.models.add(fitted)
     return fitted
 

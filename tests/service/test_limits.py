@@ -18,6 +18,7 @@ LOWERED = {
     "max_upload_bytes": 8 * MIB,
     "max_queued_fits": 2,
     "max_sequence_rows": 20,
+    "max_scoring_bytes": 4000,
     "max_reply_cells": 150_000,
     "max_reply_bytes": MIB,
 }
@@ -114,6 +115,9 @@ EXCESSES = {
     "max_iterations": [lambda stack: submit(stack, max_iter=10**9)],
     "max_replicates": [lambda stack: submit(stack, bootstrap=10**9)],
     "max_sequence_rows": [lambda stack: submit(stack, model={"family": "hmm", "n_components": 2})],
+    "max_scoring_bytes": [
+        lambda stack: on_events(stack, "predict", {"data": {"rows": [["a"]] * 20}, "continue": False})
+    ],
     "max_reply_rows": [
         lambda stack: post(stack, "predict", {"data": {"rows": [[3, 70]] * 100_001}}),
         lambda stack: post(stack, "impute", {"data": {"rows": [[3, None]] * 100_001}}),
