@@ -37,6 +37,12 @@ MAX_SAMPLE_CELLS = 2**24  # planning runs in the API's process
 COSTLY_PASS = 1e6  # nanoseconds
 TYPICAL_PASSES = 100
 SLOW_SECONDS = 600
+# A warm start inherits these. Its parameters mean something only for the same columns, on the same scale.
+BINDING_FIELDS = ("family", "columns", "transforms", "response_column", "distribution")
+SHAPING_FIELDS = (
+    "distributions", "event_columns", "item_model", "lags", "transition_columns", "components_per_state",
+    "noise_component", "membership_columns", "subject_column", "random_effects", "shared_variance",
+)  # fmt: skip
 
 
 def plan_fit(
@@ -143,27 +149,16 @@ def _model_and_init(request: FitRequest, warm_start: FittedModel | None) -> tupl
         return request.model or parse_model({"family": DEFAULT_FAMILY}), init or {}
     earlier = warm_start.document["model"]
     asked = request.model.model_dump(mode="json", exclude_unset=True) if request.model else earlier
-    # Parameters mean something only for the same columns, on the same scale.
-    binding = ("family", "columns", "transforms", "response_column", "distribution")
-    for name in binding:
+    for name in BINDING_FIELDS:
         if asked.get(name) not in (None, earlier.get(name)):
             raise bad_model(
                 name,
                 f"model.{name} is {asked[name]!r}, but the fit in init.fit_id has {earlier.get(name)!r}. "
                 "Give that value, or start without that fit.",
             )
-    shaping = (
-        "distributions",
-        "lags",
-        "transition_columns",
-        "components_per_state",
-        "noise_component",
-        "membership_columns",
-        "subject_column",
-        "random_effects",
-        "shared_variance",
-    )
-    inherited = {name: earlier[name] for name in (*binding, *shaping) if earlier.get(name) is not None}
+    inherited = {
+        name: earlier[name] for name in BINDING_FIELDS + SHAPING_FIELDS if earlier.get(name) is not None
+    }
     given = {name: value for name, value in asked.items() if value is not None}
     return parse_model({**inherited, **given}), warm_start.parameters
 
