@@ -44,6 +44,7 @@ class FitState:
     standings: tuple[Standing, ...] = ()
     attempt: Attempt = field(default_factory=Attempt)
     best: CandidateResult | None = None  # of the traced candidates
+    candidates: tuple[CandidateResult, ...] = ()  # every one, but only where they will be tested
     n: float = 0.0  # the size of the data, once a pass has counted it
     n_runs: int = 0
     n_pieces: int = 0  # of this analysis, handed out so far
@@ -60,7 +61,3 @@ class FitState:
         """Once the search is over."""
         assert self.best is not None
         return self.best
-
-    @property
-    def n_replicates(self) -> int:
-        return self.n_pieces

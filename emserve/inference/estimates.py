@@ -118,6 +118,6 @@ def _anywhere(spec: ParameterSpec, value: Array, rng: np.random.Generator) -> Ar
         return draws**2 / (draws**2).sum(axis=-1, keepdims=True)
     if spec.constraint == "probability":
         return expit(draws)
-    if spec.constraint == "covariance":
+    if spec.constraint in ("covariance", "semidefinite"):
         return far * draws @ draws.mT
     return far * (abs(draws) if spec.constraint == "positive" else draws * spec.scale)
