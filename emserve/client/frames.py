@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from datetime import date, time
 from decimal import Decimal
-from math import isinf
+from math import isfinite, isinf
 from typing import Any
 from uuid import UUID
 
@@ -39,7 +39,9 @@ def plain_rows(data: Any) -> tuple[list[str] | None, list[list[Any]]] | None:
         if data.index.names != [None] or data.index.dtype.kind != "i" or not data.columns.is_unique:
             return None
         names, data = data.columns.tolist(), data.to_numpy(dtype=object).tolist()
-    elif type(data) is np.ndarray and data.ndim == 2 and data.dtype.kind in "fi" and data.size <= FEW_CELLS:
+    elif type(data) is np.ndarray and data.ndim == 2 and data.dtype.char in "fdil" and data.size <= FEW_CELLS:
+        if 0 < len(data) <= FEW_ROWS and data.size and np.isfinite(data).all():
+            return None, data.tolist()
         data = data.tolist()
     if type(data) is not list or not 0 < len(data) <= FEW_ROWS:
         return None
@@ -50,9 +52,12 @@ def plain_rows(data: Any) -> tuple[list[str] | None, list[list[Any]]] | None:
         return None
     if not 0 < len(data) * len(data[0]) <= FEW_CELLS:
         return None
-    rows = [[cell if type(cell) is float and cell == cell else _cell(cell) for cell in row] for row in data]
-    is_plain = all(type(name) is str and name and _is_plain(name) for name in names or ())
-    return (names, rows) if is_plain and all(_is_plain(cell) for row in data for cell in row) else None
+    if names and not (set(map(type, names)) == {str} and all(names) and "".join(names).isprintable()):
+        return None
+    cells = [cell for row in data for cell in row]
+    if set(map(type, cells)) == {float} and all(map(isfinite, cells)):
+        return names, data
+    return (names, [list(map(_cell, row)) for row in data]) if all(map(_is_plain, cells)) else None
 
 
 def _is_plain(cell: Any) -> bool:

@@ -137,12 +137,6 @@ class Model(ABC):
                 error.add_note("In Python that is resume=True or resume=False.")
             raise
 
-    def _predict(
-        self, payload: None, keep: list[str], resume: None
-    ) -> tuple[pa.Table, str | None, list[Notice]]:
-        table = self._score(payload, Asked(keep))
-        return table.to_arrow(), table.fit_id, table.warnings
-
     @abstractmethod
     def _score(self, payload: Payload | None, asked: Asked) -> Table:
         """With no payload, the training rows."""
@@ -179,7 +173,7 @@ class Model(ABC):
 
 def predictions_table(cells: pa.Table, keep: list[str], footer: Footer) -> Table:
     """Kept columns come first. A name in `keep` may stand for several: name[0], name[1], …"""
-    names = cells.column_names
+    names = cells.column_names if keep else []
     elements = {name for name in names if name.endswith("]") and name.rpartition("[")[0] in keep}
     n_kept = len(elements | set(keep) - {name.rpartition("[")[0] for name in elements}.difference(names))
     return Table(cells, footer.fit_id, footer.warnings, n_kept, footer.state)

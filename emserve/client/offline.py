@@ -70,11 +70,12 @@ class OfflineModel(Model):
             resume=asked.resume,
             explain=options.explain,
             unreadable={} if options.on_error == "null" else None,
+            flat=True,
         )
 
     def _score(self, payload: Payload | None, asked: Asked) -> Table:
         predictions = self._predictions(payload, asked)
-        first, *others = map(flat_table, predictions.batches)
+        first, *others = map(flat_table, predictions.batches) if asked.keep else predictions.batches
         cells = pa.concat_tables([first, *(each.cast(first.schema) for each in others)]) if others else first
         return predictions_table(
             cells, asked.keep, Footer(None, predictions.warnings, predictions.state or None)

@@ -1,6 +1,5 @@
 """Replies as numpy arrays and frames."""
 
-import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -55,8 +54,9 @@ class Table:
     def _matrices(self) -> dict[str, list[str]]:
         matrices: dict[str, list[str]] = {}
         for name in self._own_columns:
-            if part := re.fullmatch(r"(.+)_\d+", name):
-                matrices.setdefault(PLURALS.get(part[1], part[1]), []).append(name)
+            stem, _, place = name.rpartition("_")
+            if place.isdecimal():
+                matrices.setdefault(PLURALS.get(stem, stem), []).append(name)
         return matrices
 
     @property
@@ -86,7 +86,7 @@ class Table:
     def __getitem__(self, name: str) -> np.ndarray:
         """One column, or a field of several, such as `probabilities` [rows, K]."""
         if name in self._matrices:
-            return np.column_stack([self[column] for column in self._matrices[name]])
+            return np.array([self._cells[column].to_numpy() for column in self._matrices[name]]).T.copy()
         if name not in self.columns:
             raise KeyError(f"There is no column {name!r}. The columns are {', '.join(self.columns)}.")
         return np.array(self._cells[name].to_numpy())

@@ -94,14 +94,11 @@ class Scoring:
         return self._over_groups(self.groups, quiet, per_unit) if self.groups else self._over_rows(quiet)
 
     def _over_rows(self, function: Callable[[Rows], Fields]) -> Iterator[tuple[slice, Fields]]:
-        first, size = 0, self._family.block_rows
-        if (numbers := self._few_numbers()) is not None:
-            cells = dict(zip(self._names, numbers, strict=True))
-            yield (
-                slice(0, self._table.n_rows),
-                function(self._encoder.encode_columns(cells, self._table.n_rows)),
-            )
+        numbers = self._table.numbers(self._names) if isinstance(self._table, FewRows) else None
+        if numbers is not None and (rows := self._encoder.encode_numbers(self._names, numbers)):
+            yield slice(0, len(rows)), function(rows)
             return
+        first, size = 0, self._family.block_rows
         for batch in self._table.batches(self._names or self._table.names[:1]):
             starts = range(0, batch.num_rows, size)
             fields = [
@@ -109,11 +106,6 @@ class Scoring:
             ]
             yield slice(first, first + batch.num_rows), arrays.join(fields)
             first += batch.num_rows
-
-    def _few_numbers(self) -> Array | None:
-        if isinstance(self._table, FewRows) and self._encoder.takes_numbers:
-            return self._table.numbers(self._names)
-        return None
 
     def _over_groups(
         self, groups: GroupedSource, function: Callable[[Rows], Fields], per_unit: bool

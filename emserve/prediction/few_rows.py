@@ -22,6 +22,7 @@ class FewRows(Table):
     def __init__(self, names: list[str], rows: list[list[Any]], limits: Limits) -> None:
         """Each row has a cell for each name, and no number is infinite."""
         self.names, self.n_rows, self._rows, self._limits = names, len(rows), rows, limits
+        self._place_of = dict(zip(names, range(len(names)), strict=True))
 
     def numbers(self, names: Sequence[str]) -> Array | None:
         """[names, n], NaN where missing. None unless all these cells are numbers."""
@@ -41,7 +42,11 @@ class FewRows(Table):
         return self._cells.columns
 
     def read(self, names: Sequence[str], start: int = 0, stop: int | None = None) -> pa.Table:
-        return self._cells.read(names, start, stop)
+        places = self.places(names)
+        if not places or len(places) == len(self.names):
+            return self._cells.read(names, start, stop)
+        rows = [[row[place] for place in places] for row in self._rows]
+        return inline_table(list(names), rows, limits=self._limits).read(names, start, stop)
 
     def sample(self, names: Sequence[str]) -> pa.Table:
         return self._cells.sample(names)

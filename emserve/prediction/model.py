@@ -43,6 +43,7 @@ from emserve.search.family import Forecast, unsupported
 from emserve.specs.encoding import decode, fill_cells, selected_columns
 from emserve.specs.layout import Layout
 from emserve.tables.table import Table
+from emserve.tables.writing import flat_name
 
 FORMAT, VERSION = "emserve-model", 1
 _parse_layout = TypeAdapter(Layout).validate_python
@@ -158,10 +159,12 @@ class FittedModel:
         resume: Resume = None,
         explain: int = 0,
         unreadable: Mapping[int, Notice] | None = None,
+        flat: bool = False,
     ) -> Predictions:
         """`training` rows keep their labels, and their sequences start afresh.
 
         With `unreadable`, the rows that could not even be read, a row that cannot be scored fails only itself.
+        If `flat`, a field of several numbers a row comes as that many columns.
         """
         keep, per_item = _selected(table, keep), self._family.unit == "item"
         if explain and per_item:
@@ -179,7 +182,7 @@ class FittedModel:
             for span, fields in scoring.apply(partial(self._fields, explain=explain), per_item):
                 n_unranked += np.count_nonzero(fields.pop("unranked", False))
                 n_lacking += np.count_nonzero(fields.pop("lacks_covariate", False))
-                columns = self._columns(fields)
+                columns = self._columns(fields, flat)
                 if per_item and scoring.groups:
                     columns = {"item": scoring.groups.names[span].cast(pa.string()), **columns}
                 if explain:
@@ -219,7 +222,7 @@ class FittedModel:
             fields["patterns"] = patterns_of(rows)
         return fields
 
-    def _columns(self, fields: Fields) -> Columns:
+    def _columns(self, fields: Fields, flat: bool) -> Columns:
         columns = {}
         for name, value in fields.items():
             if name == "log_marginal":
@@ -231,7 +234,10 @@ class FittedModel:
                 name, value = "p_value", self._calibration.p_values(fields["log_density"], value)
             elif name in EXPLANATION_FIELDS:
                 continue
-            columns[name] = column_of(value)
+            if flat and value.ndim == 2:
+                columns |= {flat_name(name, place): pa.array(each) for place, each in enumerate(value.T)}
+            else:
+                columns[name] = column_of(value)
             if name == "label" and self._family.classes:
                 columns["class"] = pa.array(self._family.classes, pa.string()).take(
                     pa.array(value, mask=value < 0)

@@ -125,18 +125,19 @@ class Encoder:
     def encode(self, batch: pa.Table, first_row: int = 0) -> Rows:
         """A variable that the batch lacks is missing throughout."""
         cells = dict(zip(batch.schema.names, batch.columns, strict=True))
-        return self.encode_columns(cells, batch.num_rows, first_row)
+        return self._encode_columns(cells, batch.num_rows, first_row)
 
-    @property
-    def takes_numbers(self) -> bool:
-        """Whether every column may come as a numpy array, which has neither levels nor codes for missing cells."""
-        return not (
-            self.training or self._levels.keys() - {self.layout.label_column} or self.layout.missing_codes
-        )
+    def encode_numbers(self, names: list[str], numbers: Array) -> Rows | None:
+        """From [names, n]. None if a column has levels, or codes for missing cells."""
+        layout = self.layout
+        variables = (*layout.variables, *layout.covariates)
+        if self.training or layout.missing_codes or any(variable.levels for variable in variables):
+            return None
+        if len(names) == len(variables) and not layout.covariates and all(map(_is_only_centred, variables)):
+            return Rows(numbers - np.array([v.centre for v in variables])[:, None], np.ones(numbers.shape[1]))
+        return self._encode_columns(dict(zip(names, numbers, strict=True)), numbers.shape[1], 0)
 
-    def encode_columns(
-        self, cells: Mapping[str, pa.ChunkedArray | Array], n: int, first_row: int = 0
-    ) -> Rows:
+    def _encode_columns(self, cells: Mapping[str, pa.ChunkedArray | Array], n: int, first_row: int) -> Rows:
         layout = self.layout
         variables, d = [*layout.variables, *layout.covariates], len(layout.variables)
         values = np.full((len(variables), n), np.nan)
@@ -197,6 +198,10 @@ class Encoder:
             )
             for name, unseen in self._unseen.items()
         ]
+
+
+def _is_only_centred(variable: Variable) -> bool:
+    return variable.domain == "real" and not variable.transform
 
 
 def selected_columns(table: Table, name: str) -> list[str]:
