@@ -195,8 +195,7 @@ class NoiseInitializer(PartitionInitializer):
                 np.stack([agree_with_labels(each, labels) for each in clusters]),
                 noise * (labels < 0),
             )
-        smoothing = factor.start_smoothing * min(1.0, weights.max()) / weights.sum()
-        parameters = factor.fit_to(self.block, (clusters + smoothing * (1 - noise[:, None])) * weights)
+        parameters = factor.fit_to(self.block, (clusters + self.smoothing * (1 - noise[:, None])) * weights)
         return parameters | self.family.noise.with_weight(
             np.clip(noise @ weights / weights.sum(), *START_WEIGHTS)
         )
