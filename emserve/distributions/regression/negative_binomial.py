@@ -63,8 +63,8 @@ class NegativeBinomialRegression(CountRegression):
         pivots = np.maximum(block.distinct, 1)
         at_own_mean = special.log_constant(a) - special.log_constant(a + block.distinct)
         at_own_mean += np.where(block.distinct > 0, special.log_constant(pivots) - np.log(pivots), 0)
-        log_ratios = _log_ratio(a + y, a + means, y - means)
-        of_counts = _log_ratio(means * (a + y), np.maximum(y, 1) * (a + means), a * (means - y))
+        log_ratios = special.log_ratio(a + y, a + means, y - means)
+        of_counts = special.log_ratio(means * (a + y), np.maximum(y, 1) * (a + means), a * (means - y))
         return at_own_mean.take(block.places, axis=-1) + a * log_ratios + np.where(y > 0, y * of_counts, 0)
 
     def derivatives(
@@ -116,9 +116,3 @@ class NegativeBinomialRegression(CountRegression):
     ) -> Array:
         a = parameters["dispersions"][0, components]
         return super().draw(parameters, linear + np.log(rng.gamma(a, 1 / a) + 1e-300), components, rng)
-
-
-def _log_ratio(numerator: Array, denominator: Array, difference: Array) -> Array:
-    """Near 1, the ratio is known better from the difference."""
-    excess = difference / denominator
-    return np.where(excess > -0.5, np.log1p(np.maximum(excess, -0.5)), np.log(numerator / denominator))
