@@ -6,7 +6,7 @@ from math import inf
 from emserve.errors import FitFailed, Notice
 from emserve.fitting import progress
 from emserve.fitting.analyses import ANALYSES
-from emserve.fitting.attempts import next_attempt
+from emserve.fitting.attempts import early_attempt, next_attempt
 from emserve.fitting.context import FitContext
 from emserve.fitting.records import Record, Records
 from emserve.fitting.result import CandidateResult
@@ -68,7 +68,9 @@ def record_result(context: FitContext, state: FitState, subfit: Subfit) -> tuple
         return _with_standings(state, [standing]), Records()
     standing = replace(standing, score=score)
     if result:
-        standing = replace(standing, gain=result.gain, fitted=result.theta if traced else None)
+        standing = replace(
+            standing, gain=result.gain, fitted=result.theta if traced else None, rare_rows=result.rare_rows
+        )
         state = replace(state, n=result.n)
     state = _with_standings(state, [standing])
     if traced and result and (not state.best or result.rank <= state.best.rank):
@@ -113,6 +115,8 @@ def schedule_next(
             cut_short=state.cut_short or (state.stage == "search" and started != state.subfits),
         )
     if state.stage == "search" and not state.subfits:
+        if not out_of_time and (early := early_attempt(context, state)):
+            return early, Records()
         sweep = Sweep(context, state.standings, state.n)
         work = sweep.next_round()
         if out_of_time and work:
