@@ -10,6 +10,7 @@ from emserve.em.data import Rows
 from emserve.em.short_runs import ShortRuns
 from emserve.em.state import Acceleration, Convergence, Posterior, RunBatch, Update
 from emserve.errors import Notice
+from emserve.fitting.analyses.replicate_search import ReplicateSearch
 from emserve.fitting.context import Attempt
 from emserve.fitting.fitter import Shard, ShardResult, SliceResult, TimeSlice
 from emserve.fitting.records import Records
@@ -46,6 +47,7 @@ _CLASSES: dict[str, Any] = {
     "recipe": Recipe,
     "records": Records,
     "refinement": Refinement,
+    "replicate_search": ReplicateSearch,
     "rows": Rows,
     "run_batch": RunBatch,
     "score": Score,

@@ -37,7 +37,7 @@ class FitContext(SearchContext):
         self, plan: Plan, attempt: Attempt, n_rows: int, source: Callable[[], Source], threads: Threads
     ) -> None:
         super().__init__(plan.search_options, n_rows)
-        self.plan, self.attempt, self.source, self._threads = plan, attempt, source, threads
+        self.plan, self.attempt, self.source, self.threads = plan, attempt, source, threads
         sizes = plan.grid.sizes[:USUAL_SIZE] if plan.grid.auto_sizes else plan.grid.sizes
         self._largest = plan.build(Candidate(sizes[-1], plan.grid.structures[-1]))
         self.sample_is_whole = sample_rows(self._largest, n_rows) >= n_rows
@@ -45,6 +45,7 @@ class FitContext(SearchContext):
         self.prior = (
             plan.spec.prior if plan.spec.prior != "auto" else "weak" if self.causes_for_prior else "none"
         )
+        self.kept_for_piece: tuple[Any, Any] = None, None  # a piece of an analysis, and what its steps share
         self.passes = lru_cache(maxsize=1)(self._open_passes)
 
     def build(self, candidate: Candidate) -> Family:
@@ -79,7 +80,7 @@ class FitContext(SearchContext):
     @cached_property
     def _sample_passes(self) -> Callable[[Candidate], Passes]:
         return lru_cache(self.n_cached)(
-            lambda each: Passes.over_rows(self.family(each), self.sample, self._threads)
+            lambda each: Passes.over_rows(self.family(each), self.sample, self.threads)
         )
 
     def sample_sums(self, candidate: Candidate, theta: Array, posterior_theta: Array | None = None) -> Sums:
@@ -87,4 +88,4 @@ class FitContext(SearchContext):
 
     def _open_passes(self, candidate: Candidate, reweighting: Reweighting | None) -> Passes:
         resampling = None if reweighting is None else (self.options.seed, reweighting)
-        return Passes.over_source(self.family(candidate), self.source(), self._threads, resampling)
+        return Passes.over_source(self.family(candidate), self.source(), self.threads, resampling)

@@ -133,6 +133,7 @@ def _slow_fit(plan: Plan, seconds: float) -> Notice:
         "the covariance 'diag'": grid.structures[-1] not in (None, "diag", "spherical"),
         "fewer columns": len(plan.layout.variables) > 20,
         "a smaller options.bootstrap": plan.options.bootstrap,
+        "a smaller options.likelihood_ratio_test": plan.options.likelihood_ratio_test,
         "options.n_starts 1": plan.options.n_starts != 1 and not plan.init,
         "a sample of the rows": True,
     }
@@ -171,6 +172,9 @@ def _enforce_counts(options: Options, limits: Limits) -> None:
         subject = "With tol 0, n_starts × max_iter"
         limits.enforce("max_iterations", n_starts * options.max_iter, subject, "Ask for fewer")
     limits.enforce("max_replicates", options.bootstrap or 0, "options.bootstrap", "Ask for fewer")
+    limits.enforce(
+        "max_replicates", options.likelihood_ratio_test or 0, "options.likelihood_ratio_test", "Ask for fewer"
+    )
 
 
 def _grid(spec: ModelSpec, layout: Layout, sample: Rows, selector: ColumnSelector) -> Grid:
@@ -238,6 +242,8 @@ def _enforce_cost(
     passes = options.max_iter if options.tol == 0 else min(options.max_iter, TYPICAL_PASSES)
     n_runs = len(sizes) * (min(3, len(grid.structures)) if grid.auto_structures else len(grid.structures))
     n_runs = n_runs * (options.n_starts or 1 if options.tol == 0 else 1) + (options.bootstrap or 0)
+    n_runs += 4 * len(sizes) * (options.likelihood_ratio_test or 0)
+    n_runs += largest.n_parameters // 20 * bool(options.standard_errors)
     seconds = 1e-9 * n_runs * passes * (largest.cost.row * n_rows + largest.cost.step)
     hint = "Set options.max_seconds, use fewer rows, candidates or iterations"
     subject = "The fit's estimated computing time in seconds"

@@ -64,6 +64,8 @@ class Options(Body):
     standard_errors: Literal["information", "sandwich"] | None = None
     """In place of `bootstrap`: from the observed information, or from the sandwich, which also holds under
     sampling weights, clusters, or a model that is not quite right."""
+    likelihood_ratio_test: Count | None = None
+    """Number of replicates for a bootstrap test of each size's best candidate against one component fewer."""
     cluster_column: ShortText | None = None
     """Rows that share a value are resampled together, or summed together in the sandwich."""
     calibrate: bool = False

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from emserve.errors import Notice
 from emserve.schemas.reply import Reply
-from emserve.schemas.results import FitResult, StopReason
+from emserve.schemas.results import FitResult, LikelihoodRatioTest, StopReason
 from emserve.search.selection import penalty
 from emserve.tables.columns import Column
 
@@ -144,6 +144,8 @@ class Candidate(Reply):
     classification_entropy: float | None
     smallest_share: float | None
     n_starts_at_best: int | None
+    likelihood_ratio_test: LikelihoodRatioTest | None
+    """If the options ask for it: of the best candidate of each size."""
     degenerate: bool | None
     small_sample_penalty: float | None
     """These two are as in a fit's result."""

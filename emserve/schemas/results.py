@@ -14,6 +14,16 @@ class Replicates(Reply):
     failed: int
 
 
+class LikelihoodRatioTest(Reply):
+    """Against the same structure with one component fewer."""
+
+    statistic: float
+    """Twice the gain in log-likelihood."""
+    p_value: float
+    """(1 + replicates at least as large) / (1 + replicates)"""
+    replicates: int
+
+
 class Rotation(Reply):
     method: Literal["varimax", "promax", "oblimin"]
     loadings: list[list[float]]
@@ -58,5 +68,6 @@ class FitResult(Reply):
     intervals: dict[str, Any] | None = None
     """Shaped like `parameters`, with a 95% interval [lower, upper] in place of each number."""
     replicates: Replicates | None = None
+    likelihood_ratio_test: LikelihoodRatioTest | None = None
     rotation: Rotation | None = None
     """Of factors, if the model asks for one. Left out of lists."""
