@@ -9,8 +9,7 @@ from emserve.search.standing import Standing
 PATIENCE = 3  # sizes tried beyond the best one
 FAR_SIZES = (8, 11, 16, 23, 32, 45, 64)
 ROWS_PER_COMPONENT = 10  # the fewest with which a far size is probed
-CLOSE_SIZE = 15.0  # a size whose best criterion is within this of the leader's gets every structure,
-HOPELESS_STRUCTURE = 100.0  # but for those that are so far behind at the leader's size
+PROMISING = 20.0  # a gap to the leader's criterion, as expected of a candidate not yet tried
 
 
 def next_candidates(grid: Grid, ranked: Sequence[Standing], sizes: Set[int], probed: bool) -> list[Candidate]:
@@ -49,24 +48,28 @@ def _stages(
         # Among many components, the leading structure alone shows which way the criterion falls.
         around = leading[:1] if best >= FAR_SIZES[0] else scouts + leading
         yield from (at(k, around) for k in _around(best, sizes) if k not in scored)
-    if ranked and (leader := ranked[0].score):
-        gaps = {
-            e.candidate: e.score.criterion - leader.criterion
-            for e in ranked
-            if e.score and not e.score.degenerate
-        }
-        yield [
-            each
-            for k in ([best] if grid.auto_sizes or grid.costly else grid.sizes)
-            for each in at(k, grid.structures)
-        ]
-        close = sorted({each.k for each, gap in gaps.items() if gap <= CLOSE_SIZE})
-        hopeful = [
-            each for each in grid.structures if gaps.get(Candidate(best, each), 0) <= HOPELESS_STRUCTURE
-        ]
-        yield [] if grid.costly else [each for k in close for each in at(k, hopeful)]
+    if ranked:
+        every_size = [best] if grid.auto_sizes or grid.costly else grid.sizes
+        yield [each for k in every_size for each in at(k, grid.structures)]
+        yield _promising(ranked)
         place = grid.sizes.index(best)
         yield [each for k in grid.sizes[max(place - 1, 0) : place + 2] for each in at(k, leading)]
+
+
+def _promising(ranked: Sequence[Standing]) -> list[Candidate]:
+    """A structure is expected to gain at any size what it gains at the leader's, where all have been tried."""
+    criteria = {
+        each.candidate: each.score.criterion for each in ranked if each.score and not each.score.degenerate
+    }
+    leader = ranked[0].candidate
+    at_best = {each.structure: value for each, value in criteria.items() if each.k == leader.k}
+    return [
+        Candidate(tried.k, structure)
+        for tried, value in criteria.items()
+        if tried.structure in at_best
+        for structure, own in at_best.items()
+        if value + own - at_best[tried.structure] <= criteria[leader] + PROMISING
+    ]
 
 
 def _around(best: int, sizes: Set[int]) -> list[int]:
