@@ -22,6 +22,15 @@ def name_of(node):
     return getattr(node, "id", None) or getattr(node, "attr", None)
 
 
+def bound_to_code(target, value):
+    """The strings that `target = value` can give to a variable named `code`."""
+    if isinstance(value, ast.IfExp):
+        return bound_to_code(target, value.body) + bound_to_code(target, value.orelse)
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+        return [code for pair in zip(target.elts, value.elts, strict=False) for code in bound_to_code(*pair)]
+    return literals(value) if name_of(target) == "code" else []
+
+
 def codes_in_source():
     """A code is spelt out beside its sentence: in a call that makes a warning or an error, or in a table."""
     nodes = defaultdict(list)
@@ -46,8 +55,13 @@ def codes_in_source():
             if literals(key) == ["code"]
             for code in literals(value)
         ]
-    for assignment in nodes[ast.Assign]:  # code → the way out
-        if name_of(assignment.targets[0]) == "_ADVICE":
+    for loop in nodes[ast.For]:
+        found += [
+            code for each in getattr(loop.iter, "elts", []) for code in bound_to_code(loop.target, each)
+        ]
+    for assignment in nodes[ast.Assign]:
+        found += bound_to_code(assignment.targets[0], assignment.value)
+        if name_of(assignment.targets[0]) == "_ADVICE":  # code → the way out
             found += [code for key in assignment.value.keys for code in literals(key)]
     return {code for code in found if re.fullmatch(r"[a-z0-9_]+", code)} | {
         "dataset_damaged",
