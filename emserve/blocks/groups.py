@@ -3,7 +3,7 @@
 The rows go to scratch files. Memory grows only with the number of units, and with the longest of them.
 """
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from emserve.blocks.scratch import scratch_array
-from emserve.blocks.source import Source
+from emserve.blocks.source import EXAMPLES_PER_CLASS, Source
 from emserve.blocks.time_gaps import Frequency, GapDetector
 from emserve.blocks.time_order import reverse_order_notices
 from emserve.blocks.units import number_units
@@ -25,7 +25,7 @@ from emserve.tables.columns import quoted
 from emserve.tables.table import Table
 
 SORTED_AT_ONCE = 2**18
-FEWEST_SAMPLED = 8  # units, where there are as many
+FEWEST_SAMPLED, FEWEST_SUBJECTS = 8, 500  # units, where there are as many. Each subject is in only one class.
 
 
 class GroupedSource(Source):
@@ -205,17 +205,22 @@ class GroupedSource(Source):
         return self.unstack(self._stacked[:, start:stop], self.lengths[self.units_of(start, stop)])
 
     def sample(self, n_rows: int, windows: int) -> Rows:
-        """Whole units that have weight, or from long ones a few windows, the first at the unit's beginning."""
+        """Whole units that have weight, or from long ones a few windows, the first at the unit's beginning.
+
+        A long subject gives rows from all along it instead.
+        """
         if n_rows >= self.n_rows:
             return self.rows(0, self.n_rows)
         weighted = np.flatnonzero(self.unstack(self._stacked).weights[self._starts[:-1]])
         shuffled = weighted[np.random.default_rng(0).permutation(len(weighted))]
         # No unit takes more than its share, unless the others are too short to make up the rest.
-        most = n_rows // FEWEST_SAMPLED
+        most = n_rows // (FEWEST_SUBJECTS if self._unit == "subject" else FEWEST_SAMPLED)
         while most < n_rows and np.minimum(self.lengths[weighted], most).sum() < n_rows:
             most += most // 4 + 1
         taken = np.minimum(self.lengths[shuffled], min(most, n_rows)).cumsum()
         units = np.sort(shuffled[: np.searchsorted(taken, n_rows) + 1])
+        if self._unit == "subject":
+            return self._thinned(np.union1d(units, self._labelled_examples(weighted)), most)
 
         lengths = self.lengths[units]
         counts = np.where(lengths > most, max(windows * min(most, n_rows) // n_rows, 1), 1)
@@ -224,6 +229,29 @@ class GroupedSource(Source):
         firsts = self._starts[units].repeat(counts) + strides.repeat(counts) * _ranks(counts)
         sizes = sizes.repeat(counts)
         return self.unstack(self._stacked[:, firsts.repeat(sizes) + _ranks(sizes)].copy(order="C"), sizes)
+
+    def _labelled_examples(self, units: Array) -> Array:
+        """A few of these subjects from each known class, which a sample would otherwise name by chance."""
+        if (labels := self.unstack(self._stacked).labels) is None:
+            return units[:0]
+        labels = np.maximum.reduceat(labels, self._starts[:-1])[units]
+        classes = range(len(self.encoder.layout.classes or ()))
+        return np.concatenate([units[labels == k][:EXAMPLES_PER_CLASS] for k in classes])
+
+    def _thinned(self, units: Array, most: int) -> Rows:
+        """At most so many rows of each subject, evenly spaced, and with its label whichever row has it."""
+        lengths = self.lengths[units]
+        sizes = np.minimum(lengths, most)
+        places = self._starts[units].repeat(sizes) + _ranks(sizes) * lengths.repeat(sizes) // sizes.repeat(
+            sizes
+        )
+        rows, labels = (
+            self.unstack(self._stacked[:, places].copy(order="C"), sizes),
+            self.unstack(self._stacked).labels,
+        )
+        if labels is None:
+            return rows
+        return replace(rows, labels=np.maximum.reduceat(labels, self._starts[:-1])[units].repeat(sizes))
 
 
 def _ranks(counts: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from emserve.blocks.groups import GroupedSource
 from emserve.blocks.scratch import room_for_a_cache, scratch_array
-from emserve.blocks.source import Source, spread_over
+from emserve.blocks.source import EXAMPLES_PER_CLASS, Source, spread_over
 from emserve.em.data import Rows
 from emserve.limits import Limits
 from emserve.numerics.arrays import Array
@@ -20,7 +20,6 @@ from emserve.tables.source import row_group_rows
 from emserve.tables.table import SAMPLE_ROWS, Table
 
 CACHE_BYTES = 16 * 2**30
-EXAMPLES_PER_CLASS = 10
 EXAMPLES_PER_COLUMN = 30
 MAX_RARE_EXAMPLES = 2_000
 

@@ -11,6 +11,8 @@ from emserve.numerics.arrays import Array
 from emserve.specs.encoding import Encoder
 from emserve.tables.table import Table
 
+EXAMPLES_PER_CLASS = 10  # labelled ones, that a sample is sure to have
+
 
 class Source(ABC):
     n_rows: int

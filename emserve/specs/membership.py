@@ -36,11 +36,6 @@ class Membership(Components, Labelled):
                 warn_of_incomplete_rows(selector, n_incomplete, "a membership covariate", names)
         return super().resolved(selector, layout, **fields)
 
-    def implied_size(self, init: dict[str, Any]) -> int | None:
-        return super().implied_size(
-            {name: value for name, value in init.items() if name != "membership_terms"}
-        )
-
     def input_columns(self, layout: Layout) -> list[str]:
         return list(dict.fromkeys([*super().input_columns(layout), *(self.membership_columns or ())]))
 

@@ -174,6 +174,18 @@ def test_rows_that_lack_a_cell_are_as_if_absent(column):
     assert [each is None for each in gappy.predict()["log_density"]] == gone.tolist()
 
 
+def test_a_sample_has_many_subjects_all_their_range_and_the_few_labels():
+    who, time = np.arange(2000).repeat(20), np.tile(np.arange(20.0), 2000)
+    kind = np.full(len(who), None)
+    kind[[19, 20_019]] = "a", "b"
+    table = engine.table_of({"who": who, "time": time, "y": np.sin(who + time), "kind": kind})
+    layout = engine.plan(table, growth_model(label_column="kind")).layout
+    rows = open_source(table, layout, "subject", True).sample(5000, 1)
+    assert len(rows.lengths) >= 500
+    assert np.ptp(rows.values[0]) >= 18
+    assert set(rows.labels) == {-1, 0, 1}
+
+
 def test_simulated_subjects_have_the_models_covariance():
     fitted = from_start(CURVES)
     family, source = (
