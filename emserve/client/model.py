@@ -4,7 +4,7 @@ import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal, Unpack
@@ -101,17 +101,19 @@ class Model(ABC):
         *,
         coverage: float = 0.95,
         resume: Resume = None,
+        future: Data | None = None,
         **file_options: Unpack[FileOptions],
     ) -> dict[str, Any]:
         """The steps after the training data, or after `data`.
 
-        Each of `["sequences"]` has `mean`, `lower` and `upper`, as arrays [steps, columns].
+        Each of `["sequences"]` has `mean`, `lower` and `upper`, as arrays [steps, columns]. `future` holds the
+        predictors and transition covariates of the steps ahead, if the model has any.
         """
-        if data is None:
-            reply = self._forecast(steps, None, resume, coverage)
-        else:
-            with self._payload(data, file_options) as payload:
-                reply = self._forecast(steps, payload, resume, coverage)
+        with (
+            nullcontext() if data is None else self._payload(data, file_options) as payload,
+            nullcontext() if future is None else self._payload(future, {}) as ahead,
+        ):
+            reply = self._forecast(steps, payload, resume, coverage, ahead)
         return reply | {"sequences": with_arrays(reply["sequences"])}
 
     def export(self, path: str | os.PathLike[str]) -> Path:
@@ -167,7 +169,7 @@ class Model(ABC):
 
     @abstractmethod
     def _forecast(
-        self, steps: int, payload: Payload | None, resume: Resume, coverage: float
+        self, steps: int, payload: Payload | None, resume: Resume, coverage: float, future: Payload | None
     ) -> dict[str, Any]: ...
 
 

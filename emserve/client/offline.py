@@ -102,11 +102,14 @@ class OfflineModel(Model):
         return {"fit_id": None, **json_rows(self._fitted.sample(asked.n, asked.seed))}
 
     def _forecast(
-        self, steps: int, payload: Payload | None, resume: Resume, coverage: float
+        self, steps: int, payload: Payload | None, resume: Resume, coverage: float, future: Payload | None
     ) -> dict[str, Any]:
         asked = validate({"steps": steps, "coverage": coverage}, ForecastRequest)
-        table = None if payload is None else self._table(payload)
-        return {"fit_id": None, **self._fitted.forecast(asked.steps, table, resume, asked.coverage)}
+        table, ahead = (None if each is None else self._table(each) for each in (payload, future))
+        return {
+            "fit_id": None,
+            **self._fitted.forecast(asked.steps, table, resume, asked.coverage, future=ahead),
+        }
 
     def _table(self, payload: Payload) -> MemoryTable | FewRows:
         if isinstance(payload, FewPlainRows):

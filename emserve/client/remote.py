@@ -88,12 +88,11 @@ class RemoteModel(Model):
         return self._post("sample", {"n": n, "seed": seed})
 
     def _forecast(
-        self, steps: int, payload: Payload | None, resume: Resume, coverage: float
+        self, steps: int, payload: Payload | None, resume: Resume, coverage: float, future: Payload | None
     ) -> dict[str, Any]:
-        with self._data(payload) as data:
-            reply = self._post(
-                "forecast", {"steps": steps, "data": data, "continue": resume, "coverage": coverage}
-            )
+        with self._data(payload) as data, self._data(future) as ahead:
+            body = {"steps": steps, "data": data, "continue": resume, "coverage": coverage, "future": ahead}
+            reply = self._post("forecast", body)
         return reply | {"warnings": notices(reply["warnings"])}
 
     @contextmanager

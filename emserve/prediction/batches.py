@@ -63,7 +63,7 @@ class Scoring:
     def _without_absent_keys(self, layout: Layout, needs_names: bool) -> Layout:
         """Keys may be absent from one row, or where the table has no other column that could be a misspelt key."""
         names, several = self._table.names, self._table.n_rows > 1
-        bare = set(names) <= set(layout.names)
+        bare = set(names) <= set(layout.inputs(training=False))
         absent = []
         if layout.group_column and not self._table.has(layout.group_column):
             if layout.single_sequence:

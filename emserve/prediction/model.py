@@ -36,6 +36,7 @@ from emserve.prediction.continuation import (
     check_continuation,
 )
 from emserve.prediction.explanation import Explainer
+from emserve.prediction.future import future_rows
 from emserve.prediction.predictor import Predictor, carried_of, modelled
 from emserve.prediction.profile import changed_constants
 from emserve.prediction.row_errors import CheckedTable
@@ -299,6 +300,7 @@ class FittedModel:
         resume: Resume = None,
         coverage: float = 0.95,
         reply_limits: Limits | None = None,
+        future: Table | None = None,
     ) -> dict[str, Any]:
         """For a reply within `reply_limits`, the sequences come as an iterator, with arrays in place of lists."""
         if self._ends is None:
@@ -323,16 +325,20 @@ class FittedModel:
             refuse_first(overflows(carried, 0, "Sequence"))
         hint = "Ask for fewer steps, or send only some sequences as data"
         Limits().enforce("max_reply_rows", steps * len(names), "The number of steps over all sequences", hint)
+        ahead = future_rows(self._family, self.layout, future, names, steps)
         with np.errstate(all="ignore"):
             if reply_limits:
-                step = self._family.forecast(self._parameters, arrays.take(carried, slice(1)), 1, coverage)
+                first = ahead and ahead.select(slice(1))
+                step = self._family.forecast(
+                    self._parameters, arrays.take(carried, slice(1)), 1, coverage, first
+                )
                 figures = [step.mean, step.lower, step.upper, step.probabilities]
                 figures += (step.level_probabilities or {}).values()
                 n_cells = steps * len(names) * sum(each.size for each in figures if each is not None)
                 reply_limits.enforce(
                     "max_reply_cells", n_cells, "The number of figures in this forecast", hint
                 )
-            forecast = self._family.forecast(self._parameters, carried, steps, coverage)
+            forecast = self._family.forecast(self._parameters, carried, steps, coverage, ahead)
         sequences = (
             {
                 "sequence": name,
@@ -341,7 +347,7 @@ class FittedModel:
             for place, name in enumerate(names)
         )
         return {
-            "columns": self.layout.names,
+            "columns": [variable.name for variable in modelled(self.layout)],
             "coverage": coverage,
             "sequences": sequences if reply_limits else list(sequences),
             "warnings": warnings,
@@ -375,7 +381,7 @@ def _sequence_forecast(
     for name in ("mean", "lower", "upper"):
         values = getattr(forecast, name)[place]
         values = np.stack(
-            [v.restore(column) for v, column in zip(layout.variables, values.T, strict=True)], axis=1
+            [v.restore(column) for v, column in zip(modelled(layout), values.T, strict=True)], axis=1
         )
         reply[name] = listed(values)
     if forecast.probabilities is not None:
@@ -385,7 +391,7 @@ def _sequence_forecast(
             variable.name: dict(
                 zip(variable.levels, listed(by_variable[variable.name][place].T), strict=True)
             )
-            for variable in layout.variables
+            for variable in modelled(layout)
             if variable.levels is not None
         }
     return reply

@@ -50,6 +50,8 @@ class ForecastRequest(Body):
     resume: Resume = Field(None, alias="continue")
     coverage: float = Field(0.95, gt=0, lt=1)
     """The probability that each interval holds."""
+    future: Data | None = None
+    """The predictors and transition covariates of the steps ahead, a row for each, if the model has any."""
 
 
 class SequenceForecast(Reply):

@@ -227,10 +227,11 @@ async def forecast(
     def look_ahead(body: ForecastRequest) -> Response:
         model, limits, hint = fitted.model, caller.backend.limits, "Forecast fewer steps"
         limit_reply(limits, body.steps, len(model.columns), hint)
-        table = (
-            request_table(caller, body.data, model.input_columns, model.used_columns) if body.data else None
+        table, future = (
+            request_table(caller, data, model.input_columns, model.used_columns) if data else None
+            for data in (body.data, body.future)
         )
-        forecast = model.forecast(body.steps, table, body.resume, body.coverage, limits)
+        forecast = model.forecast(body.steps, table, body.resume, body.coverage, limits, future)
         return long_reply({"fit_id": fitted.fit_id, **forecast}, limits, hint)
 
     # Even one step is one for each of however many sequences.

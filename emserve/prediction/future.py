@@ -1,0 +1,87 @@
+"""A forecast's `future`: the predictors and covariates of the steps ahead, which the model takes as given."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from emserve.blocks.groups import GroupedSource
+from emserve.em.data import Rows
+from emserve.errors import InvalidRequest
+from emserve.numerics.arrays import Array
+from emserve.search.family import Family
+from emserve.specs.encoding import Encoder
+from emserve.specs.layout import Layout
+from emserve.tables.columns import quoted
+from emserve.tables.levels import match_levels
+from emserve.tables.table import Table
+
+
+def future_rows(
+    family: Family, layout: Layout, table: Table | None, names: list[str | None], steps: int
+) -> Rows | None:
+    """`steps` rows for each named sequence in turn, or None if the forecast needs none."""
+    needed = family.future_columns(steps)
+    if table is not None and not family.future_columns(2):
+        detail = "This model has no predictors or transition covariates, so it needs no future. Leave it out."
+        raise InvalidRequest("unsupported", detail, field="future")
+    if not needed:
+        return None
+    n_needed = max(needed.values())
+    if table is None or not all(map(table.has, needed)):
+        raise _required(
+            f"This forecast depends on {', '.join(map(quoted, needed))}, which the model takes as given. Send "
+            f"their values for the next {_steps(n_needed)} in `future`, a row for each."
+        )
+    groups = _sequences(table, layout, list(needed))
+    units = _units(groups, names)
+    lengths = np.where(units < 0, 0, groups.lengths[units])
+    if lengths.min() < n_needed:
+        name = names[lengths.argmin()]
+        whose = f" of sequence {quoted(name)}" if name is not None else ""
+        raise _required(f"`future` has {_steps(lengths.min())}{whose}, and this forecast needs {n_needed:,}.")
+
+    rows = groups.rows(0, groups.n_rows)
+    places = rows.first_rows[units, None] + np.minimum(np.arange(steps), lengths[:, None] - 1)
+    cells = dict(zip(layout.names, rows.values, strict=True))
+    if rows.covariates is not None:
+        cells |= {
+            variable.name: each for variable, each in zip(layout.covariates, rows.covariates, strict=True)
+        }
+    for name, count in needed.items():
+        used = places[:, :count]
+        if len(missing := used[np.isnan(cells[name][used])]):
+            detail = (
+                f"Column {quoted(name)} has no value that the model knows in row "
+                f"{groups.input_rows[missing].min() + 1} of `future`, and the forecast depends on it. Fill it in."
+            )
+            raise InvalidRequest("missing_value", detail, field="future")
+    return rows.select(places.ravel(), np.full(len(names), steps))
+
+
+def _sequences(table: Table, layout: Layout, needed: list[str]) -> GroupedSource:
+    """Ordered and grouped by whichever of the model's keys the table has."""
+    keys = {field: getattr(layout, field) for field in ("group_column", "time_column", "time_of_day_column")}
+    absent = {field: None for field, name in keys.items() if name is not None and not table.has(name)}
+    layout = replace(layout, needed_by_next_step=(), **absent)  # type: ignore[arg-type]
+    table.refuse_strays([*needed, *layout.keys], layout.missing_codes)
+    encoder = Encoder(layout, training=False)
+    encoder.recover_levels(table.converted(needed))
+    return GroupedSource(table, encoder, "sequence", None)
+
+
+def _units(groups: GroupedSource, names: list[str | None]) -> Array:
+    """Each name's sequence, or −1. Rows that name no sequence serve them all."""
+    column = groups.encoder.layout.group_column
+    if column is None or (names == [None] and len(groups.names) == 1):
+        return np.zeros(len(names), dtype=int)
+    places = match_levels(pa.array(names, pa.string()), groups.names.cast(pa.string()), column, is_text=True)
+    return places.fill_null(-1).to_numpy()
+
+
+def _steps(count: int) -> str:
+    return f"{count:,} step{'s' * int(count != 1)}"
+
+
+def _required(detail: str) -> InvalidRequest:
+    return InvalidRequest("future_required", detail, field="future")
