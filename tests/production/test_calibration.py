@@ -1,0 +1,77 @@
+"""p-values against distributions whose tails are known."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import emserve
+from emserve.prediction.survival import Survival
+
+ONE = {"n_components": 1, "covariance": "full"}
+CALIBRATE = {"calibrate": True}
+
+
+def test_the_tail_of_a_gamma_sample_is_right_far_beyond_the_sample():
+    truth, shares = stats.gamma(5, loc=30), np.array([0.5, 1e-2, 1e-4, 1e-7])
+    survival = Survival.fit(truth.rvs(20_000, random_state=0), 5)
+    assert_allclose(survival.log_share(truth.isf(shares)), np.log(shares), rtol=0.06)
+
+
+def test_a_value_that_repeats_keeps_about_its_whole_share():
+    survival = Survival.fit(np.array([1.0, 2.0, 9.0]), 1, np.array([900.0, 60, 40]))
+    assert_allclose(np.exp(survival.log_share(np.array([1, 2, 9]))), [1, 0.1, 0.04], rtol=0.15)
+
+
+@pytest.fixture(scope="module")
+def gaussian():
+    rng = np.random.default_rng(0)
+    mixing = rng.normal(size=(4, 4)) * [1, 1000, 0.001, 5]
+    return emserve.fit(rng.normal(size=(4000, 4)) @ mixing, ONE, CALIBRATE), mixing
+
+
+@pytest.mark.parametrize("observed", [[0, 1, 2, 3], [0, 2, 3], [1, 2], [2]])
+def test_a_gaussians_p_value_is_the_chi_square_tail_of_the_observed_cells(gaussian, observed):
+    fit, mixing = gaussian
+    shares, rows = np.array([0.5, 0.05, 1e-3, 1e-6]), np.full((4, 4), np.nan)
+    direction = np.linalg.cholesky((mixing.T @ mixing)[np.ix_(observed, observed)])[:, 0]
+    rows[:, observed] = np.sqrt(stats.chi2.isf(shares, len(observed)))[:, None] * direction
+    found = fit.predict(rows)
+    assert_allclose(np.log(found["p_value"]), np.log(shares), rtol=0.25)
+    assert_allclose(fit.predict(rows[2:3])["p_value"], found["p_value"][2], rtol=1e-9)
+    assert [warning.code for warning in found.warnings] == ["no_density_quantile"] * (len(observed) < 4)
+
+
+def test_a_wild_reading_beside_a_blank_is_an_alarm_and_an_empty_row_is_none(gaussian):
+    wild, empty = gaussian[0].predict([[900, None, 0, 0], [None] * 4])["p_value"]
+    assert 0 < wild < 1e-100 and empty == 1
+
+
+def test_overfitting_does_not_raise_the_rate_of_false_alarms():
+    rng = np.random.default_rng(0)
+    found = emserve.fit(rng.normal(size=(300, 40)), ONE, CALIBRATE).predict(rng.normal(size=(4000, 40)))
+    assert np.mean(found["density_quantile"] < 0.05) > 0.15
+    assert 0.02 < np.mean(found["p_value"] < 0.05) < 0.08
+
+
+def test_a_table_of_counts_gives_each_pattern_the_share_of_those_as_rare():
+    patterns = np.array(list(product([0, 1], repeat=3)))
+    shares = np.where(patterns, [0.5, 0.2, 0.05], [0.5, 0.8, 0.95])[:, 1:].prod(axis=1) * np.where(
+        patterns[:, 0], 0.4, 0.6
+    )
+    table = {name: np.where(cells, "yes", "no") for name, cells in zip("abc", patterns.T, strict=True)}
+    model = {"family": "latent_class", "n_components": 1, "weight_column": "n"}
+    fit = emserve.fit(table | {"n": np.round(20_000 * shares)}, model, CALIBRATE)
+    assert_allclose(
+        fit.predict(table)["p_value"], [shares[shares <= share].sum() for share in shares], rtol=0.2
+    )
+
+
+def test_a_fit_that_runs_out_of_time_says_that_it_has_no_p_values():
+    rows = np.random.default_rng(0).normal(size=(200, 2))
+    fit = emserve.fit(rows, ONE, CALIBRATE | {"max_seconds": 1e-6})
+    assert "not_calibrated" in [warning.code for warning in fit.warnings] and "p_value" not in fit.predict(
+        rows
+    )

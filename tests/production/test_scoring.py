@@ -1,0 +1,161 @@
+"""Explanations, rows that fail alone, constant columns and live state."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import emserve
+from emserve.tables import converter
+
+ONE = {"n_components": 1, "covariance": "full"}
+
+
+def codes(table):
+    return [warning.code for warning in table.warnings]
+
+
+def errors(table):
+    return [(error["row"], error["code"]) for error in table.row_errors]
+
+
+def test_a_gaussians_explanation_is_each_cells_conditional_mean_and_z_score():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(300, 5)) @ rng.normal(size=(5, 5)) * [1, 1e4, 1e-3, 1, 7]
+    fit = emserve.fit(rows, ONE)
+    precision = np.linalg.inv(fit.parameters["covariances"][0])
+    gradients = (rows - fit.parameters["means"]) @ precision
+    expected, scores = rows - gradients / precision.diagonal(), abs(gradients) / np.sqrt(precision.diagonal())
+    for at, cells in enumerate(fit.predict(rows, explain=9).explanations):
+        order = np.argsort(-scores[at])
+        assert [cell["column"] for cell in cells] == [f"x{j}" for j in order]
+        found = [[cell[name] for cell in cells] for name in ("value", "expected", "score")]
+        assert_allclose(
+            found, [rows[at, order], expected[at, order], scores[at, order]], rtol=1e-5, atol=1e-5
+        )
+
+
+def test_the_culprit_is_found_where_its_expected_value_lies_between_two_clusters():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(400, 2)) + np.outer(rng.choice([-20, 20], 400), [1, 0])
+    fit = emserve.fit(rows, {"n_components": 2, "covariance": "tied"}, {"n_starts": 2})
+    ((first, second),) = fit.predict([[27, 1.5]], explain=2).explanations
+    assert (first["column"], second["column"]) == ("x0", "x1") and first["score"] == pytest.approx(7, rel=0.1)
+
+
+def test_an_unseen_level_is_explained_and_a_missing_cell_is_not():
+    rows = {"plan": ["basic"] * 80 + ["plus"] * 20, "spend": np.linspace(0, 1, 100)}
+    fit = emserve.fit(rows, {"family": "latent_class", "n_components": 1})
+    ((only,),) = fit.predict([{"plan": "max", "spend": None}], explain=2).explanations
+    score = pytest.approx(np.sqrt(2 * np.log(0.8 * 200)))
+    assert only == {"column": "plan", "value": "max", "expected": "basic", "score": score}
+
+
+@pytest.fixture(scope="module")
+def shop():
+    rng = np.random.default_rng(0)
+    rows = {"price": rng.lognormal(size=100), "size": rng.normal(size=100), "firmware": np.full(100, 3)}
+    return emserve.fit(rows, ONE | {"transforms": {"price": "log"}})
+
+
+def test_each_kind_of_bad_cell_fails_its_own_row(shop):
+    cells = [(1, 0), ("n/a?", 0), (-1, 0), (2, None), (1, 1e200), (3, 1)]
+    rows = [{"id": number, "price": price, "size": size} for number, (price, size) in enumerate(cells)]
+    found = shop.predict(rows, keep="id", explain=1, on_error="null")
+    assert errors(found) == [(2, "bad_cell"), (3, "value_out_of_range"), (5, "value_out_of_range")]
+    assert "'n/a?' in row 2" in found.row_errors[0]["detail"] and found["id"].tolist() == list(range(6))
+    good = shop.predict([rows[0], rows[3], rows[5]], explain=1)
+    assert_allclose(found["log_density"][[0, 3, 5]], good["log_density"])
+    assert np.isnan(found["probabilities"][[1, 2, 4]]).all()
+    assert [cells is None for cells in found.explanations] == [False, True, True, False, True, False]
+    with pytest.raises(emserve.InvalidRequest, match="row 2"):
+        shop.predict(rows)
+
+
+def test_a_files_stray_words_fail_their_rows_and_never_pass_as_missing(shop, monkeypatch):
+    content = b"price,size\n1,0\n1,oops\n1,\n1,eek\n1,\n" + b"2,1\n" * 50
+    assert errors(shop.predict(content, on_error="null")) == [(2, "stray_value"), (4, "stray_value")]
+    monkeypatch.setattr(converter, "LISTED_STRAYS", 1)
+    assert [row for row, _ in errors(shop.predict(content, on_error="null"))] == [2, 3, 4, 5]
+
+
+def test_a_column_that_was_constant_warns_only_once_it_changes(shop):
+    rows = [{"price": 1, "size": 0, "firmware": value} for value in (3.0, None, "3", 4)]
+    assert codes(shop.predict(rows[:3])) == codes(shop.predict([[1, 0]])) == []
+    (warning,) = shop.predict(rows).warnings
+    assert warning.code == "constant_changed" and "'firmware' (always '3', now '4')" in warning.detail
+
+
+def test_list_cells_expand_in_fits_and_predictions_and_their_name_keeps_them_all():
+    vectors = np.random.default_rng(0).normal(size=(50, 2))
+    fit = emserve.fit([{"v": vector} for vector in vectors], ONE)
+    for data in ([{"v": vectors[0].tolist()}], {"v": vectors[:1]}):
+        found = fit.predict(data, keep="v")
+        assert found.columns[:3] == ["v[0]", "v[1]", "label"] and found["probabilities"].shape == (1, 1)
+        assert found["log_density"] == pytest.approx(fit.predictions()["log_density"][0])
+
+
+def sensors(start, stop, names="ab"):
+    rng = np.random.default_rng(start)
+    return [
+        {"sensor": name, "t": t, "x": 4.0 * (t // 10 % 2) + rng.normal()}
+        for t in range(start, stop)
+        for name in names
+    ]
+
+
+@pytest.fixture(scope="module")
+def chain():
+    model = {
+        "family": "hmm",
+        "n_components": 2,
+        "covariance": "tied",
+        "sequence_column": "sensor",
+        "time_column": "t",
+    }
+    return emserve.fit(sensors(0, 60), model, {"n_starts": 1})
+
+
+def test_a_row_with_no_place_in_a_sequence_is_left_out_of_it(chain):
+    rows = sensors(60, 63)
+    spoilt = [
+        rows[0] | {"t": None},
+        *rows[:3],
+        rows[3] | {"sensor": None},
+        *rows[3:],
+        rows[5] | {"t": "soon"},
+    ]
+    found, clean = (
+        chain.predict(spoilt, resume=True, on_error="null", keep="x"),
+        chain.predict(rows, resume=True),
+    )
+    assert errors(found) == [(1, "missing_time"), (5, "missing_key"), (9, "bad_cell")]
+    assert_allclose(found["log_density"][[1, 2, 3, 5, 6, 7]], clean["log_density"])
+    assert found.state == clean.state and found["x"].tolist() == [row["x"] for row in spoilt]
+
+
+def test_a_state_notices_gaps_repeats_and_new_sequences_and_leads_a_forecast(chain):
+    rows = sensors(60, 65, "a")
+    state = chain.predict(rows, resume=True).state
+    assert codes(chain.predict(sensors(65, 66, "a") + sensors(60, 61, "b"), resume=state)) == []
+    assert codes(chain.predict(sensors(70, 71, "a"), resume=state)) == ["time_gaps"]
+    assert codes(chain.predict(sensors(64, 65, "a"), resume=state)) == ["overlaps_state"]
+    assert codes(chain.predict(sensors(65, 66, "c"), resume=state)) == ["new_sequence"]
+    np.testing.assert_equal(chain.forecast(2, resume=state), chain.forecast(2, rows, resume=True))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model": "0" * 20},
+        {"sequences": ["a"]},
+        {"sequences": [[], 1]},
+        {"states": 1},
+        {"last_times": ["x", 1]},
+        {"more": 1},
+    ],
+)
+def test_a_foreign_or_damaged_state_is_refused(chain, change):
+    state = chain.predict(sensors(60, 61), resume=True).state
+    with pytest.raises(emserve.InvalidRequest) as refusal:
+        chain.predict(sensors(61, 62), resume=state | change)
+    assert refusal.value.code == ("state_of_another_fit" if "model" in change else "invalid_state")
