@@ -34,7 +34,6 @@ class NewtonColumns(ColumnDistribution, NewtonComponent):
     """Coordinates are [S, K, m, p]: the fields in their order, and of a positive one its logarithm."""
 
     real_fields: tuple[str, ...] = ()
-    unimodal = False
     sum_names = (*NewtonComponent.sum_names, "sizes", "exact_counts")
 
     def __init__(self, group: ColumnGroup) -> None:
