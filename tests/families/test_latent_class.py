@@ -197,7 +197,9 @@ def test_counts_in_the_millions_beside_small_ones_keep_the_bound(rng):
 def test_a_component_on_a_heap_rests_on_the_floor_and_warns(rng, kind):
     heap = 0 if kind == "exponential" else 3
     columns = {"days": [heap] * 50 + rng.integers(40, 90, 100).tolist(), "group": ["a"] * 50 + ["b"] * 100}
-    fitted = engine.fit(columns, model(2, distributions={"days": kind}, label_column="group"), n_starts=1)
+    fitted = engine.fit(
+        columns, model(2, distributions={"days": kind}, label_column="group", prior="none"), n_starts=1
+    )
     engine.assert_bound(fitted)
     assert "Component 0 has collapsed in column 'days'" in fitted.warnings["degenerate_component"]
     if kind != "lognormal":
