@@ -28,7 +28,7 @@ from emserve.client.table import notices
 MOST_CANDIDATES = 4
 DIAGNOSED_ROWS = 100_000  # by default, since diagnostics read the data again
 TIE = 1e-3  # of criteria this close, the first candidate's wins
-TRAITS = {"covariance": "covariance", "noise": "noise", "distribution": "response"}
+TRAITS = {"covariance": "covariance", "noise": "noise", "distribution": "response", "item_model": "items"}
 COMPONENT_NOUNS = {
     "hmm": "state",
     "state_space": "state dimension",
@@ -96,8 +96,8 @@ def _fit_report(fit: BaseFit, links: dict[str, str], extras: Extras) -> str:
 def _headline(fit: BaseFit) -> str:
     result = fit.result
     model, family = result["model"], result["model"]["family"]
-    size = model.get("n_components") or len(result["parameters"]["weights"])
-    traits = [_counted(size, COMPONENT_NOUNS.get(family, "component"))]
+    size = model.get("n_components") or len(result["parameters"].get("weights", ()))
+    traits = [_counted(size, COMPONENT_NOUNS.get(family, "component"))] if size else []
     traits += [f"{model[field]} {noun}" for field, noun in TRAITS.items() if model.get(field)]
     unit = "item" if "item_column" in model else "row"
     ending = "Converged in" if result["converged"] else f"Stopped ({result['stop_reason']}) after"
