@@ -63,6 +63,12 @@ def find_kind(name: str, package: str | None = None) -> ColumnKind:
     raise InvalidRequest("invalid_request", " ".join([detail, *failures]), field="model.distributions")
 
 
+def kind_names() -> list[str]:
+    """Ours, and then those of the plug-ins that can be used."""
+    _load_plugins()
+    return list(BUILT_IN | _plugins)
+
+
 def _load_plugins() -> list[str]:
     """Gives a sentence about each one that cannot be used. It does not affect the others."""
     failures = []
