@@ -278,6 +278,124 @@ def test_a_sample_needs_a_model_without_given_columns():
     assert [residuals.mean(), residuals.std()] == pytest.approx([0, 2], abs=0.05)
 
 
+FUTURE = {"x": [0.4, -1.0, 0.8], "push": [1.5, -0.7, None]}
+
+
+def forecast(name, steps, future=FUTURE, data=None):
+    """After the first sequence."""
+    data, future = (each and engine.table_of(each) for each in (data or rows_of(range(7)), future))
+    return held(name).model.forecast(steps, data, resume=False, coverage=0.8, future=future)
+
+
+def paths_ahead(name, steps):
+    """Every path of states after the first sequence, and its probability."""
+    parameters, pushes = MODELS[name][1], [TINY["push"][6], *FUTURE["push"]]
+    paths = np.array(list(product(range(2), repeat=steps + 1)))
+    chances = np.array(held(name).predict()["filtered_probabilities"][6])[paths[:, 0]]
+    for step in range(steps):
+        chances *= np.exp(log_transitions(parameters, pushes[step]))[paths[:, step], paths[:, step + 1]]
+    return paths[:, 1:], chances
+
+
+@pytest.mark.parametrize("name", ["regression", "lags", "lags, covariates"])
+def test_a_gaussian_responses_forecast_is_the_mixture_over_all_paths(name):
+    (model, parameters), reply = MODELS[name], forecast(name, 3)
+    (found,), (paths, chances), p = reply["sequences"], paths_ahead(name, 3), model.get("lags", 0)
+    assert reply["columns"] == ["y"]
+    # Along a path, a response is a constant plus multiples of the three steps' noises.
+    series = [np.tile([y, 0, 0, 0], (len(paths), 1)) for y in TINY["y"][5:7]]
+    for step, states in enumerate(paths.T):
+        betas = np.array(parameters["coefficients"])[states]
+        y = np.zeros((len(paths), 4)) + sum(betas[:, [1 + lag]] * series[-lag] for lag in range(1, p + 1))
+        y[:, 0] += betas[:, :2] @ [1, FUTURE["x"][step]]
+        y[:, 1 + step] = np.sqrt(parameters["variances"])[states]
+        series.append(y)
+        assert found["probabilities"][step][1] == pytest.approx(chances @ states)
+        assert found["mean"][step] == pytest.approx([chances @ y[:, 0]])
+        bounds = [found["lower"][step], found["upper"][step]]
+        shares = stats.norm.cdf(bounds, y[:, 0], np.linalg.norm(y[:, 1:], axis=1)) @ chances
+        assert shares == pytest.approx([0.1, 0.9], abs=0.007 if p and step else 1e-9)
+
+
+def test_a_counts_forecast_sums_over_the_count_between():
+    name = "counts, lag, covariates"
+    (found,), (paths, chances) = forecast(name, 2)["sequences"], paths_ahead(name, 2)
+    betas, counts = np.array(MODELS[name][1]["coefficients"])[paths.T], np.arange(40)[:, None]
+    first = np.exp(betas[0] @ [1, FUTURE["x"][0], TINY["count"][6]])
+    second = np.exp(betas[1, :, :2] @ [1, FUTURE["x"][1]] + betas[1, :, 2] * counts)
+    chances_between = stats.poisson.pmf(counts, first) * chances
+    assert np.ravel(found["mean"]) == pytest.approx(
+        [chances @ first, (chances_between * second).sum()], rel=0.02
+    )
+    cdf = (stats.poisson.cdf(counts[..., None], second) * chances_between).sum(axis=(1, 2))
+    assert found["lower"][1] + found["upper"][1] == np.searchsorted(cdf, [0.1, 0.9]).tolist()
+
+
+def test_a_forecast_of_mixtures_needs_covariates_only_between_its_steps():
+    name = "mixtures, covariates"
+    (found,), (paths, chances) = (
+        forecast(name, 3, {"push": FUTURE["push"][:2]})["sequences"],
+        paths_ahead(name, 3),
+    )
+    weights = np.bincount(paths[:, -1], chances)[:, None] * MIXTURES["mixture_weights"]
+    laws = stats.norm(np.squeeze(MIXTURES["means"]), np.sqrt(np.squeeze(MIXTURES["variances"])))
+    assert found["mean"][2] == pytest.approx([(weights * laws.mean()).sum()])
+    assert (weights * laws.cdf(found["upper"][2])).sum() == pytest.approx(0.9)
+    assert forecast(name, 1, None)["sequences"][0]["upper"] == found["upper"][:1]
+
+
+def test_each_sequence_takes_its_own_future():
+    data, name = rows_of(range(10)), "lags, covariates"
+    future = {"unit": list("rqprqp"), "x": [9, 9, 0.4, 9, 9, -1.0], "push": [0, 0, 1.5, 0, 0, 0]}
+    p, q, r = forecast(name, 2, future, data)["sequences"]
+    assert_allclose(p["mean"], forecast(name, 2)["sequences"][0]["mean"])
+    assert q["mean"] == [[None], [None]]  # it has one row, and two lags
+    assert r["probabilities"][0] == pytest.approx(LOGIT["initial"])
+    assert r["mean"][0] == pytest.approx([LOGIT["initial"] @ np.dot(AR2["coefficients"], [1, 9, 8.8, 13.4])])
+
+
+@pytest.mark.parametrize(
+    ("future", "message"),
+    [
+        (None, "depends on 'push', 'x'"),
+        ({"x": FUTURE["x"]}, "depends on 'push', 'x'"),
+        (rows_of(range(2), FUTURE), "has 2 steps of sequence 'p', and this forecast needs 3"),
+        (FUTURE | {"unit": list("qqq")}, "has 0 steps of sequence 'p'"),
+        (FUTURE | {"push": [0.1, None, 0.2]}, "'push' .* row 2 of `future`"),
+    ],
+)
+def test_a_forecast_says_what_it_lacks_of_the_future(future, message):
+    with pytest.raises(InvalidRequest, match=message):
+        forecast("lags, covariates", 3, future)
+
+
+@every_model
+def test_a_live_state_carries_all_that_the_next_row_needs(name):
+    model, state, densities = held(name).model, False, []
+    for row in range(7):
+        predictions = model.predict(engine.table_of(rows_of([row])), resume=state)
+        densities += next(iter(list(predictions.batches)))["log_density"].to_pylist()
+        state = json.loads(json.dumps(predictions.state, allow_nan=False))
+    assert_allclose(np.array(densities, float), np.array(held(name).predict()["log_density"][:7], float))
+    ahead = model.forecast(3, resume=state, coverage=0.8, future=engine.table_of(FUTURE))
+    assert_allclose(ahead["sequences"][0]["upper"], forecast(name, 3)["sequences"][0]["upper"])
+
+
+def test_heavy_tails_find_the_regimes_that_one_bad_tick_hides():
+    volatile = np.arange(200) // 50 % 2
+    ticks = np.random.default_rng(0).normal(0, 0.004 + 0.016 * volatile).round(4)
+    ticks[120] = 0.5
+    model = {"family": "hmm", "n_components": 2}
+    advice = {notice.code: notice.detail for notice in engine.plan({"ret": ticks}, model).warnings}[
+        "far_value"
+    ]
+    assert "row 121" in advice and "student_t" in advice
+    robust = engine.fit({"ret": ticks}, model | {"distributions": "student_t"}, n_starts=12)
+    agreement = np.mean(robust.predict()["label"] == volatile)
+    assert max(agreement, 1 - agreement) > 0.95
+    assert "far_value" not in robust.warnings
+
+
 def test_a_default_request_reaches_the_best_known_optima():
     folder = reference.path("models")
     cases = [

@@ -84,14 +84,14 @@ def regression_forecast(
         figures = _response_figures(emission, parameters, predictors, flat, shares).reshape(
             3, len(probabilities), -1
         )
-    columns = np.full((*figures.shape, len(predictors) + 1), np.nan)
+    by_level = {}
     if response.levels is not None:
-        by_level = {response.name: np.stack([1 - figures[0], figures[0]], axis=-1)}
-        return Forecast(columns[0], columns[1], columns[2], probabilities, by_level)
-    # Counts have been centred and restored on the way.
-    figures[1:] = figures[1:] if response.domain == "real" else figures[1:].round()
-    columns[..., -1] = figures
-    return Forecast(columns[0], columns[1], columns[2], probabilities)
+        by_level[response.name] = np.stack([1 - figures[0], figures[0]], axis=-1)
+        figures[:] = np.nan
+    elif response.domain != "real":  # simulated counts were centred on the way
+        figures[1:] = figures[1:].round()
+    mean, lower, upper = figures[..., None]
+    return Forecast(mean, lower, upper, probabilities, by_level)
 
 
 def _response_figures(

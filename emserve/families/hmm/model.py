@@ -356,12 +356,7 @@ class HiddenMarkov(Composition):
             raise InvalidRequest("unsupported", detail, field="steps")
         count, k = arrays.batch_size(carried), self.n_components
         if future is None:
-            if needed := self.future_columns(steps):
-                detail = (
-                    f"This forecast depends on {', '.join(map(repr, needed))}, which the model takes as given. "
-                    "Send their values in `future`, one row for each step of each sequence."
-                )
-                raise InvalidRequest("future_required", detail, field="future")
+            assert not self.future_columns(steps)
             blank = partial(np.broadcast_to, np.nan)
             covariates = blank((len(self.transitions.covariates), count * steps))
             future = Rows(
