@@ -217,3 +217,10 @@ def test_default_requests_reach_the_best_known_optima():
         assert fitted.result["n_parameters"] == case["n_parameters"]
         assert fitted.result["converged"] and not fitted.warnings
         engine.assert_bound(fitted)
+
+
+def test_a_refit_keeps_the_censoring(rng):
+    columns = censored_durations(rng, n=80)
+    first = engine.fit(columns, CENSORED | {"n_components": 1})
+    refit = engine.fit(columns, {"family": "latent_class"}, first.model, init={"fit_id": "earlier"})
+    assert refit.log_likelihood == pytest.approx(first.log_likelihood)

@@ -68,6 +68,9 @@ def tables(variables: Sequence[Variable], slopes: Array, intercepts: Array) -> l
         {
             "title": "Precision of the test, with every item answered",
             "columns": ["ability", "information", "standard error"],
-            "rows": np.column_stack([SHOWN_ABILITIES, information, (1 + information) ** -0.5]).tolist(),
+            "rows": [
+                [f"{ability:g}", own, (1 + own) ** -0.5]
+                for ability, own in zip(SHOWN_ABILITIES, information.tolist(), strict=True)
+            ],
         },
     ]
