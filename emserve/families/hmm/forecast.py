@@ -1,25 +1,68 @@
 """Forecasts. h steps ahead the states have the probabilities α Aʰ, and a row is their mixture of emissions."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from emserve.distributions.regression.base import Regression
 from emserve.em.component import Component
 from emserve.em.data import Rows
+from emserve.errors import InvalidRequest
 from emserve.families.hmm.autoregression import Autoregression
 from emserve.families.hmm.forward_backward import infer_states
 from emserve.families.hmm.lags import Lags
 from emserve.families.hmm.packed_sequences import pack_sequences
+from emserve.families.hmm.predict import log_entering, log_transitions
 from emserve.families.hmm.semirings import LogSumProduct
+from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Parameters
 from emserve.search.family import Forecast
 
+if TYPE_CHECKING:
+    from emserve.families.hmm.model import HiddenMarkov
+
+MOST_SIMULATED_STEPS = 10_000
 _FARTHEST = int(np.float64(1e150).view(np.int64))
 
 
-def states_ahead(entering: Array, log_transitions: Array, steps: int) -> Array:
+def forecast(
+    model: "HiddenMarkov",
+    parameters: Parameters,
+    carried: dict[str, Array],
+    steps: int,
+    coverage: float,
+    future: Rows | None,
+) -> Forecast:
+    if model.lags.order and steps > MOST_SIMULATED_STEPS:
+        detail = (
+            f"A forecast with lags is simulated, for at most {MOST_SIMULATED_STEPS:,} steps. Ask for fewer."
+        )
+        raise InvalidRequest("unsupported", detail, field="steps")
+    count, k = arrays.batch_size(carried), model.n_components
+    if future is None:
+        assert not model.future_columns(steps)
+        blank = partial(np.broadcast_to, np.nan)
+        covariates = blank((len(model.transitions.covariates), count * steps))
+        future = Rows(
+            blank((len(model.variables), count * steps)), np.ones(count * steps), covariates=covariates
+        )
+    firsts = future.select(slice(None, None, steps), np.ones(count, dtype=int))
+    firsts = model.lags.steps(replace(firsts, carried=carried)).rows
+    logs = log_transitions(model, parameters, future.covariates)
+    ahead = _states_ahead(np.exp(log_entering(model, parameters, firsts)).T, logs, steps)
+    if not isinstance(model.emission, Regression):
+        return _mixture_forecast(model.emission, parameters, ahead, coverage)
+    by_step = np.broadcast_to(np.exp(logs).reshape(k, k, -1), (k, k, count * steps))
+    transitions = by_step.transpose(2, 0, 1).reshape(count, steps, k, k)
+    return _regression_forecast(
+        model.emission, parameters, model.lags, firsts, future.values[:-1], ahead, transitions, coverage
+    )
+
+
+def _states_ahead(entering: Array, log_transitions: Array, steps: int) -> Array:
     """[sequences, steps, K] from those of the first step. log A is [1, K, K], or has a last axis of all steps."""
     if log_transitions.ndim == 4:  # the filter, with nothing observed
         sequences = pack_sequences(np.full(len(entering), steps), entering.shape[1])
@@ -36,7 +79,7 @@ def states_ahead(entering: Array, log_transitions: Array, steps: int) -> Array:
     return ahead
 
 
-def mixture_forecast(
+def _mixture_forecast(
     emission: Component, parameters: Parameters, probabilities: Array, coverage: float
 ) -> Forecast:
     # Far ahead every step has the same mixture, which need be solved only once.
@@ -58,7 +101,7 @@ def mixture_forecast(
     return Forecast(mean, lower, upper, probabilities, by_level)
 
 
-def regression_forecast(
+def _regression_forecast(
     emission: Regression,
     parameters: Parameters,
     lags: Lags,

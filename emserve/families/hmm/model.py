@@ -8,7 +8,6 @@ so no estimate ever turns into such a zero, and a refit on new data can still ra
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,16 +18,15 @@ from emserve.distributions.regression.base import Regression
 from emserve.em.component import Component
 from emserve.em.data import Rows, Variable
 from emserve.em.prior import Prior
-from emserve.errors import InvalidRequest, Notice
+from emserve.errors import Notice
 from emserve.families.composition import Composition
-from emserve.families.hmm import carried, forecast, paths
-from emserve.families.hmm.autoregression import Autoregression
+from emserve.families.hmm import forecast, predict, simulation
 from emserve.families.hmm.emission_cache import UniqueRows, cache_for, pack_emitted
-from emserve.families.hmm.forward_backward import Chain, forward_backward, infer_states
+from emserve.families.hmm.forward_backward import Chain, forward_backward
 from emserve.families.hmm.initialization import HmmInitializer
 from emserve.families.hmm.lags import Lags
 from emserve.families.hmm.packed_sequences import pack_sequences
-from emserve.families.hmm.semirings import LogSumProduct, MaxProduct, ScaledSumProduct, Semiring
+from emserve.families.hmm.semirings import LogSumProduct, ScaledSumProduct, Semiring
 from emserve.families.hmm.transitions import ConstantTransitions, LogitTransitions, Transitions
 from emserve.numerics import arrays, simplex
 from emserve.numerics.arrays import Array, Fields, Parameters, Statistics, Sums
@@ -36,7 +34,6 @@ from emserve.search.family import Forecast, Initializer
 
 UNBUFFERED = 128  # numpy copies rows shorter than its buffer, which doubles the cost of a step
 NEGLIGIBLE_COUNT = 0.05
-MOST_SIMULATED_STEPS = 10_000
 
 
 @dataclass(frozen=True)
@@ -67,11 +64,8 @@ class HiddenMarkov(Composition):
             [ChainProbabilities("initial", "initial_counts", (k,), fixed), self.transitions], emission
         )
         self.lags = lags or Lags(emission.variables)
-        self.variables, self.row_factor, self.make_initializer = (
-            self.lags.given_variables,
-            emission,
-            initializer,
-        )
+        self.variables = self.lags.given_variables
+        self.row_factor, self.make_initializer = emission, initializer
         # Forward–backward takes hundreds of calls, however few the rows.
         self.cost = self.cost.plus(4 * k, 25 * k + k * k / 4 + 20, 80_000)
         self._chunk_rows = max(super().block_rows // 2, 2048)
@@ -99,9 +93,9 @@ class HiddenMarkov(Composition):
     # The E-step
 
     def pack(self, rows: Rows) -> MarkovBlock:
-        return self._pack_steps(self.lags.steps(rows).rows)
+        return self.pack_steps(self.lags.steps(rows).rows)
 
-    def _pack_steps(self, rows: Rows) -> MarkovBlock:
+    def pack_steps(self, rows: Rows) -> MarkovBlock:
         assert rows.lengths is not None
         sequences, n = pack_sequences(rows.lengths, self.n_components), len(rows)
         size = -(-n // -(-n // self._chunk_rows))
@@ -214,134 +208,23 @@ class HiddenMarkov(Composition):
 
     # Predictions
 
-    def log_transitions(self, parameters: Parameters, covariates: Array | None) -> Array:
-        """[1, K, K], or [1, K, K, n] for the steps from rows with these covariates."""
-        return self.transitions.logs(self.transitions.own(parameters), covariates)
-
-    def log_entering(self, parameters: Parameters, steps: Rows) -> Array:
-        """[K, sequences] the states' log-probabilities at each first step, given what its sequence carries."""
-        log_initial = np.log(parameters["initial"]).T.repeat(len(steps.first_rows), axis=1)
-        if (filtered := steps.carried.get(carried.LOG_FILTERED)) is None:
-            return log_initial
-        continues, covariates = ~np.isnan(filtered[:, 0]), None
-        if variables := self.transitions.covariates:
-            covariates = carried.restore(steps.carried[carried.COVARIATES], continues[:, None], variables).T
-        semiring = LogSumProduct(self.log_transitions(parameters, covariates))
-        ahead = semiring.propagate(np.where(filtered <= carried.ABSENT, -np.inf, filtered).T[None])
-        return np.where(continues, ahead[0], log_initial)
-
-    def predicted(self, parameters: Parameters, steps: Rows, filtered: Array) -> Array:
-        """[K, n] the states' probabilities given the earlier steps, from those [n, K] given each step too."""
-        semiring = ScaledSumProduct.of(self.log_transitions(parameters, steps.covariates))
-        predicted = np.roll(semiring.propagate(np.ascontiguousarray(filtered.T)[None])[0], 1, axis=1)
-        predicted[:, steps.first_rows] = np.exp(self.log_entering(parameters, steps))
-        return predicted
-
     def smoothed(self, parameters: Parameters, steps: Rows) -> Array:
-        """[K, n] each state's probability given the whole sequence."""
-        return self._states(parameters, steps, path=False)["probabilities"].T
-
-    def _states(self, parameters: Parameters, steps: Rows, path: bool) -> Fields:
-        block, emitting = self._pack_steps(steps), self.prepare_rows(parameters)
-        sequences = block.chain.sequences
-        cache = cache_for(self.emission, emitting, block.chain, block.emitted)
-        log_densities, peaks = cache.densities(LogSumProduct, self.log_entering(parameters, steps)[None])
-        del cache
-        logs, _ = self.transitions.along_chain(self.transitions.own(parameters), block.leaving)
-        # A row whose density overflows must not take the others with it, so that the refusal can name it.
-        broken = ~np.isfinite(peaks[0])
-        log_densities[..., broken] = 0
-        fields = {"label": paths.viterbi(MaxProduct(logs), log_densities, sequences)} if path else {}
-        found = infer_states(LogSumProduct(logs), log_densities, sequences)
-        del log_densities
-        found.smoothed[:, broken] = np.nan
-        last = np.maximum(found.log_filtered[:, sequences.last_index].T, carried.ABSENT)
-        if broken.any():
-            last[np.logical_or.reduceat(sequences.in_row_order(broken), steps.first_rows)] = np.nan
-        fields |= {
-            "probabilities": sequences.in_row_order(found.smoothed.T),
-            "filtered_probabilities": sequences.in_row_order(
-                np.exp(found.log_filtered, out=found.log_filtered).T
-            ),
-            "log_density": sequences.in_row_order(found.log_density + peaks[0]),
-            carried.LOG_FILTERED: last,
-        }
-        if steps.covariates is not None:
-            fields[carried.COVARIATES] = carried.store(
-                steps.covariates[:, sequences.rows[sequences.last_index]].T
-            )
-        return fields
+        return predict.smoothed(self, parameters, steps)
 
     def infer(self, parameters: Parameters, rows: Rows) -> Fields:
-        """A row that is conditioned on shows the states of the first row that is not."""
-        steps = self.lags.steps(rows)
-        fields = self._states(parameters, steps.rows, path=True)
-        if isinstance(self.emission, Regression):
-            predicted = self.predicted(parameters, steps.rows, fields["filtered_probabilities"])
-            fields = self.emission.predict(parameters, self.emission.pack(steps.rows), predicted, fields)
-        fields = {
-            name: value if name.startswith("carried_") else value[steps.step_of]
-            for name, value in fields.items()
-        }
-        if len(steps.conditioned):
-            fields["log_density"][steps.conditioned] = fields["mean"][steps.conditioned] = np.nan
-            fields["filtered_probabilities"][steps.conditioned] = parameters["initial"]
-        return fields | steps.carried
+        return predict.infer(self, parameters, rows)
 
     def one_step_means(self, parameters: Parameters, rows: Rows, fields: Fields) -> Array:
-        if "mean" in fields:  # of a response, which is the last variable
-            return np.vstack(
-                [np.full_like(rows.values[:-1], np.nan), fields["mean"] - self.variables[-1].centre]
-            )
-        return self.component_means(parameters).T @ self.predicted(
-            parameters, rows, fields["filtered_probabilities"]
-        )
+        return predict.one_step_means(self, parameters, rows, fields)
 
     def impute(self, parameters: Parameters, rows: Rows) -> Array:
-        steps = self.lags.steps(rows)
-        block, smoothed = self.emission.pack(steps.rows), self.smoothed(parameters, steps.rows)
-        return self.lags.without_lags(self.emission.impute(parameters, block, smoothed))[:, steps.step_of]
-
-    # Simulation and forecasts
-
-    @property
-    def _predictors(self) -> Sequence[Variable]:
-        return self.variables[:-1] if isinstance(self.emission, Regression) else ()
-
-    def _draw(self, parameters: Parameters, steps: Rows, rng: np.random.Generator) -> Array:
-        """[d, n] cells for these steps, given their predictors and covariates."""
-        entering = np.exp(self.log_entering(parameters, steps)).T
-        transitions = np.exp(self.log_transitions(parameters, steps.covariates)[0])
-        states = paths.random_path(entering, transitions, len(steps), rng, steps.first_rows)
-        if not self.lags.order:
-            return self.emission.simulate(parameters, steps, states, rng)
-        assert isinstance(self.emission, Regression)
-        values = self.lags.without_lags(steps.values)
-        values[-1] = Autoregression(self.emission, parameters, self.lags).simulate(steps, states, rng)
-        return values
+        return predict.impute(self, parameters, rows)
 
     def simulate(self, parameters: Parameters, rows: Rows, rng: np.random.Generator) -> Array:
-        """Rows that are conditioned on stay as they are."""
-        steps = self.lags.steps(rows)
-        values = self._draw(parameters, steps.rows, rng)[:, steps.step_of]
-        values[:, steps.conditioned] = rows.values[:, steps.conditioned]
-        return values
+        return simulation.simulate(self, parameters, rows, rng)
 
     def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
-        """Lags begin at the response's mean."""
-        if given := [*self._predictors, *self.transitions.covariates]:
-            raise InvalidRequest(
-                "unsupported",
-                f"The model takes {', '.join(dict.fromkeys(repr(v.name) for v in given))} as given, so it cannot "
-                "make up rows. Send their future values to /forecast instead.",
-            )
-        steps = Rows(np.zeros((len(self.emission.variables), n)), np.ones(n), lengths=np.array([n]))
-        return replace(steps, values=self._draw(parameters, steps, rng))
-
-    def future_columns(self, steps: int) -> dict[str, int]:
-        """The last row's covariates govern the first step ahead."""
-        covariates = {v.name: steps - 1 for v in self.transitions.covariates if steps > 1}
-        return covariates | {v.name: steps for v in self._predictors}
+        return simulation.sample(self, parameters, n, rng)
 
     def forecast(
         self,
@@ -351,28 +234,16 @@ class HiddenMarkov(Composition):
         coverage: float,
         future: Rows | None = None,
     ) -> Forecast:
-        if self.lags.order and steps > MOST_SIMULATED_STEPS:
-            detail = f"A forecast with lags is simulated, for at most {MOST_SIMULATED_STEPS:,} steps. Ask for fewer."
-            raise InvalidRequest("unsupported", detail, field="steps")
-        count, k = arrays.batch_size(carried), self.n_components
-        if future is None:
-            assert not self.future_columns(steps)
-            blank = partial(np.broadcast_to, np.nan)
-            covariates = blank((len(self.transitions.covariates), count * steps))
-            future = Rows(
-                blank((len(self.variables), count * steps)), np.ones(count * steps), covariates=covariates
-            )
-        firsts = future.select(slice(None, None, steps), np.ones(count, dtype=int))
-        firsts = self.lags.steps(replace(firsts, carried=carried)).rows
-        logs = self.log_transitions(parameters, future.covariates)
-        ahead = forecast.states_ahead(np.exp(self.log_entering(parameters, firsts)).T, logs, steps)
-        if not isinstance(self.emission, Regression):
-            return forecast.mixture_forecast(self.emission, parameters, ahead, coverage)
-        by_step = np.broadcast_to(np.exp(logs).reshape(k, k, -1), (k, k, count * steps))
-        transitions = by_step.transpose(2, 0, 1).reshape(count, steps, k, k)
-        return forecast.regression_forecast(
-            self.emission, parameters, self.lags, firsts, future.values[:-1], ahead, transitions, coverage
-        )
+        return forecast.forecast(self, parameters, carried, steps, coverage, future)
+
+    @property
+    def predictors(self) -> Sequence[Variable]:
+        return self.variables[:-1] if isinstance(self.emission, Regression) else ()
+
+    def future_columns(self, steps: int) -> dict[str, int]:
+        """The last row's covariates govern the first step ahead."""
+        covariates = {v.name: steps - 1 for v in self.transitions.covariates if steps > 1}
+        return covariates | {v.name: steps for v in self.predictors}
 
 
 def _named(states: Array) -> str:

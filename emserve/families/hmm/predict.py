@@ -1,0 +1,111 @@
+"""The states of given rows under one run's parameters, and what follows from them."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from emserve.distributions.regression.base import Regression
+from emserve.em.data import Rows
+from emserve.families.hmm import carried, paths
+from emserve.families.hmm.emission_cache import cache_for
+from emserve.families.hmm.forward_backward import infer_states
+from emserve.families.hmm.semirings import LogSumProduct, MaxProduct, ScaledSumProduct
+from emserve.numerics.arrays import Array, Fields, Parameters
+
+if TYPE_CHECKING:
+    from emserve.families.hmm.model import HiddenMarkov
+
+
+def log_transitions(model: "HiddenMarkov", parameters: Parameters, covariates: Array | None) -> Array:
+    """[1, K, K], or [1, K, K, n] for the steps from rows with these covariates."""
+    return model.transitions.logs(model.transitions.own(parameters), covariates)
+
+
+def log_entering(model: "HiddenMarkov", parameters: Parameters, steps: Rows) -> Array:
+    """[K, sequences] the states' log-probabilities at each first step, given what its sequence carries."""
+    log_initial = np.log(parameters["initial"]).T.repeat(len(steps.first_rows), axis=1)
+    if (filtered := steps.carried.get(carried.LOG_FILTERED)) is None:
+        return log_initial
+    continues, covariates = ~np.isnan(filtered[:, 0]), None
+    if variables := model.transitions.covariates:
+        covariates = carried.restore(steps.carried[carried.COVARIATES], continues[:, None], variables).T
+    semiring = LogSumProduct(log_transitions(model, parameters, covariates))
+    ahead = semiring.propagate(np.where(filtered <= carried.ABSENT, -np.inf, filtered).T[None])
+    return np.where(continues, ahead[0], log_initial)
+
+
+def predicted(model: "HiddenMarkov", parameters: Parameters, steps: Rows, filtered: Array) -> Array:
+    """[K, n] the states' probabilities given the earlier steps, from those [n, K] given each step too."""
+    semiring = ScaledSumProduct.of(log_transitions(model, parameters, steps.covariates))
+    ahead = np.roll(semiring.propagate(np.ascontiguousarray(filtered.T)[None])[0], 1, axis=1)
+    ahead[:, steps.first_rows] = np.exp(log_entering(model, parameters, steps))
+    return ahead
+
+
+def smoothed(model: "HiddenMarkov", parameters: Parameters, steps: Rows) -> Array:
+    """[K, n] each state's probability given the whole sequence."""
+    return _states(model, parameters, steps, path=False)["probabilities"].T
+
+
+def _states(model: "HiddenMarkov", parameters: Parameters, steps: Rows, path: bool) -> Fields:
+    block, emitting = model.pack_steps(steps), model.prepare_rows(parameters)
+    sequences = block.chain.sequences
+    cache = cache_for(model.emission, emitting, block.chain, block.emitted)
+    log_densities, peaks = cache.densities(LogSumProduct, log_entering(model, parameters, steps)[None])
+    del cache
+    logs, _ = model.transitions.along_chain(model.transitions.own(parameters), block.leaving)
+    # A row whose density overflows must not take the others with it, so that the refusal can name it.
+    broken = ~np.isfinite(peaks[0])
+    log_densities[..., broken] = 0
+    fields = {"label": paths.viterbi(MaxProduct(logs), log_densities, sequences)} if path else {}
+    found = infer_states(LogSumProduct(logs), log_densities, sequences)
+    del log_densities
+    found.smoothed[:, broken] = np.nan
+    last = np.maximum(found.log_filtered[:, sequences.last_index].T, carried.ABSENT)
+    if broken.any():
+        last[np.logical_or.reduceat(sequences.in_row_order(broken), steps.first_rows)] = np.nan
+    fields |= {
+        "probabilities": sequences.in_row_order(found.smoothed.T),
+        "filtered_probabilities": sequences.in_row_order(
+            np.exp(found.log_filtered, out=found.log_filtered).T
+        ),
+        "log_density": sequences.in_row_order(found.log_density + peaks[0]),
+        carried.LOG_FILTERED: last,
+    }
+    if steps.covariates is not None:
+        fields[carried.COVARIATES] = carried.store(
+            steps.covariates[:, sequences.rows[sequences.last_index]].T
+        )
+    return fields
+
+
+def infer(model: "HiddenMarkov", parameters: Parameters, rows: Rows) -> Fields:
+    """A row that is conditioned on shows the states of the first row that is not."""
+    steps = model.lags.steps(rows)
+    fields = _states(model, parameters, steps.rows, path=True)
+    if isinstance(model.emission, Regression):
+        ahead = predicted(model, parameters, steps.rows, fields["filtered_probabilities"])
+        fields = model.emission.predict(parameters, model.emission.pack(steps.rows), ahead, fields)
+    fields = {
+        name: value if name.startswith("carried_") else value[steps.step_of] for name, value in fields.items()
+    }
+    if len(steps.conditioned):
+        fields["log_density"][steps.conditioned] = fields["mean"][steps.conditioned] = np.nan
+        fields["filtered_probabilities"][steps.conditioned] = parameters["initial"]
+    return fields | steps.carried
+
+
+def one_step_means(model: "HiddenMarkov", parameters: Parameters, rows: Rows, fields: Fields) -> Array:
+    if "mean" in fields:  # of a response, which is the last variable
+        return np.vstack(
+            [np.full_like(rows.values[:-1], np.nan), fields["mean"] - model.variables[-1].centre]
+        )
+    return model.component_means(parameters).T @ predicted(
+        model, parameters, rows, fields["filtered_probabilities"]
+    )
+
+
+def impute(model: "HiddenMarkov", parameters: Parameters, rows: Rows) -> Array:
+    steps = model.lags.steps(rows)
+    block, posterior = model.emission.pack(steps.rows), smoothed(model, parameters, steps.rows)
+    return model.lags.without_lags(model.emission.impute(parameters, block, posterior))[:, steps.step_of]
