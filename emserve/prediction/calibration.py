@@ -7,7 +7,6 @@ those of held-out training rows, which corrects for what the model overfits and 
 
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
 from math import comb
 from typing import Any
 
@@ -25,9 +24,11 @@ from emserve.specs.layout import Layout
 COMPLETE_ROWS, COMPLETE_CELLS = 2**15, 2**20
 PATTERN_ROWS, PATTERN_CELLS = 2**12, 2**17
 FEWEST_ROWS, FEWEST_STEPS = 2**8, 2**11  # a sequence's rows are alike, so it takes more of them
-ROWS_PER_COUNT = 2**18  # for all the patterns that lack the same number of cells
+# The patterns that lack the same number of cells each get a curve of their own if they are few. Otherwise they share
+# one, which a few rows move to each pattern's mean.
+FEW_PATTERNS, ROWS_PER_COUNT = 2**8, 2**18
+POOLED_PATTERNS, SHIFT_ROWS = 16, 2**6
 SEQUENCE_ROWS = 2**8
-CACHED_PATTERNS = 2048
 SMALLEST = float(np.finfo(float).tiny)
 
 
@@ -56,13 +57,14 @@ class SimulatedRanks:
         self._predictor, self._layout, self._profile = predictor, layout, profile
         self.is_used, self._n_cells = not layout.optional, len(layout.variables)
         self._by_pattern: dict[bytes, Survival | None] = {}
+        self._by_count: dict[int, Survival | None] = {}
         if complete:
             self.complete = complete
 
     @cached_property
     def complete(self) -> Survival | None:
         rows = self._simulated(COMPLETE_ROWS, COMPLETE_CELLS) if self.is_used else None
-        return rows and self._survival(rows, np.zeros(self._n_cells, dtype=bool))
+        return rows and _survival(self._surprises(rows), self._n_cells)
 
     def scores(self, surprises: Array, patterns: Array) -> Array:
         """−log of the share of the simulated rows that are at least as surprising."""
@@ -70,31 +72,62 @@ class SimulatedRanks:
             return surprises
         if not patterns.any():
             return -self.complete.log_share(surprises)
-        scores, (firsts, places) = np.full(len(surprises), np.nan), distinct_patterns(patterns)
-        order = np.argsort(places, kind="stable")
-        for first, span in zip(firsts, pairwise([0, *np.cumsum(np.bincount(places))]), strict=True):
-            if survival := self._of_pattern(patterns[first]):
-                rows = order[slice(*span)]
-                scores[rows] = -survival.log_share(surprises[rows])
+        scores, counts = np.full(len(surprises), np.nan), np.bitwise_count(patterns).sum(axis=1)
+        for count in np.unique(counts).tolist():
+            rows = np.flatnonzero(counts == count)
+            firsts, places = distinct_patterns(patterns[rows])
+            distinct = patterns[rows[firsts]]
+            if comb(self._n_cells, count) <= FEW_PATTERNS:
+                for place, pattern in enumerate(distinct):
+                    if survival := self._of_pattern(pattern, count):
+                        own = rows[places == place]
+                        scores[own] = -survival.log_share(surprises[own])
+            elif survival := self._of_count(count):
+                scores[rows] = -survival.log_share(surprises[rows] - self._mean_surprises(distinct)[places])
         return scores
 
-    def _of_pattern(self, pattern: Array) -> Survival | None:
-        if not pattern.any():
-            return self.complete
-        if survival := self._by_pattern.get(key := pattern.tobytes()):
-            return survival
-        missing, rows = np.unpackbits(pattern, count=self._n_cells).astype(bool), self._reference
-        # Patterns that lack very few or nearly all cells are few, and can each afford many rows.
-        affordable = ROWS_PER_COUNT // comb(self._n_cells, int(missing.sum()))
-        count = min(max(_power_of_two(affordable), self._fewest), len(rows))
+    def _of_pattern(self, pattern: Array, count: int) -> Survival | None:
+        if count and (key := pattern.tobytes()) not in self._by_pattern:
+            rows = self._some_reference(max(ROWS_PER_COUNT // comb(self._n_cells, count), self._fewest))
+            surprises = self._surprises(blanked(self._layout, rows, self._masks(pattern[None])))
+            self._by_pattern[key] = _survival(surprises, self._n_cells - count)
+        return self._by_pattern[key] if count else self.complete
+
+    def _of_count(self, count: int) -> Survival | None:
+        """Of the surprise less its pattern's mean."""
+        if count not in self._by_count:
+            rows, rng = self._reference, np.random.default_rng(count)
+            masks = rng.permuted(np.tile(np.arange(self._n_cells) < count, (POOLED_PATTERNS, 1)), axis=1)
+            turns = np.arange(len(rows)) // (1 if rows.lengths is None else SEQUENCE_ROWS) % POOLED_PATTERNS
+            surprises = self._surprises(blanked(self._layout, rows, masks[turns].T))
+            centred = surprises - self._mean_surprises(np.packbits(masks, axis=1))[turns]
+            self._by_count[count] = _survival(centred, self._n_cells - count)
+        return self._by_count[count]
+
+    def _mean_surprises(self, patterns: Array) -> Array:
+        """The same rows stand for every pattern, so most of their noise cancels."""
+        rows, means = self._some_reference(SHIFT_ROWS), []
+        size = max(self._predictor.family.block_rows // len(rows), 1)
+        for first in range(0, len(patterns), size):
+            masks = self._masks(patterns[first : first + size])
+            count = masks.shape[1]
+            lengths = None if rows.lengths is None else np.tile(rows.lengths, count)
+            copies = rows.select(np.tile(np.arange(len(rows)), count), lengths)
+            surprises = self._surprises(blanked(self._layout, copies, masks.repeat(len(rows), axis=1)))
+            means.append(surprises.reshape(count, -1).mean(axis=1))
+        return np.concatenate(means)
+
+    def _masks(self, patterns: Array) -> Array:
+        """[d, patterns]"""
+        return np.unpackbits(patterns, axis=1, count=self._n_cells).T.astype(bool)
+
+    def _some_reference(self, most: int) -> Rows:
+        rows = self._reference
         if rows.lengths is None:
-            rows = rows.select(slice(len(rows) // count // 2, None, len(rows) // count))
-        else:
-            rows = rows.select(slice(count), rows.lengths[: count // SEQUENCE_ROWS])
-        if len(self._by_pattern) >= CACHED_PATTERNS:
-            self._by_pattern = {}
-        survival = self._by_pattern[key] = self._survival(rows, missing)
-        return survival
+            stride = max(len(rows) // _power_of_two(most), 1)
+            return rows.select(slice(stride // 2, None, stride))
+        lengths = rows.lengths[: max(most // SEQUENCE_ROWS, 1)]
+        return rows.select(slice(lengths.sum()), lengths)
 
     @property
     def _fewest(self) -> int:
@@ -128,10 +161,10 @@ class SimulatedRanks:
         )
         return -np.concatenate([self._predictor.infer(block)["log_density"] for block in blocks])
 
-    def _survival(self, rows: Rows, missing: Array) -> Survival | None:
-        surprises = self._surprises(blanked(self._layout, rows, missing[:, None]))
-        surprises = surprises[np.isfinite(surprises)]
-        return Survival.fit(surprises, max((~missing).sum(), 1) / 2) if len(surprises) else None
+
+def _survival(surprises: Array, n_observed: int) -> Survival | None:
+    surprises = surprises[np.isfinite(surprises)]
+    return Survival.fit(surprises, max(n_observed, 1) / 2) if len(surprises) else None
 
 
 class Calibration:
@@ -146,12 +179,17 @@ class Calibration:
     @np.errstate(all="ignore")
     def p_values(self, log_density: Array, patterns: Array) -> Array:
         scores = self._ranks.scores(-log_density, patterns)
+        *thinned, whole = self._held_out
+        log_shares = whole.log_share(scores)
         if not patterns.any():
-            return np.maximum(np.exp(self._held_out[-1].log_share(scores)), SMALLEST)
+            return np.maximum(np.exp(log_shares), SMALLEST)
+        # A few discrete cells cannot reach a high score, which says nothing of how rare it is among more cells.
+        least = np.minimum(-scores, log_shares)
+        levels = [*(np.maximum(each.log_share(scores), least) for each in thinned), log_shares]
         n_observed = self._n_cells - np.bitwise_count(patterns).sum(axis=1)
         log_shares = sum(
-            np.interp(n_observed, self._n_observed, unit) * survival.log_share(scores)
-            for unit, survival in zip(np.eye(len(self._held_out)), self._held_out, strict=True)
+            np.interp(n_observed, self._n_observed, unit) * level
+            for unit, level in zip(np.eye(len(levels)), levels, strict=True)
         )
         # With no cell observed, every row is alike.
         return np.maximum(np.exp(np.where(n_observed > 0, log_shares, 0 * log_density)), SMALLEST)

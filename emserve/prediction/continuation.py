@@ -21,7 +21,7 @@ Resume = bool | dict[str, Any] | None  # the API's `continue`
 
 STATE_KEYS = {"model", "follows_training", "sequences", "last_times", "states"}
 # A state must fit in the next request, beside its rows.
-MOST_STATE_VALUES, MOST_NAME_BYTES = 500_000, 8 * 2**20
+MOST_STATE_VALUES, MOST_NAME_BYTES = 300_000, 8 * 2**20
 STATE_LEFT_OUT = Notice(
     "state_left_out",
     "There are too many sequences for a `state` that could be sent back, so the reply has none. "

@@ -256,11 +256,11 @@ class _Counts:
             columns[variable.name] = found._asdict() if found else {"score": None, "drifted": None}
 
         before = np.array([component["share"] for component in model.summary()["components"]])
-        after = self._classes / self._classes.sum() if self._class_total else None
+        after = self._classes / self._class_total if self._class_total else None
         classes_drifted = None
         if after is not None:
             classes_drifted = drift.of_shares(
-                before, after, n_before / worst, n_after / worst, n_tests
+                _with_noise(before), _with_noise(after), n_before / worst, n_after / worst, n_tests
             ).drifted
         return {
             "shares": None if after is None else after.tolist(),
@@ -269,3 +269,8 @@ class _Counts:
             "columns": [{"column": name, **found} for name, found in columns.items()],
             "drifted": bool(classes_drifted or any(found["drifted"] for found in columns.values())),
         }
+
+
+def _with_noise(shares: Array) -> Array:
+    """A noise component has what the classes leave."""
+    return np.append(shares, max(round(1 - shares.sum(), 9), 0))

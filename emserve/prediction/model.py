@@ -141,11 +141,23 @@ class FittedModel:
         return self._scoring(self.layout, table, False, continuation)
 
     def _scoring(
-        self, layout: Layout, table: Table, training: bool, continuation: Continuation | None
+        self,
+        layout: Layout,
+        table: Table,
+        training: bool,
+        continuation: Continuation | None,
+        explain: int = 0,
     ) -> Scoring:
         scoring = Scoring(self._family, layout, table, training, continuation)
         if self._limits and (groups := scoring.groups):
             n_bytes = self._family.unit_bytes(groups.longest_unit, groups.sample(1000, windows=1))
+            if explain:  # every row's state, and a few numbers for each of its cells
+                states = self._ends.states.values() if self._ends else ()
+                n_bytes += (
+                    8
+                    * groups.longest_unit
+                    * (sum(each[0].size for each in states) + 8 * len(layout.variables))
+                )
             subject = f"The estimated memory in bytes for a sequence of {groups.longest_unit:,} rows"
             hint = "Send it in parts that continue each other, score it with the exported model"
             self._limits.enforce("max_scoring_bytes", n_bytes, subject, hint)
@@ -176,7 +188,7 @@ class FittedModel:
         )
         scored, continuation = checked or table, self.continuation(False if training else resume)
         scored.refuse_strays(keep, self.layout.missing_codes)
-        scoring = self._scoring(self.layout, scored, training, continuation)
+        scoring = self._scoring(self.layout, scored, training, continuation, explain)
 
         def batches() -> Iterator[pa.Table]:
             n_unranked = n_lacking = 0

@@ -41,7 +41,7 @@ class CheckedTable(Table):
     def __init__(
         self, table: Table, layout: Layout, kept: Sequence[str], unreadable: Mapping[int, Notice]
     ) -> None:
-        """`unreadable` are rows that were replaced by empty ones before the table was made."""
+        """`unreadable` are rows whose faults were taken out before the table was made."""
         self._table, self._layout, self._unreadable = table, layout, unreadable
         self._variables = {v.name: v for v in (*layout.covariates, *layout.variables) if table.has(v.name)}
         self._keys = [name for name in layout.keys if table.has(name)]
@@ -184,43 +184,48 @@ def _strays(column: Column, cells: pa.ChunkedArray, first_row: int, codes: Seque
 
 def readable_rows(
     batches: Iterable[list[Any]],
-    names: list[str] | None,
+    names: list[str],
     used: Collection[str],
     unreadable: dict[int, Notice],
     most: int,
 ) -> Iterator[list[Any]]:
-    """Inline rows, with an empty one for each that no table can hold. Up to `most` of those go into `unreadable`."""
-    widths, number, form = Counter(name.rpartition("[")[0] for name in used), 0, None
+    """Inline rows, with null for whatever no table can hold. Up to `most` such rows go into `unreadable`."""
+    widths = Counter(stem for name in used if (stem := name.rpartition("[")[0]) and stem not in used)
+    number, form = 0, None
     for rows in batches:
         form = form or (dict if rows and isinstance(rows[0], dict) else list)
         for place, row in enumerate(rows):
-            if len(unreadable) < most and (fault := _row_fault(row, form, names or [], used, widths)):
+            if len(unreadable) >= most:
+                break
+            if fault := _shape_fault(row, form, names):
+                rows[place] = {} if form is dict else [None] * len(names)
+            else:
+                for key, name in zip(row, row, strict=True) if form is dict else enumerate(names):
+                    if (name in used or name in widths) and (
+                        found := _cell_fault(row[key], name, widths[name])
+                    ):
+                        row[key], fault = None, fault or found
+            if fault:
                 unreadable[number + place] = Notice(fault[0], f"Row {number + place + 1} {fault[1]}.")
-                rows[place] = (
-                    dict.fromkeys(row if isinstance(row, dict) else ())
-                    if form is dict
-                    else [None] * len(names or ())
-                )
         number += len(rows)
         yield rows
 
 
-def _row_fault(
-    row: Any, form: type, names: list[str], used: Collection[str], widths: Mapping[str, int]
-) -> tuple[str, str] | None:
+def _shape_fault(row: Any, form: type, names: list[str]) -> tuple[str, str] | None:
     if type(row) is not form:
         return "bad_row", f"is not {'an object' if form is dict else 'a list'}, as the first row is"
-    if form is list and len(row) != len(names):
+    if isinstance(row, list) and len(row) != len(names):
         return "ragged_row", f"has {len(row)} values for {len(names)} columns"
-    for name, cell in row.items() if form is dict else zip(names, row, strict=True):
-        if cell is None or not (name in used or name in widths):
-            continue
-        width = 0 if name in used else widths[name]
-        if width and not (isinstance(cell, list) and len(cell) == width):
-            return "nested_value", f"has no list of {width} values in column {quoted(name)}"
-        for value in cell if width else [cell]:
-            if isinstance(value, list | dict):
-                return "nested_value", f"has a list or an object in column {quoted(name)}"
-            if isinstance(value, float) and not isfinite(value):
-                return "bad_cell", f"has {value} in column {quoted(name)}, which is not a finite number"
+    return None
+
+
+def _cell_fault(cell: Any, name: str, width: int) -> tuple[str, str] | None:
+    """`width` is the length of the column's lists, or 0."""
+    if width and cell is not None and not (isinstance(cell, list) and len(cell) == width):
+        return "nested_value", f"has no list of {width} values in column {quoted(name)}"
+    for value in cell if width and cell else [cell]:
+        if isinstance(value, list | dict):
+            return "nested_value", f"has a list or an object in column {quoted(name)}"
+        if isinstance(value, float) and not isfinite(value):
+            return "bad_cell", f"has {value} in column {quoted(name)}, which is not a finite number"
     return None

@@ -18,7 +18,8 @@ from emserve.prediction.row_errors import readable_rows
 from emserve.schemas.requests import Data
 from emserve.specs.encoding import selected_columns
 from emserve.tables.inline import batched_table
-from emserve.tables.table import ROW_GROUP_ROWS, Table
+from emserve.tables.source import row_group_rows
+from emserve.tables.table import Table
 from emserve.tables.writing import csv_chunks, parquet_chunks, slices
 from emserve_service.backend import Backend, Caller
 from emserve_service.data import request_table, row_batches
@@ -73,7 +74,7 @@ def predictions_reply(
     headers = {"Emserve-Fit-Id": fit_id, "Vary": "Accept"}
     n_cells, n_bytes = fitted.model.explanation_size(explain)
     n_bytes += fitted.model.level_bytes[1]
-    n_held = table.n_rows if format == "json" else min(table.n_rows, ROW_GROUP_ROWS)
+    n_held = table.n_rows if format == "json" else min(table.n_rows, row_group_rows(len(table.names)))
     limit_levels(limits, n_held * n_bytes, "Send fewer rows")
     if format == "json":
         limit_reply(limits, table.n_rows, 1 + n_cells, USE_A_TABLE)

@@ -56,6 +56,20 @@ def test_overfitting_does_not_raise_the_rate_of_false_alarms():
     assert 0.02 < np.mean(found["p_value"] < 0.05) < 0.08
 
 
+def test_very_many_patterns_of_missing_cells_keep_the_rate():
+    rng = np.random.default_rng(0)
+    mixing = rng.normal(size=(14, 14)) * 10 ** rng.uniform(-3, 3, 14)
+    rows = rng.normal(size=(5000, 14)) @ mixing
+    fit, fresh = emserve.fit(rows[:2000], ONE, CALIBRATE), rows[2000:]
+    fresh[rng.permuted(np.tile(np.arange(14) < 4, (3000, 1)), axis=1)] = np.nan
+    p_values, exact = fit.predict(fresh)["p_value"], []
+    for row in fresh[:300]:
+        own = mixing[:, observed := ~np.isnan(row)]
+        exact.append(stats.chi2.logsf(row[observed] @ np.linalg.solve(own.T @ own, row[observed]), 10))
+    assert np.corrcoef(np.log(p_values[:300]), exact)[0, 1] > 0.98
+    assert np.mean(p_values < 0.05) == pytest.approx(0.05, abs=0.02)
+
+
 def test_a_table_of_counts_gives_each_pattern_the_share_of_those_as_rare():
     patterns = np.array(list(product([0, 1], repeat=3)))
     shares = np.where(patterns, [0.5, 0.2, 0.05], [0.5, 0.8, 0.95])[:, 1:].prod(axis=1) * np.where(

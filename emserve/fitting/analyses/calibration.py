@@ -27,7 +27,7 @@ from emserve.search.selection import Candidate
 FOLDS = 10
 # Large data overfits little, and needs only as many folds as hold this many rows.
 MOST_ROWS, MOST_THINNED_ROWS = 20_000, 5_000
-MOST_PATTERNS = 1_000  # each takes a simulation
+MOST_PATTERNS = 4_000  # each takes a simulation
 MOST_PASSES, TYPICAL_PASSES = 60, 10  # of a refit
 MANY_UNITS = 100  # fewer sequences are not held out whole
 THINNED_PATTERNS, THINNED_STEPS = 8, 32
@@ -50,7 +50,9 @@ class Fold:
     def held_out(self, rows: Rows, start: int, seed: int) -> Array:
         """[n] the weight that each row has in this fold."""
         if self.stretch:
-            return rows.weights * ((start + np.arange(len(rows))) // self.stretch % FOLDS == self.number)
+            # A lone sequence's first stretch is all that is known of its initial state, so that one stays.
+            stretches = (start + np.arange(len(rows))) // self.stretch
+            return rows.weights * ((stretches % FOLDS == self.number) & (stretches > 0))
         rng = np.random.default_rng([seed, start])
         turns = (rng.permutation(len(rows.first_rows)) + rng.integers(FOLDS) - self.number) % FOLDS
         turns = turns if rows.lengths is None else turns.repeat(rows.lengths)

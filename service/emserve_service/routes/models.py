@@ -42,7 +42,7 @@ from emserve_service.routing import CandidateNumber, FitId, Weight, api_router, 
 router = api_router("Models")
 
 TRIVIAL_ROWS, TRIVIAL_MODEL_BYTES = 10, 128 * 1024
-LIGHT_ROWS = 1000
+LIGHT_ROWS, LIGHT_CELLS = 1000, 1_000_000
 
 Keep = Annotated[Sequence[str], Query(description="Input columns to carry through.")]
 Explained = Annotated[Explain, Query(description="How many of each row's most surprising cells to give.")]
@@ -85,7 +85,7 @@ async def predict(
         )
         return predictions_reply(caller.backend, fitted, table, keep, predictions, chosen, explain)
 
-    return await with_json(caller, request, PredictRequest, score, partial(_weigh, fitted))
+    return await with_json(caller, request, PredictRequest, score, partial(_weigh, fitted, explain=explain))
 
 
 @router.get("/v1/fits/{fit_id}/predictions", response_model=Prediction, responses=TABLES | problems(409, 413))
@@ -252,8 +252,10 @@ def export_model(caller: CurrentCaller, fit_id: FitId, candidate: CandidateNumbe
     return reply(fitted.model.document, headers=headers)
 
 
-def _weigh(fitted: Fitted, body: PredictRequest) -> Weight:
-    if body.data.rows is None:
+def _weigh(fitted: Fitted, body: PredictRequest, explain: int = 0) -> Weight:
+    # To explain a row is to score a copy of it for each of its cells.
+    n_copied = len(body.data.rows or ()) * len(fitted.model.columns) ** 2 if explain else 0
+    if body.data.rows is None or n_copied > LIGHT_CELLS:
         return "heavy"
     return (
         "trivial"
