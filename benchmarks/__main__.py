@@ -8,6 +8,7 @@ from benchmarks.report import missed
 USUAL = [
     "gaussian",
     "search",
+    "default_request",
     "latent_class",
     "covariates",
     "hmm",

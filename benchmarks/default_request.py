@@ -19,7 +19,7 @@ SMALL = {
     "geyser.csv": (2768.53, 9),
     "athletes.csv": (4332.62, 9),
     "penguin_sizes.csv": (4573.60, 9),
-    "bfi.csv": None,
+    "airquality.csv": (4657.68, 9),
 }
 MCLUST = """
 suppressMessages(library(mclust))

@@ -67,9 +67,10 @@ def many_starts(stack):
 
 def missing_cells(stack):
     x, start = clusters(100_000, 10, 5)
-    holed = np.where(np.random.default_rng(1).random(x.shape) < 0.1, np.nan, x)
+    incomplete = np.where(np.random.default_rng(1).random(x.shape) < 0.1, np.nan, x)
     complete, missing = (
-        our_iteration(stack, upload(stack, each), {"n_components": 5}, start, many=105) for each in (x, holed)
+        our_iteration(stack, upload(stack, each), {"n_components": 5}, start, many=105)
+        for each in (x, incomplete)
     )
     figure = f"{missing / complete:.1f}× ({missing * 1e3:.3g} / {complete * 1e3:.3g} ms)"
     report(

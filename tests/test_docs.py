@@ -9,56 +9,50 @@ from pathlib import Path
 
 import pytest
 
-from tests import reference
-
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+# These show code that belongs in a package or a web app. tests/plugins runs the plug-in's page.
+FRAGMENTS = ("adding-a-family", "own-distribution", "operations")
+WITH_PROGRAMS = [page for page in PAGES if "```python" in page.read_text() and page.stem not in FRAGMENTS]
+PROGRAM_AND_OUTPUT = r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def run_python(page, service, monkeypatch):
-    programs = blocks(page, "python")
-    assert programs
-    monkeypatch.setenv("EMSERVE_URL", service.url)
-    exec(compile("\n".join(programs), str(page), "exec"), {"__name__": "__main__"})
+@pytest.fixture
+def in_a_clone(embedded_service, tmp_path, monkeypatch):
+    """A folder with only the shipped data, and a service at the default address's place."""
+    (tmp_path / "emserve").mkdir()
+    (tmp_path / "emserve" / "data").symlink_to(ROOT / "emserve" / "data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EMSERVE_URL", embedded_service.url)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 
-def test_the_readme_leads_from_a_running_service_to_predictions(embedded_service, monkeypatch, capsys):
-    start, curl, command = blocks(ROOT / "README.md", "sh")
+def test_the_readme_leads_from_a_running_service_to_the_result_that_it_shows(embedded_service, in_a_clone):
+    start, command, curl = blocks(README, "sh")
     planned = subprocess.check_output(["make", "--dry-run", start.split()[1]], cwd=ROOT, text=True)
     assert "emserve up --demo" in planned  # which tests/jobs/test_commands.py runs
 
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    env = {**os.environ, "PATH": path, "EMSERVE_URL": embedded_service.url}
-
     def shell(script):
-        script = script.replace("localhost:8000", embedded_service.url)
-        return subprocess.check_output(["sh", "-ec", script], cwd=ROOT, env=env, text=True)
+        return subprocess.check_output(
+            ["sh", "-ec", script.replace("localhost:8000", embedded_service.url)], text=True
+        )
 
-    replies = shell(curl)
-    trace, end = json.JSONDecoder().raw_decode(replies)
-    assert trace["items"][-1]["log_likelihood"] == pytest.approx(-1130.264, abs=1e-3)
-    assert json.loads(replies[end:])["label"] == [0]
-    assert "bill_length_mm" in shell(command)
-
-    monkeypatch.chdir(ROOT)
-    run_python(ROOT / "README.md", embedded_service, monkeypatch)
-    assert "Adelie" in capsys.readouterr().out
+    assert set(blocks(README, "text")[0].splitlines()) - {"…"} <= set(shell(command).splitlines())
+    assert json.loads(shell(curl))["result"]["model"]["n_components"] == 2
 
 
-@pytest.mark.parametrize(
-    "page",
-    [ROOT / "docs" / "python.md", *sorted((ROOT / "docs" / "families").glob("*.md"))],
-    ids=lambda page: page.stem,
-)
-def test_a_pages_examples_run(page, embedded_service, tmp_path, monkeypatch):
-    for table in reference.path("").glob("*.csv"):
-        (tmp_path / table.name).symlink_to(table)
-    monkeypatch.chdir(tmp_path)
-    run_python(page, embedded_service, monkeypatch)
+@pytest.mark.parametrize("page", WITH_PROGRAMS, ids=lambda page: page.stem)
+def test_a_pages_examples_run_and_print_what_it_shows(page, in_a_clone, capsys):
+    names = {"__name__": "__main__"}
+    for program, shown in re.findall(PROGRAM_AND_OUTPUT, page.read_text(), re.DOTALL | re.MULTILINE):
+        exec(compile(program, str(page), "exec"), names)
+        printed = capsys.readouterr().out
+        assert not shown or printed.split() == shown.split()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -21,6 +21,10 @@ from emserve.search.standing import Standing
 
 WITHIN_REACH = 6.0  # of the best criterion: a larger gap is strong evidence (Kass and Raftery, 1995)
 NEAR, MOST_NEAR = 20.0, 4  # so many candidates within this gap get the full search, which may close it
+CONFIRMED, WIDER = (
+    2,
+    3,
+)  # where fewer starts reach the leader's optimum, both of those are so many times larger
 OPTIMISM = 5  # EM steps, each as good as its last, that an unconverged candidate is credited with
 WORTH_RESCORING = 0.5  # a gain in the objective
 LIGHT_FRESH, LIGHT_SPLITS, LIGHT_MERGES, SAME_SIZE_DONORS = 3, 3, 2, 2
@@ -203,15 +207,30 @@ class Sweep:
         return [each for each in {each.candidate: each for each in chosen}.values() if not each.is_traced]
 
     def _search_fully(self) -> Sequence[Work]:
-        near = [] if self._options.is_exhaustive else self._within(NEAR)[:MOST_NEAR]
-        # After one generation, little of the gap is still the search's.
-        near = [
-            each for each in near if not each.generations or any(each is e for e in self._within(NEAR / 2))
-        ]
+        near = [] if self._options.is_exhaustive else self._near()
         chosen = {each.candidate: each for each in [*self._finalists(), *near] if not each.is_traced}
         return self._screen(
             map(self._full_recipe, filter(self._needs_generation, chosen.values())), full=True
         )
+
+    def _near(self) -> list[Standing]:
+        """Those outside the final whose gap a further generation may close."""
+        if self._has_many_optima:
+            return self._within(WIDER * NEAR)[: WIDER * MOST_NEAR]
+        # After one generation, little of the gap is still the search's.
+        closest = {each.candidate for each in self._within(NEAR / 2)}
+        return [
+            each
+            for each in self._within(NEAR)[:MOST_NEAR]
+            if not each.generations or each.candidate in closest
+        ]
+
+    @property
+    def _has_many_optima(self) -> bool:
+        """Few starts reach the leader's optimum, so a light search will have missed the others' by far."""
+        leader = self._ranked[0]
+        is_searched = leader.generations > 1 and leader.optima is not None and self._context.sample_is_whole
+        return is_searched and leader.count_at(leader.objective) < CONFIRMED
 
     def _needs_generation(self, standing: Standing) -> bool:
         """Moves go on for as long as they pay, or the best optimum has been seen only once."""
@@ -223,7 +242,7 @@ class Sweep:
             return True
         return standing.optima is not None and (
             standing.generations < UNCONFIRMED_GENERATIONS
-            and standing.count_at(standing.optima.objective[0]) < 2
+            and standing.count_at(standing.optima.objective[0]) < CONFIRMED
         )
 
     def _full_recipe(self, standing: Standing) -> Recipe:

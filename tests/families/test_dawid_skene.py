@@ -98,7 +98,7 @@ def test_the_anaesthetists_get_the_published_labels():
 
 def test_raters_who_never_err_leave_a_disagreement_possible():
     data = {"item": np.arange(20).repeat(3), "rater": list("abc") * 20, "vote": np.arange(20).repeat(3) % 2}
-    fitted = engine.fit(data, MODEL)
+    fitted = engine.fit(data, MODEL | {"prior": "none"})
     assert np.min(list(fitted.parameters["confusions"].values())) == 1e-10
     found = fitted.predict({"item": [0, 0], "rater": ["a", "b"], "vote": [0, 1]})
     assert found["probabilities"] == [pytest.approx([0.5, 0.5])]
@@ -113,7 +113,7 @@ def test_thousands_of_raters_beat_the_majority_vote():
     fitted = engine.fit({"item": item, "rater": rater, "vote": vote}, MODEL, tol=1e-5)
     majority = np.bincount(item, vote) > 2
     assert (fitted.predict()["label"] != truth).mean() < 0.5 * (majority != truth).mean()
-    assert not fitted.warnings
+    assert fitted.warnings.keys() == {"few_votes", "prior_used"}
 
 
 def test_thousands_of_votes_on_one_item_do_not_underflow():
