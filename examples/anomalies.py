@@ -13,24 +13,25 @@ from pydantic import BaseModel
 import emserve
 
 ALIAS = "penguin-measurements"
-RARE = 0.005  # flag what is less likely than all but this share of the training rows
+FALSE_ALARMS = 0.001  # the share of ordinary entries that may be flagged
 
 
 class Measurement(BaseModel):
-    bill_length_mm: float
-    bill_depth_mm: float
-    flipper_length_mm: float
-    body_mass_g: float
+    bill_length_mm: float | None = None
+    bill_depth_mm: float | None = None
+    flipper_length_mm: float | None = None
+    body_mass_g: float | None = None
 
 
 class Verdict(BaseModel):
     suspicious: bool
-    rarity: float
+    p_value: float | None
+    reason: str | None
 
 
 def train(client: emserve.Client, export: Path) -> None:
-    model = {"columns": list(Measurement.model_fields), "n_components": [2, 3, 4], "covariance": "full"}
-    fit = client.fit(str(files("emserve") / "data/penguins.csv"), model, name=ALIAS)
+    model = {"columns": list(Measurement.model_fields), "n_components": 3, "covariance": "full"}
+    fit = client.fit(str(files("emserve") / "data/penguins.csv"), model, {"calibrate": True}, name=ALIAS)
     client.set_alias(ALIAS, fit)
     fit.export(export)
 
@@ -48,19 +49,27 @@ app = FastAPI()  # serve it with: uvicorn --app-dir examples anomalies:app --por
 def check(measurement: Measurement) -> Verdict:
     rows = [measurement.model_dump()]
     try:
-        scores = live.predict(rows)
+        scores = live.predict(rows, explain=1, on_error="null")
     except emserve.Unavailable:
-        scores = fallback.predict(rows)
-    quantile = scores["density_quantile"][0]
-    return Verdict(suspicious=quantile < RARE, rarity=1 - quantile)
+        scores = fallback.predict(rows, explain=1, on_error="null")
+    if scores.row_errors:
+        return Verdict(suspicious=True, p_value=None, reason=scores.row_errors[0]["detail"])
+    if (p_value := scores["p_value"][0]) >= FALSE_ALARMS:
+        return Verdict(suspicious=False, p_value=p_value, reason=None)
+    reason = "{column} is {value:g}, where about {expected:.0f} was expected".format_map(
+        scores.explanations[0][0]
+    )
+    return Verdict(suspicious=True, p_value=p_value, reason=reason)
 
 
 if __name__ == "__main__":
-    entries: dict[str, list[float]] = {
+    entries: dict[str, list[float | None]] = {
         "an ordinary Adelie": [39, 18.3, 190, 3700],
+        "the same, not weighed": [39, 18.3, 190, None],
         "mass in kilograms": [39, 18.3, 190, 3.7],
+        "a slip of the finger, beside a blank": [39, None, 900, 3700],
         "each value usual, but not together": [36, 20, 225, 3300],
     }
     for story, values in entries.items():
         verdict = check(Measurement(**dict(zip(Measurement.model_fields, values, strict=True))))
-        print(f"{story}: {'suspicious' if verdict.suspicious else 'accepted'}")
+        print(f"{story}: {f'suspicious ({verdict.reason})' if verdict.suspicious else 'accepted'}")

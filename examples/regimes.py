@@ -1,5 +1,7 @@
 """Calm and turbulent regimes in a series of daily returns. Start a service first: `emserve up`."""
 
+from typing import Any
+
 import numpy as np
 
 import emserve
@@ -16,7 +18,10 @@ history = {
 
 with emserve.Client() as client:
     fit = client.fit(
-        history, {"family": "hmm", "n_components": [1, 2, 3], "covariance": "full"}, name="regimes"
+        history,
+        {"family": "hmm", "n_components": [1, 2, 3], "covariance": "full"},
+        {"calibrate": True},
+        name="regimes",
     )
     volatility = np.sqrt(fit.parameters["variances"][:, 0])
     duration = 1 / (1 - fit.parameters["transitions"].diagonal())
@@ -27,11 +32,16 @@ with emserve.Client() as client:
     right = (fit.predictions()["label"] == turbulent) == is_turbulent
     print(f"The most likely path is right on {right.mean():.0%} of the days")
 
-    # New days carry on from the end of the history. Filtered probabilities use no later day.
-    news = {"date": np.busday_offset(history["date"][-1], [1, 2, 3]), "return": [0.2, -4.8, 3.9]}
-    scores = fit.predict(news, resume=True, keep="date")
-    for date, probabilities in zip(scores["date"], scores["filtered_probabilities"], strict=True):
-        print(f"{date}: turbulent with probability {probabilities[turbulent]:.2f}")
+    # Each new day is scored as it comes. The first follows the history, and each later one the state that the
+    # day before gave back, which is plain JSON for the app to store. The service keeps nothing.
+    state: bool | dict[str, Any] | None = True
+    for date, change in zip(
+        np.busday_offset(history["date"][-1], [1, 2, 3, 4]), [0.2, -4.8, 3.9, -14], strict=True
+    ):
+        today = fit.predict([{"date": date, "return": change}], resume=state)
+        state, probability = today.state, today["filtered_probabilities"][0, turbulent]
+        alarm = ", and beyond either regime" if today["p_value"][0] < 1e-4 else ""
+        print(f"{date}: turbulent with probability {probability:.2f}{alarm}")
 
-    outlook = fit.forecast(5, news, resume=True)["sequences"][0]
+    outlook = fit.forecast(5, resume=state)["sequences"][0]
     print(f"The next day's 95% interval is {outlook['lower'][0, 0]:.1f}% to {outlook['upper'][0, 0]:.1f}%")

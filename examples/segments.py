@@ -1,7 +1,7 @@
 """Customer segments behind an alias, refitted every night. Start a service first: `emserve up`.
 
 The app only knows the name `segments`. Each refit starts from the fit before it, so a segment keeps
-its number even when it outgrows another.
+its number even when it outgrows another. It takes the alias only if it is no worse on rows that it has not seen.
 """
 
 import numpy as np
@@ -25,11 +25,25 @@ def simulated_customers(shares: list[float], seed: int, n: int = 3000) -> dict[s
 
 
 def nightly_job(client: emserve.Client, customers: dict[str, np.ndarray]) -> None:
-    options = {"init": {"fit_id": ALIAS}} if ALIAS in client.aliases() else {}
-    fit = client.fit(customers, MODEL, options, name=ALIAS)
-    if any(warning.code in ("components_moved", "not_converged") for warning in fit.warnings):
-        raise SystemExit(f"The alias stays where it was. Look at the new fit first: {fit.url}")
-    client.set_alias(ALIAS, fit)
+    # The same customers are held out every night, so that neither fit has seen them.
+    is_held_out = customers["customer_id"] % 5 == 0
+    training, held_out = (
+        {name: cells[rows] for name, cells in customers.items()} for rows in (~is_held_out, is_held_out)
+    )
+    present = client.aliases().get(ALIAS)
+    options = {"init": {"fit_id": present}} if present else {}
+    fit = client.fit(training, MODEL, options, name=ALIAS, metadata={"job": "nightly"})
+    if present:
+        if client.model(present).evaluate(held_out)["drifted"]:
+            print("  the customers have changed since the last promotion")
+        against = fit.evaluate(held_out, against=present)["against"]
+        print(f"  the new fit gains {against['difference']:+.3f} ± {against['standard_error']:.3f} a row")
+        is_doubtful = any(warning.code in ("components_moved", "not_converged") for warning in fit.warnings)
+        if against["difference"] < 0 or is_doubtful:
+            print(f"  the alias stays where it was. The new fit is at {fit.url}")
+            return
+    # This raises Conflict if someone else has moved the alias since the comparison.
+    client.set_alias(ALIAS, fit, if_fit_id=present)
     for segment in fit.summary()["components"]:
         typical = segment["typical"]
         print(
@@ -38,10 +52,17 @@ def nightly_job(client: emserve.Client, customers: dict[str, np.ndarray]) -> Non
         )
 
 
+nights = [simulated_customers([0.6, 0.3, 0.1], seed=1), simulated_customers([0.3, 0.2, 0.5], seed=2)]
+# On the third night, a failed export leaves only a few rows.
+nights.append(simulated_customers([0.3, 0.2, 0.5], seed=3, n=60))
+
 with emserve.Client() as client:
     segments = client.model(ALIAS)  # the app's handle, which follows the alias
-    for night, shares in enumerate([[0.6, 0.3, 0.1], [0.3, 0.2, 0.5]], start=1):
+    for night, customers in enumerate(nights, start=1):
         print(f"Night {night}")
-        nightly_job(client, simulated_customers(shares, seed=night))
+        nightly_job(client, customers)
         answer = segments.predict([{"basket": 250, "days_between": 28}])
         print(f"  a bulk buyer is in segment {answer['label'][0]}, says {answer.fit_id}")
+    print("To roll back, give the alias an earlier fit of its history:")
+    for move in client.get_alias(ALIAS)["history"]:
+        print(f"  {move['updated_at']}  {move['fit_id']}")
