@@ -9,7 +9,7 @@ import emserve
 from benchmarks.report import report
 from benchmarks.timing import running_service, upload
 
-DATA_SETS, FRESH_ROWS, LARGE_ROWS, CALLS = 20, 5000, 100_000, 300
+DATA_SETS, FRESH_ROWS, LARGE_ROWS, CALLS = 10, 5000, 100_000, 300
 
 
 def normal_rows(rng, d):
