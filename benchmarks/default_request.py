@@ -2,7 +2,11 @@
 
 import shutil
 import subprocess
+import tempfile
 import time
+from pathlib import Path
+
+from sklearn.datasets import load_wine
 
 from benchmarks.report import report
 from benchmarks.timing import compare, running_service
@@ -19,7 +23,7 @@ SMALL = {
     "geyser.csv": (2768.53, 9),
     "athletes.csv": (4332.62, 9),
     "penguin_sizes.csv": (4573.60, 9),
-    "airquality.csv": (4657.68, 9),
+    "wine.csv": (6797.06, 9),  # from scikit-learn
 }
 MCLUST = """
 suppressMessages(library(mclust))
@@ -30,16 +34,16 @@ cat(median(replicate(as.integer(given[3]), fit())))
 """
 
 
-def mclust_seconds(name, columns, most, repeats):
+def mclust_seconds(path, columns, most, repeats):
     """Without R's start-up, or reading the file."""
     script = "; ".join(MCLUST.strip().splitlines())
-    command = ["Rscript", "-e", script, reference.FOLDER / name, str(most), str(repeats), *columns]
+    command = ["Rscript", "-e", script, path, str(most), str(repeats), *columns]
     return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
 
 
-def our_fits(stack, name, seeds):
+def our_fits(stack, path, seeds):
     """The median seconds from the request to its reply, and each seed's result."""
-    data, timed = {"dataset_id": stack.upload(reference.FOLDER / name)["id"]}, []
+    data, timed = {"dataset_id": stack.upload(path)["id"]}, []
     for seed in seeds:
         started = time.perf_counter()
         result = stack.fit({"data": data, "options": {"seed": seed}})["result"]
@@ -47,11 +51,13 @@ def our_fits(stack, name, seeds):
     return sorted(seconds for seconds, _ in timed)[len(timed) // 2], [result for _, result in timed]
 
 
-def small_data(stack):
+def small_data(stack, folder):
+    load_wine(as_frame=True).data.to_csv(folder / "wine.csv", index=False)
     totals = [0.0, 0.0]
     for name, (best, most) in SMALL.items():
-        ours, results = our_fits(stack, name, SEEDS)
-        theirs = mclust_seconds(name, results[0]["model"]["columns"], most, repeats=5)
+        path = (folder if (folder / name).exists() else reference.FOLDER) / name
+        ours, results = our_fits(stack, path, SEEDS)
+        theirs = mclust_seconds(path, results[0]["model"]["columns"], most, repeats=5)
         compare(f"Only data: {name}, beside mclust", ours, theirs, 0.5)
         hits = sum(result["bic"] < best + WITHIN for result in results)
         report(f"Only data: {name}, seeds at the best BIC", f"{hits} of {len(SEEDS)}", "19", hits >= 19)
@@ -60,10 +66,11 @@ def small_data(stack):
 
 
 def many_clusters(stack):
-    ours, results = our_fits(stack, "sweeps/d31.csv", range(3))
+    path = reference.FOLDER / "sweeps" / "d31.csv"
+    ours, results = our_fits(stack, path, range(3))
     sizes = [result["model"]["n_components"] for result in results]
     report("Only data: D31, components", ", ".join(map(str, sizes)), "31", set(sizes) == {31})
-    theirs = mclust_seconds("sweeps/d31.csv", results[0]["model"]["columns"], 40, repeats=1)
+    theirs = mclust_seconds(path, results[0]["model"]["columns"], 40, repeats=1)
     compare("Only data: D31, beside mclust with G = 1:40", ours, theirs, 10)
 
 
@@ -71,6 +78,6 @@ def main():
     if not (reference.FOLDER.is_dir() and shutil.which("Rscript")):
         print("skipped: it needs the reference data, and Rscript with mclust (Debian's r-cran-mclust)")
         return
-    with running_service() as stack:
-        small_data(stack)
+    with running_service() as stack, tempfile.TemporaryDirectory() as folder:
+        small_data(stack, Path(folder))
         many_clusters(stack)

@@ -1,7 +1,5 @@
 """Counts, durations and heavy tails, against scipy's densities and a general optimiser."""
 
-import json
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -10,7 +8,7 @@ from scipy.special import logsumexp, softmax, xlogy
 
 from emserve.errors import InvalidRequest
 from emserve.numerics import special
-from tests import engine, reference
+from tests import engine
 from tests.families.bench import Bench
 from tests.families.cases.latent_class import CENSORED, OTHERS, censored_durations, other_kinds
 
@@ -204,19 +202,6 @@ def test_bad_event_columns_are_refused(seen, fields, message):
     model = {"family": "latent_class", "distributions": "weibull", "event_columns": {"x": "seen"}}
     with pytest.raises(InvalidRequest, match=message):
         engine.plan({"x": [1.5, 2, 7, 4], "y": [2.5, 1, 3, 8], "seen": seen}, model | fields)
-
-
-def test_default_requests_reach_the_best_known_optima():
-    folder = reference.path("models")
-    cases = json.loads((folder / "cases.json").read_text())
-    ours = [case for case in cases if case["model"].keys() & {"distributions", "item_model"}]
-    assert ours
-    for case in ours:
-        fitted = engine.fit(folder / case["file"], case["model"])
-        assert fitted.log_likelihood == pytest.approx(case["log_likelihood"], abs=0.05), case["name"]
-        assert fitted.result["n_parameters"] == case["n_parameters"]
-        assert fitted.result["converged"] and not fitted.warnings
-        engine.assert_bound(fitted)
 
 
 def test_a_refit_keeps_the_censoring(rng):

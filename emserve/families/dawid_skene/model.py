@@ -44,8 +44,16 @@ class RaterModel(Family, Composite):
     sample_windows = 1
     block_rows = 2**16
 
-    def __init__(self, rater: Variable, vote: Variable, fixed: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self,
+        rater: Variable,
+        vote: Variable,
+        fixed: frozenset[str] = frozenset(),
+        may_use_prior: bool = False,
+    ) -> None:
+        """With `may_use_prior`, it also warns of raters whose votes are merely too few to do without one."""
         assert rater.levels and vote.levels
+        self._votes_per_class = VOTES_PER_CLASS * may_use_prior
         self.variables, self.raters, self.classes = (rater, vote), rater.levels, vote.levels
         shape = n_raters, k, _ = len(rater.levels), len(vote.levels), len(vote.levels)
         self._confusions = Probabilities("confusions", "counts", shape, fixed, axes=(1,))
@@ -142,7 +150,7 @@ class RaterModel(Family, Composite):
             )
             notices.append(Notice("not_identified", detail))
         k, n_votes = self.n_components, counts.sum(axis=(1, 2)).round()
-        few = n_votes < max(VOTES_PER_CLASS, k) * k
+        few = n_votes < max(self._votes_per_class, k - 1) * k
         if n_votes[few].sum() > NOTABLE_SHARE * n_votes.sum() or (n_votes < k * (k - 1)).any():
             detail = (
                 f"{few.sum():,} of the raters ({_listed(self.variables[0], few)}) have too few votes to determine "

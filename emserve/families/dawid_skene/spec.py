@@ -74,7 +74,7 @@ class DawidSkene(ModelSpec):
 
     def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
         rater, vote = layout.variables
-        return RaterModel(rater, vote, fixed)
+        return RaterModel(rater, vote, fixed, may_use_prior=self.prior == "auto")
 
     def shown_columns(self, layout: Layout) -> list[str]:
         return [self.item_column, *layout.names]
