@@ -13,6 +13,7 @@ USUAL = [
     "covariates",
     "hmm",
     "state_space",
+    "production",
     "load",
     "large_requests",
     "dashboard",
