@@ -59,7 +59,9 @@ def as_numbers(
         text = pc.utf8_trim_whitespace(to_string(cells))
         numbers = keep_where(matches(text, PLAIN_NUMBER), text)
         hint = "Correct it, or use null for a missing value"
-        if numbers.null_count > cells.null_count and matches(text, CHOICES).true_count:
+        if is_time(cells.type):
+            hint = f"If the file's cells only look like dates, upload it with text={name[:60]}"
+        elif numbers.null_count > cells.null_count and matches(text, CHOICES).true_count:
             hint = "If its commas are decimal marks, upload the file with decimal=, (a comma)"
         _refuse_lost(cells, numbers, name, first_row, f"a number. {hint}")
     if numbers.type != pa.float64():

@@ -154,7 +154,7 @@ def period_starts(ordinals: pa.Array, frequency: str) -> pa.Array:
     elif unit == "W":
         starts = (7 * counts - 10 + "sunmontuewedthufrisat".find(end) // 3).astype("datetime64[D]")
     elif unit == "B":
-        starts = np.busday_offset("1970-01-01", counts)
+        starts = np.busday_offset(np.datetime64("1970-01-01"), counts)
     elif unit in _NUMPY_UNITS:
         starts = counts.astype(f"datetime64[{_NUMPY_UNITS[unit]}]")
         starts = starts if unit == "D" else starts.astype("datetime64[us]")

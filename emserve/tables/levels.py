@@ -48,7 +48,10 @@ def _values(text: pa.Array) -> set[tuple[str, int]]:
     since_1899 = pc.subtract(parse_dates(text, False), pa.scalar("1899-12-31").cast(pa.timestamp("us")))
     seconds = pc.divide(since_1899.cast(pa.int64()).cast(pa.float64(), safe=False), 1e6)
     times = pc.coalesce(parse_times_of_day(text), parse_dates(sheet_times, False))
+    # As a number, 01.2020 lost the zeros at both its ends.
+    months = pc.utf8_rpad(pc.replace_substring_regex(text, r"^(\d\.)", r"0\1"), 7, "0")
     readings = [
+        parse_dates(keep_where(matches(text, r"^\d\d?\.\d+$"), months), False),
         *(parse_numbers(text, mark, unit=None) for mark in ".,"),
         *(parse_dates(text, day_first) for day_first in (True, False)),
         pc.replace_substring_regex(times.cast(pa.time64("us")).cast(pa.string()), r"\.0+$", ""),

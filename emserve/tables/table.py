@@ -72,9 +72,10 @@ class Table(ABC):
             return [self._place_of[name] for name in names]
         except KeyError as error:
             known = ", ".join(map(quoted, self.names[:20])) + (", …" if len(self.names) > 20 else "")
-            raise InvalidRequest(
-                "unknown_column", f"The data has no column {quoted(error.args[0])}. Its columns are {known}."
-            ) from None
+            detail = f"The data has no column {quoted(error.args[0])}. Its columns are {known}."
+            if self._is_converted:
+                detail += " If its file should be split or named otherwise, set delimiter or header_row."
+            raise InvalidRequest("unknown_column", detail) from None
 
 
 class MemoryTable(Table):

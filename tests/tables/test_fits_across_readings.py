@@ -48,6 +48,7 @@ def test_levels_match_by_value(read, cells, earlier):
     [
         (["1899-12-31 09:00:00", "1899-12-31 00:00:00"], ["09:00:00", "00:00:00"]),
         (["1899-12-31 20:30:00", "1900-01-01 00:30:00"], [73_800, 88_200]),
+        (["1.202", "10.202", "2.2021"], ["01.2020", "10.2020", "02.2021"]),
         (["03:04:00.000", "03:05:00.000"], ["03:04:00", "03:05:00"]),
     ],
 )
@@ -61,6 +62,18 @@ def test_levels_that_the_new_reading_joins_name_the_option(read, cells):
     fitted = fit(read(cells, text=["x"]))
     with pytest.raises(InvalidRequest, match="text=x"):
         fitted.predict(read(cells))
+
+
+def test_a_column_that_is_gone_or_no_longer_numeric_names_the_option(read):
+    with pytest.raises(InvalidRequest, match="delimiter or header_row"):
+        fit(read([1, 2], "k,a b"), "a b").predict(read([1, 2]))
+    fitted, months = (
+        engine.fit(read([1.2021, 2.2021]), {"n_components": 1, "columns": ["x"]}),
+        ["01.2021", "02.2021"],
+    )
+    with pytest.raises(InvalidRequest, match="text=x"):
+        fitted.predict(read(months))
+    assert fitted.predict(read(months, text=["x"])) == fitted.predict()
 
 
 def test_a_new_list_of_choices_is_not_a_known_one(read):
