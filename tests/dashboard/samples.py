@@ -15,6 +15,7 @@ ENDLESS = {"n_starts": 1, "tol": 0, "max_iter": 1_000_000, "accelerate": False}
 
 # Each is short enough to be shown whole on an axis.
 X, Y, KIND, WHO, ITEM = "<b>x</b>%{y}", "<i>'y\"&amp;$(id)`", "<u>k", "<s>who", "<br>item"
+COUNT = "<b>n</b>"
 LEVELS = ["<b>a</b>", "%{x}&lt;"]
 NAME = '</script><img src=x onerror=alert(1)> it\'s "$HOME" \\ `id`\nü'
 
@@ -27,6 +28,8 @@ MODELS = {
     "factor_analysis": {"columns": [X, Y, "a", "b", "c"], "n_components": 2},
     "state_space": {"columns": [X], "n_components": 1},
     "dawid_skene": {"item_column": ITEM, "rater_column": WHO, "vote_column": KIND},
+    "item_response": {"columns": [KIND, "i", "j"]},
+    "multinomial_mixture": {"columns": [COUNT, "i", "j"], "n_components": 2},
 }
 
 
@@ -47,6 +50,7 @@ def marked_up_table():
         KIND: [LEVELS[k] for k in group ^ (rng.random(120) < 0.05)],
         WHO: [f"<s>{row % 3}" for row in range(120)],
         ITEM: [f"item {row // 3}" for row in range(120)],
+        "i": group ^ (rng.random(120) < 0.2), "j": group ^ (rng.random(120) < 0.2), COUNT: rng.poisson(1 + 4 * group),
     })  # fmt: skip
 
 
@@ -102,6 +106,10 @@ def page_text(stack, path, status=200, /, **params):
 
 def plots(text):
     return [json.loads(html.unescape(figure)) for figure in re.findall(r'data-plot="([^"]*)"', text)]
+
+
+def named(figure, name):
+    return next(trace for trace in figure["data"] if trace.get("meta") == [name])
 
 
 def command(text, name):

@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 from emserve.families.registry import FAMILIES
 from tests.dashboard.browser import PHONE, fits_the_screen, wait_until_drawn
 from tests.dashboard.samples import (
+    COUNT,
     KIND,
     LEVELS,
     NAME,
@@ -28,6 +29,8 @@ LABELS = {
     "factor_analysis": [X, Y],
     "state_space": [X],
     "dawid_skene": LEVELS,
+    "item_response": ["Ability θ"],
+    "multinomial_mixture": [COUNT],
 }
 INJECTED = "main :is(b, u, s, img, script), .chart tspan[style]"
 
@@ -41,7 +44,9 @@ def dataset(embedded_service):
 def test_a_family_is_drawn_with_its_markup_as_text_and_is_fitted_again(
     embedded_service, visit, dataset, family
 ):
-    bootstrap = None if family in ("state_space", "factor_analysis") else 3
+    bootstrap = (
+        None if family in ("state_space", "factor_analysis", "item_response", "multinomial_mixture") else 3
+    )
     fit = embedded_service.fit(
         marked_up_request(dataset, family, bootstrap=bootstrap, max_iter=200, tol=1e-4)
     )

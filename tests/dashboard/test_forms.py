@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.browser import drop_file
+from tests.dashboard.panel import panel_table
 from tests.dashboard.samples import FAITHFUL, request_on
 
 
@@ -87,14 +88,41 @@ def test_each_mistake_has_its_message_nothing_typed_is_lost_and_one_fit_results(
     assert stack.wait(changed.headers["location"].rpartition("/")[2])["name"] == "other"
 
 
+def test_covariates_and_censoring_are_folded_away_and_leave_the_columns(stack, visit):
+    dataset = stack.upload(panel_table())
+    page = visit(stack, f"/fits/new?dataset_id={dataset['id']}&family=latent_class")
+    covariates, columns = page.get_by_role("group", name="Covariates of membership"), page.locator(".choose")
+    expect(covariates).to_be_hidden()
+    expect(page.get_by_label("Event seen of months")).to_be_hidden()
+    page.get_by_label("Components (K)").fill("2")
+    page.get_by_label("Every column").check()
+    page.get_by_label("Every column").uncheck()
+    for name in ("months", "left", "age"):
+        columns.get_by_role("checkbox", name=name).check()
+    page.get_by_label("Distribution of months").select_option("weibull")
+    page.get_by_label("Event seen of months").select_option(label="left")
+    page.locator("#further summary").click()
+    covariates.get_by_label("age").check()
+    expect(columns.locator("tbody tr:has(input:checked) label")).to_have_text(["months"])
+    page.locator("#more summary").click()
+    page.get_by_label("Starts").fill("1")
+    fit = start(stack, page)
+    chosen = {"columns": ["months"], "event_columns": {"months": "left"}, "membership_columns": ["age"]}
+    assert chosen.items() <= fit["model"].items()
+    page.goto(f"{stack.url}/fits/new?like={fit['id']}")
+    expect(covariates.get_by_label("age")).to_be_visible()
+    assert start(stack, page)["model"] == fit["model"]
+
+
 def test_an_upload_is_read_as_typed_and_its_options_do_not_outlast_it(stack, visit):
     page = visit(stack, "/datasets")
     page.get_by_text("How to read the file").click()
     page.get_by_label("Codes for missing").fill("-99,9")
     rows = "".join(f"{row},5;{row}\n" for row in range(30))
-    drop_file(page, f"t;mark\n-99,9;9\n9,0;oops\n{rows}")
+    drop_file(page, f"t;mark\n-99,9;9\n9,0;oops\n8,0;\n7,0;oops\n{rows}")
     expect(page.locator("#preview tbody tr").nth(0)).to_have_text(re.compile(r"missing\s+9"))
     expect(page.locator("#preview tbody tr").nth(1)).to_have_text(re.compile(r"9\s+oops"))
+    expect(page.locator("#preview .invalid")).to_have_text(["oops", "oops"])
     page.go_back()
     with page.expect_request("**/v1/datasets?*") as sent:
         page.locator("#file").set_input_files(str(FAITHFUL))

@@ -170,3 +170,47 @@ def test_ticked_fits_are_compared_and_every_page_fits_a_phone(embedded_service, 
         if path:
             page.goto(embedded_service.url + path)
         assert fits_the_screen(page), path
+
+
+def test_a_fit_is_judged_scores_other_data_and_takes_over_an_alias(embedded_service, visit, faithful):
+    stack, options = embedded_service, {"n_starts": 1, "calibrate": True}
+    old, new = (stack.fit(request_on(faithful, options, f"with {k}", n_components=k)) for k in (1, 2))
+    stack.http.put("/v1/aliases/geyser-alarm", json={"fit_id": old["id"]}).raise_for_status()
+    short = [f"e{row},{1.7 + row % 7 / 10},{48 + row % 13}" for row in range(60)]
+    later = stack.upload(
+        "\n".join(["id,eruptions,waiting", *short, "odd,4.4,140"]).encode(), name="later.csv"
+    )
+    page = visit(stack, f"/fits/{new['id']}", refusals=["422"])
+    page.set_viewport_size(PHONE)
+    expect(page.locator("#misfit figcaption")).to_contain_text("Classification")
+
+    page.get_by_role("link", name="Score other data").click()
+    page.get_by_label("Data set", exact=True).select_option(later["id"])
+    page.get_by_label("Compare with").select_option("geyser-alarm")
+    page.get_by_role("button", name="Evaluate").click()
+    expect(page.locator("#verdict")).to_contain_text(re.compile("has drifted.*2 columns", re.DOTALL))
+    expect(page.locator("#oddest tbody tr").first).to_contain_text(re.compile(r"61\s+odd\s+waiting is 140"))
+    page.locator("#downloads summary").click()
+    assert fits_the_screen(page)
+    scored = stack.http.get(page.get_by_role("link", name="as CSV").get_attribute("href")).text
+    last = [*csv.DictReader(scored.splitlines())][-1]
+    assert (last["id"], last["explanation_0_column"]) == ("odd", "waiting")
+    narrow = stack.upload(b"waiting\n50\n60\n70\n")
+    page.goto(f"{stack.url}/fits/{new['id']}/evaluate?dataset_id={narrow['id']}")
+    expect(page.get_by_label("Data set", exact=True)).to_have_accessible_description(re.compile("eruptions"))
+
+    page.goto(f"{stack.url}/fits/{new['id']}")
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.locator("#naming summary").click()
+    for name in ("no spaces", "geyser-alarm"):
+        page.locator("#alias-name").fill(name)
+        page.keyboard.press("Enter")
+        if " " in name:
+            expect(page.locator("#alias .error")).to_contain_text("letters, digits")
+    expect(page.locator("#history tbody tr")).to_contain_text(["with 2", "with 1"])
+    page.get_by_role("button", name="Move back").click()
+    expect(page.locator("#history tbody tr")).to_contain_text(["with 1", "with 2", "with 1"])
+    page.get_by_role("link", name="Aliases").click()
+    expect(page.get_by_role("row", name="geyser-alarm")).to_contain_text("with 1")
+    assert fits_the_screen(page)
+    stack.http.delete("/v1/aliases/geyser-alarm").raise_for_status()

@@ -20,7 +20,7 @@ from emserve_service.backend import Backend, Caller
 from emserve_service.dashboard.figures import draw, scatter
 from emserve_service.dashboard.figures.context import load_context
 from tests.dashboard import samples
-from tests.dashboard.samples import FAITHFUL, as_csv, command, page_text, plots, request_on
+from tests.dashboard.samples import FAITHFUL, as_csv, command, named, page_text, plots, request_on
 from tests.servers import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -39,10 +39,6 @@ def marked_up(stack):
 def context_of(stack, fit, candidate=None):
     caller = Caller(Backend(stack.settings, Limits()), Project(stack.engine, "default"), "")
     return load_context(caller, caller.project.fit(fit["id"]), candidate, None, {})
-
-
-def named(figure, name):
-    return next(trace for trace in figure["data"] if trace.get("meta") == [name])
 
 
 def test_the_elbo_chart_is_the_stored_trace(service):

@@ -79,10 +79,14 @@ def test_rejected_candidates_are_set_apart_and_any_candidate_opens(stack, visit,
 
 
 def test_a_candidate_that_was_only_screened_says_so_and_can_be_fitted_alone(stack, visit, faithful):
-    fit = stack.fit(request_on(faithful, {"seed": 0}, n_components=[2, 3], covariance=["full", "EII"]))
+    fit = stack.fit(
+        request_on(faithful, {"seed": 0}, n_components=[2, 3], covariance=["full", "diag", "tied", "EII"])
+    )
     page = visit(stack, f"/fits/{fit['id']}")
     expect(page.locator("#enumeration tbody tr")).to_contain_text(["2 components", "3 components"])
-    expect(page.locator("#enumeration .best").first).to_have_text("2,322.19")
+    expect(page.locator("#enumeration [aria-current] .best").first).to_have_text(
+        f"{fit['result']['bic']:,.2f}"
+    )
     page.locator("#accepted tr", has_text="Screened only").get_by_text("3 components, EII").click()
     expect(page.locator("#figure .legend li")).to_have_count(3)
     page.get_by_role("link", name="fit it alone").click()
@@ -201,7 +205,7 @@ def test_a_zoom_ends_when_the_chart_shows_other_data(stack, visit):
         page.wait_for_function(f"() => !({SHOWS_ALL})()")
 
     zoom()
-    page.locator("select[name=page]").select_option(index=1)
+    page.locator("select[name=steps]").select_option(index=1)
     page.wait_for_function(f"() => ({SHOWS_ALL})() && ({X_RANGE})()[0] > 900")
     zoom()
     page.locator("select[name=y]").select_option(label="b")

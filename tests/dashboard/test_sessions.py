@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 import httpx
 import pytest
-from sqlalchemy import select, update
+from sqlalchemy import insert, select, update
 
 from emserve.store.keys import create_key, revoke_key
-from emserve.store.schema import sessions
+from emserve.store.schema import alias_history, aliases, sessions
 from emserve_service.dashboard.routes import routers
 from tests.dashboard.samples import FAITHFUL, PAGE, request_on
 
@@ -25,6 +25,16 @@ def team(make_module_stack):
     stack = make_module_stack().start(workers=0)
     dataset = stack.upload(FAITHFUL, name="secret.csv")
     stack.ids = {"dataset_id": dataset["id"], "fit_id": stack.submit(request_on(dataset, name="secret fit"))}
+    stack.ids["alias"] = "secret"
+    alias = {
+        "project": "default",
+        "name": "secret",
+        "fit_id": stack.ids["fit_id"],
+        "updated_at": datetime.now(UTC),
+    }
+    with stack.engine.begin() as connection:  # with no worker, no fit can succeed and be given one
+        for table in (aliases, alias_history):
+            connection.execute(insert(table).values(alias))
     stack.key = create_key(stack.engine, "default")
     return stack
 
@@ -54,10 +64,15 @@ def test_every_page_demands_a_session_and_hides_other_projects(team, client):
     for method, url in private:
         replies = [client.request(method, url, params=params) for params in ({}, query, {"like": fit_id})]
         assert all("secret" not in reply.text and reply.status_code < 500 for reply in replies)
-        assert (replies[1].status_code == 404) == (url not in ("/", "/datasets", "/demo", "/compare")), url
+        assert (replies[1].status_code == 404) == (
+            url not in ("/", "/datasets", "/aliases", "/demo", "/compare")
+        ), url
     sign_in(client, team.key)
     for method, url in private:
-        assert client.request(method, url, params=query).status_code < 400, url
+        needs_model = url.endswith(("/diagnostics", "/evaluate"))
+        assert client.request(method, url, params=query).status_code in (
+            (409,) if needs_model else (200, 303)
+        ), url
     assert "secret fit" in client.get("/").text
 
 

@@ -109,7 +109,7 @@ def staggered(n_rows: int, place: int, count: int) -> Any:
 
 
 def error_bars(estimates: Any, intervals: Any, ink: str) -> PlotlyTrace:
-    lower, upper = np.asarray(intervals).T
+    lower, upper = np.asarray(intervals, float).T  # NaN for a parameter that has none
     return {
         "array": upper - estimates,
         "arrayminus": estimates - lower,

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 from starlette.datastructures import QueryParams
 
+from emserve.distributions.registry import kind_names
 from emserve.families.registry import FAMILIES
 from emserve.schemas.requests import Options
 from emserve.specs.base import ModelSpec
@@ -43,6 +45,7 @@ HELP = {
     "bootstrap": "Gives standard errors and 95% intervals. 200 is usual.",
 }
 _OFF_BY_DEFAULT = ("bootstrap", "max_seconds", "standard_errors", "likelihood_ratio_test", "rotation")
+MOST_EVENT_COLUMNS = 50  # every duration repeats the list
 
 Kind = Literal["plain", "column", "columns"]
 
@@ -88,8 +91,9 @@ def controls(family: str, part: str, values: QueryParams, names: list[str]) -> l
 
 def per_column_choices(family: str, columns: list[Column]) -> dict[str, list[dict[str, str]]]:
     """For each field in the table of columns, each column's choices."""
-    fields = FAMILIES[family].model_fields
+    fields, kinds = FAMILIES[family].model_fields, kind_names()  # plug-ins are in no schema
     flags = {str(place): column.name for place, column in enumerate(columns) if _is_flag(column)}
+    flags = dict(islice(flags.items(), MOST_EVENT_COLUMNS))
 
     def choices(name: str, column: Column) -> dict[str, str]:
         if name == "event_columns":
@@ -100,7 +104,8 @@ def per_column_choices(family: str, columns: list[Column]) -> dict[str, list[dic
             )
         if name == "transforms" and column.mean is None:
             return {}
-        return {choice: choice for choice in _literals(fields[name].annotation)}
+        words = kinds if name == "distributions" else _literals(fields[name].annotation)
+        return {word: word for word in words}
 
     offered = {name: [choices(name, column) for column in columns] for name in PER_COLUMN if name in fields}
     return {name: by_column for name, by_column in offered.items() if any(by_column)}

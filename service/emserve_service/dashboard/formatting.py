@@ -1,7 +1,6 @@
 """Numbers, times and names as the pages write them."""
 
 import json
-import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -38,7 +37,8 @@ def number(value: Any, digits: int = DIGITS) -> str:
     if isinstance(value, int) or value == 0:
         text = f"{int(value):{comma}}"
     elif 1e-3 <= abs(value) < 1e15:
-        text = f"{value:{comma}.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
+        exponent = int(f"{value:.{digits - 1}e}".partition("e")[2])  # once rounded: 0.99999 is 1.000
+        text = f"{value:{comma}.{max(digits - 1 - exponent, 0)}f}"
     else:
         text = f"{value:.{digits - 2}e}"
     return text.replace("-", "−")
@@ -132,6 +132,11 @@ def component_names(model: dict[str, Any], parameters: dict[str, Any]) -> list[s
     classes = parameters.get("classes") or [None] * model.get("n_components", 0)
     noun = component_noun(model["family"]).capitalize()
     return [f"{noun} {k}" if name is None else name for k, name in enumerate(classes)]
+
+
+def has_mass_at_zero(model: dict[str, Any], column: str) -> bool:
+    """Whether a column has a probability at 0, and a density elsewhere."""
+    return bool((model.get("distributions") or {}).get(column) == "zero_inflated_lognormal")
 
 
 def structure_of(model: dict[str, Any]) -> str | None:

@@ -13,6 +13,7 @@ from emserve.tables.table import Table
 from emserve_service.backend import Caller
 from emserve_service.content_hashes import content_hash_of
 from emserve_service.dashboard.figures.context import table_if_kept
+from emserve_service.dashboard.formatting import has_mass_at_zero
 
 
 def _aspect(difference: str) -> Any:
@@ -44,7 +45,8 @@ def observations_of(caller: Caller, fit: Row[Any]) -> Observations:
     response = model.get("response_column")
     modelled = [v for v in layout.variables if response in (None, v.name)]
     given = [v for v in (*layout.variables, *layout.covariates) if v not in modelled]
-    discrete = {v.name for v in modelled if v.levels or v.domain in ("count", "binary")}
+    discrete: set[Any] = {v.name for v in modelled if v.levels or v.domain in ("count", "binary")}
+    discrete |= {(v.name, 0) for v in modelled if has_mass_at_zero(model, v.name)}
     content_hash = plan.content_hash
     if content_hash is None and table is not None:  # a fit stored by an earlier version
         content_hash = content_hash_of(caller, caller.project.dataset(fit.dataset_id))

@@ -34,8 +34,9 @@ class ModelView:
             f"/v1/fits/{self.fit_id}/{route}?{urlencode({'candidate': self.candidate, **query}, doseq=True)}"
         )
 
-    def predictions_url(self, format: str) -> str:
-        return self.url("predictions", format=format, keep=[name for name, on in self.keep.items() if on])
+    def predictions_url(self, format: str, query: dict[str, Any]) -> str:
+        keep = [name for name, on in self.keep.items() if on]
+        return self.url("predictions", format=format, keep=keep, **query)
 
 
 def view_model(caller: Caller, fit: Row[Any], candidate: int | None, table: Table | None) -> ModelView:

@@ -40,7 +40,8 @@ _DETAILS = {
     "fit_not_found": "There is no such fit. It may have been deleted.",
     "candidate_not_found": "This fit has no such candidate.",
     "candidate_has_no_model": "This candidate ended without a model.",
-    "fit_not_succeeded": "A candidate can be opened only once its fit has succeeded.",
+    "fit_not_succeeded": "That fit has not succeeded, so it has no model.",
+    "alias_not_found": "There is no such alias. It may have been deleted.",
     "dataset_not_found": "There is no such data set. It may have been deleted.",
 }
 
@@ -65,7 +66,7 @@ _templates.filters |= {
         formatting.ago, formatting.counted, formatting.describe_structure, formatting.duration,
         formatting.family_title, formatting.humanize, formatting.model_shape, formatting.number,
         formatting.percent, formatting.score, formatting.shorten, formatting.span, formatting.structure_of,
-        formatting.p_value,
+        formatting.numbers, formatting.p_value,
     )
 }  # fmt: skip
 
@@ -94,12 +95,16 @@ def wants_page(request: Request) -> bool:
     return "text/html" in request.headers.get("accept", "") and not request.url.path.startswith("/v1/")
 
 
+def detail_of(error: EmserveError) -> str:
+    return _DETAILS.get(error.code, error.detail)
+
+
 def error_page(request: Request, error: EmserveError) -> Response:
     if isinstance(error, Unauthorized):
         url = request.url
         back = f"{url.path}?{url.query}".rstrip("?") if request.method == "GET" else "/"
         return redirect(SIGN_IN_PATH if back == "/" else f"{SIGN_IN_PATH}?{urlencode({'next': back})}")
-    detail = _DETAILS.get(error.code, error.detail)
+    detail = detail_of(error)
     return render(request, "error.html", error.status, title=HTTPStatus(error.status).phrase, detail=detail)
 
 

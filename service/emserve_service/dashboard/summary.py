@@ -54,7 +54,9 @@ def summarize(model: FittedModel) -> Summary:
     sections = {heading: rows for heading, rows in _sections(summary, components) if rows}
     return Summary(
         components,
-        round(sum(each["size"] for each in every)),
+        round(
+            sum(each["size"] for each in every) / (sum(each["share"] for each in every) or 1)
+        ),  # with any noise
         sections,
         len(every) > MOST_COLUMNS or len(summary["overall"]) > MOST_ROWS,
         [_table(table, model, names) for table in summary["tables"]],
@@ -111,11 +113,14 @@ def _table(table: dict[str, Any], model: FittedModel, names: list[str]) -> Summa
     elif columns[:2] == ["column", "level"]:
         columns, groups = columns[1:], _levels(rows)
     elif columns[0] in ("component", "state", "factor"):
-        groups = [(None, [[name, *amounts(row[1:])] for name, row in zip(names, rows, strict=False)])]
+        numbered = renamed | {str(k): name for k, name in enumerate(names)}
+        groups = [(None, [[numbered.get(str(row[0]), row[0]), *amounts(row[1:])] for row in rows])]
     else:
         groups = [(None, [amounts(row) for row in rows])]
+    renamed = {name: name for name in model.columns} | renamed  # users' names keep their case
     headings = [renamed.get(name) or name[:1].upper() + name[1:] for name in columns]
-    return SummaryTable(table["title"], headings, groups, is_cut)
+    title = table["title"].replace("against component 0", f"against {renamed.get('component 0')}")
+    return SummaryTable(title, headings, groups, is_cut)
 
 
 def _levels(rows: list[list[Any]]) -> Groups:

@@ -2,7 +2,17 @@
 
 from collections.abc import Callable
 
-from emserve_service.dashboard.figures import classes, factors, raters, regression, scatter, series
+from emserve_service.dashboard.figures import (
+    classes,
+    counts,
+    effects,
+    factors,
+    items,
+    raters,
+    regression,
+    scatter,
+    series,
+)
 from emserve_service.dashboard.figures.context import Figure, PlotContext
 
 _FIGURES: dict[str, Callable[[PlotContext], Figure]] = {
@@ -11,9 +21,14 @@ _FIGURES: dict[str, Callable[[PlotContext], Figure]] = {
     "hmm": series.draw_states,
     "state_space": series.draw_smoothed,
     "factor_analysis": factors.draw,
+    "item_response": items.draw,
+    "multinomial_mixture": counts.draw,
     "dawid_skene": raters.draw,
 }
 
 
 def draw(context: PlotContext) -> Figure:
-    return _FIGURES.get(context.model["family"], scatter.draw)(context)
+    figure = _FIGURES.get(context.model["family"], scatter.draw)(context)
+    if context.model.get("membership_columns"):
+        return figure.plus(*effects.membership_chart(context))
+    return figure

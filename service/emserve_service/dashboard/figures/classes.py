@@ -7,7 +7,7 @@ import numpy as np
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart
 from emserve_service.dashboard.figures.context import Figure, PlotContext
-from emserve_service.dashboard.figures.densities import density_chart
+from emserve_service.dashboard.figures.densities import column_chart
 from emserve_service.dashboard.levels import natural_order
 
 COLUMNS_AT_ONCE, MOST_LEVELS = 8, 12
@@ -33,10 +33,11 @@ def draw(context: PlotContext) -> Figure:
             drawn.append(replace(chart, shows_title=True, is_small=len(shown) > 1))
         if any(len(each) > MOST_LEVELS for each in levels.values()):
             notes.append(f"A column shows its {MOST_LEVELS} commonest levels.")
-    if numeric := [j for j, variable in shown if variable.levels is None]:
-        drawn += [density_chart(context, j, is_small=len(shown) > 1) for j in numeric]
-        notes += ["Bars are the data, and the dotted line is the mixture.", context.sample_note]
-    return Figure(drawn, " ".join(notes), context.legend)
+    figure = Figure(drawn, " ".join(notes), context.legend)
+    for j, variable in shown:
+        if variable.levels is None:
+            figure = figure.plus(*column_chart(context, j, is_small=len(shown) > 1))
+    return replace(figure, caption=f"{figure.caption} {context.sample_note * (len(levels) < len(shown))}")
 
 
 def _profiles(context: PlotContext, title: str, cells: list[tuple[str, int]], labels: list[str]) -> Chart:

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Row
 
+from emserve.blocks.groups import GroupedSource
 from emserve.blocks.source import spread_over
 from emserve.em.data import Rows, Variable
 from emserve.errors import InvalidRequest, NotFound
+from emserve.families.registry import parse_model
 from emserve.fitting.plan import Plan
 from emserve.fitting.snapshots import snapshot_header, snapshot_parameters
 from emserve.numerics.arrays import Array
@@ -19,7 +21,7 @@ from emserve.search.family import Family
 from emserve.search.selection import Candidate
 from emserve.specs.encoding import Encoder
 from emserve.store.queries import Project, leading_run
-from emserve.tables.table import Table
+from emserve.tables.table import MemoryTable, Table
 from emserve_service.backend import Caller
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart, LegendEntry
@@ -27,7 +29,8 @@ from emserve_service.dashboard.formatting import component_names
 from emserve_service.data import stored_table
 from emserve_service.fitted import find_fitted
 
-POINTS = 1000
+POINTS, HEAD_ROWS = 1000, 20_000
+NOISE = LegendEntry("Noise", charts.MUTED, "✚")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class Figure:
     charts: list[Chart]
     caption: str
     legend: list[LegendEntry] = field(default_factory=list)
+
+    def plus(self, chart: Chart, note: str) -> "Figure":
+        caption = self.caption if note in self.caption else f"{self.caption} {note}"
+        return replace(self, charts=[*self.charts, chart], caption=caption)
 
 
 @dataclass
@@ -73,12 +80,22 @@ class PlotContext:
     def pick_page(self, label: str, count: int, size: int) -> slice:
         """Offer `count` things in pages of `size`."""
         firsts = range(0, count, size)
-        first = firsts[self.pick("page", label, [f"{at + 1} to {min(at + size, count)}" for at in firsts])]
+        first = firsts[
+            self.pick(label.lower(), label, [f"{at + 1} to {min(at + size, count)}" for at in firsts])
+        ]
         return slice(first, first + size)
 
     @property
     def variables(self) -> Sequence[Variable]:
         return self.plan.layout.variables
+
+    @property
+    def inputs(self) -> Sequence[Variable]:
+        """The variables and then the covariates. `cells` and `extent` take a place among these."""
+        return [*self.variables, *self.plan.layout.covariates]
+
+    def covariate_places(self, names: Sequence[str]) -> list[int]:
+        return [len(self.variables) + place for place in self.plan.layout.covariate_places(names)]
 
     @cached_property
     def names(self) -> list[str]:
@@ -86,7 +103,8 @@ class PlotContext:
 
     @property
     def legend(self) -> list[LegendEntry]:
-        return [charts.component_entry(self.palette[k], name) for k, name in enumerate(self.names)]
+        entries = [charts.component_entry(self.palette[k], name) for k, name in enumerate(self.names)]
+        return entries + [NOISE] * ("noise_weight" in self.parameters)
 
     def colour(self, k: int) -> str:
         return charts.colour(self.palette[k])
@@ -102,16 +120,45 @@ class PlotContext:
                 return replace(self, parameters=self.family.export(aligned))
         return self
 
+    def averaged(self) -> "PlotContext":
+        """The same classes, with their average weights in place of those that covariates give."""
+        if not self.model.get("membership_columns"):
+            return self
+        spec = parse_model(self.model | {"membership_columns": None})
+        parameters = {
+            name: value for name, value in self.parameters.items() if not name.startswith("membership_")
+        }
+        return replace(self, family=spec.build(self.plan.layout, frozenset()), parameters=parameters)
+
     @cached_property
     def sample(self) -> Rows:
         """For families whose rows are independent. Empty once the data set is deleted."""
         if self.table is None:
-            return Rows(np.empty((len(self.variables), 0)), np.empty(0))
+            return self.blank_rows(0)
         cells = self.table.sample(self.plan.layout.inputs(training=True))
         if cells.num_rows > POINTS:
             cells = cells.take(spread_over(cells.num_rows, POINTS))
         rows = Encoder(self.plan.layout, training=True).encode(cells)
         return rows.select(rows.weights > 0)
+
+    def blank_rows(self, n: int) -> Rows:
+        """In which no cell is seen."""
+        values, d = np.full((len(self.inputs), n), np.nan), len(self.variables)
+        return Rows(values[:d], np.ones(n), covariates=values[d:] if len(values) > d else None)
+
+    @cached_property
+    def groups(self) -> GroupedSource | None:
+        """Sequences or subjects. A random sample would break them up, so these are from the head of the table."""
+        if self.table is None:
+            return None
+        layout = self.plan.layout
+        head = self.table.read([*dict.fromkeys([*layout.inputs(training=True), *layout.keys])], 0, HEAD_ROWS)
+        return GroupedSource(MemoryTable(head), Encoder(layout, training=True), self.family.unit, None)
+
+    @property
+    def groups_note(self) -> str:
+        is_cut = self.table is not None and self.table.n_rows > HEAD_ROWS
+        return f"They come from the table's first {HEAD_ROWS:,} rows." if is_cut else ""
 
     @property
     def sample_note(self) -> str:
@@ -123,11 +170,12 @@ class PlotContext:
 
     def cells(self, rows: Rows, j: int) -> Array:
         """A variable's cells on the scale of the parameters: transformed, but not centred."""
-        return rows.values[j] + self.variables[j].centre
+        values = rows.values if rows.covariates is None else np.vstack([rows.values, rows.covariates])
+        return values[j] + self.inputs[j].centre
 
     def extent(self, rows: Rows, j: int) -> list[float]:
         """An axis's range. It depends on the data alone, so that it holds still during a replay."""
-        variable, cells = self.variables[j], self.cells(rows, j)
+        variable, cells = self.inputs[j], self.cells(rows, j)
         if np.isnan(cells).all():
             cells = variable.centre + variable.mean + 2.5 * variable.scale * np.array([-1, 1])
         return charts.padded(cells, share=0.1)
@@ -148,7 +196,10 @@ class PlotContext:
         tip = "%{x:.7~g}, %{y:.7~g}"
         if labels is None:
             return [charts.dots(x, y, charts.MUTED, tip, **style)]
-        return [
+        noise = charts.dots(
+            x[labels < 0], y[labels < 0], NOISE.colour, "Noise<br>" + tip, symbol="cross", **style
+        )
+        return [noise] * bool((labels < 0).any()) + [
             charts.dots(
                 x[labels == k], y[labels == k], self.colour(k), "%{meta[0]}<br>" + tip,
                 symbol=self.symbol(k), **style,

@@ -1,9 +1,14 @@
 """Factor analysis: the loadings, and the rows' scores."""
 
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
+from emserve.errors import InvalidRequest
+from emserve.numerics.arrays import Array
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart
 from emserve_service.dashboard.figures.context import Figure, PlotContext, title_of
@@ -13,14 +18,21 @@ COLUMNS_AT_ONCE, MOST_FACTORS = 30, 32
 
 def draw(context: PlotContext) -> Figure:
     context = context.aligned()
-    loadings = np.array(context.parameters["loadings"])
-    # Divided by each column's standard deviation under the model, a loading is a correlation with the factor.
-    loadings /= np.sqrt((loadings**2).sum(axis=1) + context.parameters["noise_variances"])[:, None]
+    loadings, method = _loadings(context, context.parameters), context.model.get("rotation")
+    # A rotation orders and signs its factors afresh at each iteration, so they are matched to the latest.
+    congruence = loadings.T @ _loadings(context, context.latest()) if method else np.eye(loadings.shape[1])
+    order = linear_sum_assignment(abs(congruence.T), maximize=True)[1]
+    signs = np.where(congruence[order].diagonal() < 0, -1, 1)
+    loadings = loadings[:, order] * signs
     page = context.pick_page("Columns", len(loadings), COLUMNS_AT_ONCE)
     columns = [title_of(variable) for variable in context.variables[page]]
     factors = [str(k) for k in range(min(loadings.shape[1], MOST_FACTORS))]
     heat = charts.heatmap(
-        "Loadings", loadings[page, : len(factors)], ("", columns), ("Factor", factors), True
+        f"Loadings ({method})" if method else "Loadings",
+        loadings[page, : len(factors)],
+        ("", columns),
+        ("Factor", factors),
+        True,
     )
     drawn = [replace(heat, height=max(heat.height, 220))]
     if len(factors) > 1 and (scores := context.infer(context.sample).get("scores")) is not None:
@@ -32,6 +44,17 @@ def draw(context: PlotContext) -> Figure:
             "xaxis": charts.axis(context.names[across], zeroline=True),
             "yaxis": charts.axis(context.names[up], zeroline=True),
         }
+        scores = scores[:, order] * signs
         traces = context.scatter(scores[:, across], scores[:, up], None)
         drawn.append(Chart("Scores", traces, layout, height=260, shows_title=True))
-    return Figure(drawn, f"Loadings are shown as correlations of column and factor. {context.sample_note}")
+    meaning = "the standardised pattern" if method else "correlations of column and factor"
+    return Figure(drawn, f"Loadings are shown as {meaning}. {context.sample_note}")
+
+
+def _loadings(context: PlotContext, parameters: dict[str, Any]) -> Array:
+    """[d, K] standardised, and rotated if the model asks for that."""
+    with suppress(InvalidRequest):  # a run may pass through a point that is no valid start
+        if rotation := context.family.result_fields(context.family.parse(parameters)).get("rotation"):
+            return np.array(rotation["loadings"])
+    loadings = np.array(parameters["loadings"])
+    return loadings / np.sqrt((loadings**2).sum(axis=1) + parameters["noise_variances"])[:, None]

@@ -1,63 +1,97 @@
-"""A regression mixture: each component's line through the rows, and its coefficients."""
+"""Regressions: each component's line through the rows, and its coefficients."""
 
 import numpy as np
-from scipy.special import expit
 
+from emserve.blocks.source import spread_over
+from emserve.distributions.regression.registry import build_regression
+from emserve.em.data import Rows
+from emserve.numerics.arrays import Array
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart
-from emserve_service.dashboard.figures.context import Figure, PlotContext, title_of
+from emserve_service.dashboard.figures.context import POINTS, Figure, PlotContext, title_of
+from emserve_service.dashboard.figures.effects import pick_effect
 
-MOST_TERMS = 24
+MOST_TERMS, MOST_SUBJECTS = 24, 150
 JITTER = 0.05
-_INVERSE_LINKS = {"gaussian": np.positive, "poisson": np.exp, "negative_binomial": np.exp, "bernoulli": expit}
 
 
 def draw(context: PlotContext) -> Figure:
-    response = context.plan.layout.names.index(context.model["response_column"])
-    terms = {term: place for place, term in enumerate(context.parameters["terms"]) if place}
-    # A numeric predictor's place among the variables → among the terms.
-    slopes = {j: terms[v.name] for j, v in enumerate(context.variables) if j != response and v.name in terms}
-    drawn, notes = [], []
-    has_lines = slopes and context.model["distribution"] in _INVERSE_LINKS
-    if has_lines:
-        across = list(slopes)[context.pick("x", "Across", [title_of(context.variables[j]) for j in slopes])]
-        drawn.append(_lines(context, response, across, slopes))
-        notes.append("Each line is a component's mean response.")
-        if len(terms) > 1:
-            notes.append("Other predictors are held at their mean, or their first level.")
-        if context.model["distribution"] == "bernoulli":
-            notes.append("Rows are spread a little around 0 and 1.")
-        notes.append(context.sample_note)
-    if len(terms) > 1 or not has_lines or context.intervals:
-        drawn.append(_coefficients(context))
-    return Figure(drawn, " ".join(notes), context.legend)
+    figure = Figure([], "", context.legend)
+    if len(context.variables) > 1:
+        figure = figure.plus(*_lines(context))
+    if len(context.parameters["terms"]) != 2 or context.intervals:
+        figure = figure.plus(coefficient_chart(context), "")
+    return figure
 
 
-def _lines(context: PlotContext, response: int, across: int, slopes: dict[int, int]) -> Chart:
-    rows, coefficients = context.sample, np.array(context.parameters["coefficients"])
-    x = np.linspace(*context.extent(rows, across), num=120)  # type: ignore[call-overload]
-    design = np.zeros((coefficients.shape[1], len(x)))
-    design[0] = 1
-    for j, term in slopes.items():
-        design[term] = x if j == across else context.variables[j].centre + context.variables[j].mean
+def _lines(context: PlotContext) -> tuple[Chart, str]:
+    rows, sample_note = _subjects(context) or (context.sample, context.sample_note)
+    labels = context.infer(rows).get("label")
+    response, distribution = len(context.variables) - 1, context.model["distribution"]
+    effect = pick_effect(context, rows, "x", "Across", [*range(response)])
+    regression = build_regression(distribution, context.variables, len(context.names), frozenset())
     with np.errstate(over="ignore"):
-        means = _INVERSE_LINKS[context.model["distribution"]](coefficients @ design)
-    y, heights = context.cells(rows, response), context.extent(rows, response)
-    if context.model["distribution"] == "bernoulli":  # or equal rows would show as one
-        y, heights = y + np.random.default_rng(0).uniform(-JITTER, JITTER, len(y)), [-0.1, 1.1]
-    traces = context.scatter(context.cells(rows, across), y, context.infer(rows).get("label"))
-    for k, mean in enumerate(means):
-        trace = charts.line(x, mean, context.colour(k), "%{meta[0]}<br>%{x:.4~g}: %{y:.4~g}", width=2.5)
-        traces.append(trace | {"meta": [charts.wrapped(context.names[k])]})
-    titles = [title_of(context.variables[j]) for j in (across, response)]
-    layout = {
-        "xaxis": charts.axis(titles[0], range=x[[0, -1]]),
-        "yaxis": charts.axis(titles[1], range=heights),
-    }
-    return Chart(f"{titles[1]} against {titles[0]}", traces, layout, height=400)
+        means = regression.mean_of(effect.linear(context.parameters["coefficients"]))
+    x, y, heights = (
+        context.cells(rows, effect.j),
+        context.cells(rows, response),
+        context.extent(rows, response),
+    )
+    notes = [
+        f"Each {'large dot' if effect.is_categorical else 'line'} is a component's mean response.",
+        effect.note,
+    ]
+    jitter = np.random.default_rng(0).uniform(
+        -JITTER, JITTER, (2, len(rows))
+    )  # or equal rows would show as one
+    if effect.is_categorical:
+        x = x + 4 * jitter[0]
+    if distribution == "bernoulli":
+        y, heights = y + jitter[1], [-0.1, 1.1]
+        notes.append("Rows are spread a little around 0 and 1.")
+    if rows.lengths is not None and labels is not None and not effect.is_categorical:
+        traces = _trajectories(context, x, y, labels, rows.lengths)
+        notes.append("Thin lines are subjects, in the colour of their likeliest component.")
+    else:
+        traces = context.scatter(x, y, labels)
+    traces += effect.curves(context, means, ".4~g")
+    title = title_of(context.variables[response])
+    layout = {"xaxis": effect.axis, "yaxis": charts.axis(title, range=heights)}
+    return Chart(f"{title} against {effect.title}", traces, layout, height=400), " ".join(
+        [*notes, sample_note]
+    )
 
 
-def _coefficients(context: PlotContext) -> Chart:
+def _subjects(context: PlotContext) -> tuple[Rows, str] | None:
+    """Whole subjects from across the table, with about as many rows in all as any figure has."""
+    if context.family.unit == "row" or (source := context.groups) is None:
+        return None
+    count = len(source.lengths)
+    chosen = spread_over(count, int(np.clip(POINTS * count / source.n_rows, 1, min(count, MOST_SUBJECTS))))
+    starts, lengths = source.lengths.cumsum() - source.lengths, np.minimum(source.lengths, POINTS)
+    places = np.concatenate([starts[unit] + np.arange(lengths[unit]) for unit in chosen])
+    rows = source.rows(0, source.n_rows).select(places, lengths[chosen])
+    note = f"A sample of {len(chosen):,} of {count:,} subjects. " * (len(chosen) < count)
+    return rows, note + context.groups_note
+
+
+def _trajectories(
+    context: PlotContext, x: Array, y: Array, labels: Array, lengths: Array
+) -> list[charts.PlotlyTrace]:
+    subjects = np.arange(len(lengths)).repeat(lengths)
+    order = np.lexsort((x, subjects))
+    traces = []
+    for k in range(len(context.names)):
+        own = order[(labels[order] == k) & ~np.isnan(x + y)[order]]
+        breaks = np.flatnonzero(np.diff(subjects[own])) + 1  # a NaN lifts the pen
+        across, up = (np.insert(cells[own], breaks, np.nan) for cells in (x, y))
+        ink = charts.tint(context.colour(k), 0.35)
+        trace = charts.line(across, up, ink, "%{x:.7~g}, %{y:.7~g}", width=1)
+        traces.append(trace | {"mode": "lines+markers", "marker": {"size": 3, "color": ink}})
+    return traces
+
+
+def coefficient_chart(context: PlotContext) -> Chart:
     page = context.pick_page("Terms", len(context.parameters["terms"]), MOST_TERMS)
     terms, traces = context.parameters["terms"][page], []
     for k, coefficients in enumerate(context.parameters["coefficients"]):

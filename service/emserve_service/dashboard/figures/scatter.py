@@ -8,7 +8,7 @@ from emserve.numerics.arrays import Array
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart
 from emserve_service.dashboard.figures.context import Figure, PlotContext, title_of
-from emserve_service.dashboard.figures.densities import density_chart
+from emserve_service.dashboard.figures.densities import column_chart
 
 COVERAGES = (0.5, 0.95)
 _ANGLES = np.linspace(0, 2 * np.pi, 65)
@@ -19,12 +19,8 @@ def draw(context: PlotContext) -> Figure:
     across = context.pick("x", "Across", titles)
     up = context.pick("y", "Up", [*titles, "(density)"], default=1) if len(titles) > 1 else across
     if up in (across, len(titles)):
-        chart = density_chart(context, across)
-        return Figure(
-            [chart],
-            f"Bars are the data, and the dotted line is the mixture. {context.sample_note}",
-            context.legend,
-        )
+        chart, note = column_chart(context, across)
+        return Figure([chart], f"{note} {context.sample_note}", context.legend)
 
     rows, pair = context.sample, [across, up]
     x, y = (context.cells(rows, j) for j in pair)
@@ -47,7 +43,7 @@ def draw(context: PlotContext) -> Figure:
 
 def _covariances(parameters: dict[str, Any], places: list[int]) -> Array | None:
     """[K, p, p] the covariances or scales of p columns, if the family has any."""
-    if "means" not in parameters or not parameters.keys() & {"variances", "scales"}:
+    if np.ndim(parameters.get("means", 0)) != 2 or not parameters.keys() & {"variances", "scales"}:
         return None
     if matrices := parameters.get("covariances") or parameters.get("scales"):
         return np.array([[[matrix[i][j] for j in places] for i in places] for matrix in matrices])

@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from emserve.blocks.groups import GroupedSource
 from emserve.em.data import Rows
 from emserve.numerics.arrays import Array
-from emserve.specs.encoding import Encoder
 from emserve.tables.cells import is_time
-from emserve.tables.table import MemoryTable
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import ACCENT, FAINT, MUTED, Chart, LegendEntry
 from emserve_service.dashboard.figures.context import POINTS, Figure, PlotContext, title_of
+from emserve_service.dashboard.figures.effects import transition_chart
+from emserve_service.dashboard.figures.regression import coefficient_chart
 
-HEAD_ROWS, MOST_SEQUENCES, MOST_LEVELS, MOST_STATES = 20_000, 100, 40, 32
+MOST_SEQUENCES, MOST_LEVELS, MOST_STATES = 100, 40, 32
 Z_95 = 1.959964
 
 
@@ -28,15 +27,24 @@ class Window:
     j: int
     times: Array
     layout: dict[str, Any]
-    note: str
 
 
 def draw_states(context: PlotContext) -> Figure:
+    figure, window = Figure([], context.sample_note, context.legend), _window(context)
+    if window is not None:
+        note = f"Colours follow the likeliest path of states through the steps shown. {context.groups_note}"
+        figure = Figure([_coloured_series(context, window)], note, context.legend)
+    if context.model.get("response_column"):
+        figure = figure.plus(coefficient_chart(context), "")
+    if context.model.get("transition_columns"):
+        return figure.plus(*transition_chart(context))
     states = [str(k) for k in range(min(len(context.names), MOST_STATES))]
     transitions = np.array(context.parameters["transitions"])[: len(states), : len(states)]
     matrix = charts.heatmap("Transition matrix", transitions, ("From state", states), ("To state", states))
-    if (window := _window(context)) is None:
-        return Figure([matrix], context.sample_note)
+    return figure.plus(matrix, "")
+
+
+def _coloured_series(context: PlotContext, window: Window) -> Chart:
     y, labels = context.cells(window.rows, window.j), context.infer(window.rows).get("label")
     traces = [charts.line(window.times, y, FAINT, width=1)]
     for k, name in enumerate(context.names if labels is not None else ()):
@@ -46,12 +54,7 @@ def draw_states(context: PlotContext) -> Figure:
             window.times[here], y[here], context.colour(k), tip, size=size, symbol=context.symbol(k)
         )
         traces.append(trace | {"meta": [charts.wrapped(name)]})
-    series = Chart(title_of(context.variables[window.j]), traces, window.layout, height=280)
-    return Figure(
-        [series, matrix],
-        f"Colours follow the likeliest path of states through the steps shown. {window.note}",
-        context.legend,
-    )
+    return Chart(title_of(context.variables[window.j]), traces, window.layout, height=280)
 
 
 def draw_smoothed(context: PlotContext) -> Figure:
@@ -77,17 +80,16 @@ def draw_smoothed(context: PlotContext) -> Figure:
         LegendEntry("95% band", "var(--gap)", "■"),
     ]
     series = Chart(title_of(context.variables[window.j]), traces, window.layout, height=400)
-    return Figure([series], f"The signal without its noise, given all the steps shown. {window.note}", legend)
+    return Figure(
+        [series], f"The signal without its noise, given all the steps shown. {context.groups_note}", legend
+    )
 
 
 def _window(context: PlotContext) -> Window | None:
-    """A random sample would break sequences up, so this reads the head of the table."""
-    if context.table is None:
+    if (source := context.groups) is None:
         return None
-    layout = context.plan.layout
-    head = context.table.read([*layout.inputs(training=True), *layout.keys], 0, HEAD_ROWS)
-    source = GroupedSource(MemoryTable(head), Encoder(layout, training=True), "sequence", None)
-    j = context.pick("y", "Column", [title_of(variable) for variable in context.variables])
+    layout, titles = context.plan.layout, [*map(title_of, context.variables)]
+    j = context.pick("y", "Column", titles, len(titles) - 1 if context.model.get("response_column") else 0)
     unit = context.pick(
         "sequence", "Sequence", [str(name) for name in source.names[:MOST_SEQUENCES].to_pylist()]
     )
@@ -97,14 +99,13 @@ def _window(context: PlotContext) -> Window | None:
 
     times, across = steps + 1, charts.axis("Step")
     if layout.time_column is not None:
-        cells = head[layout.time_column].take(pa.array(source.input_rows[start + steps]))
+        cells = source.table.read([layout.time_column])[0].take(pa.array(source.input_rows[start + steps]))
         times, across = _times(cells), charts.axis(layout.time_column)
     variable = context.variables[j]
     up = charts.axis(title_of(variable), range=context.extent(rows, j))
     if variable.levels is not None and len(variable.levels) <= MOST_LEVELS:
         up = charts.named_axis(variable.name, variable.levels)
-    note = f"They come from the table's first {HEAD_ROWS:,} rows." if context.table.n_rows > HEAD_ROWS else ""
-    return Window(rows, j, times, {"xaxis": across, "yaxis": up}, note)
+    return Window(rows, j, times, {"xaxis": across, "yaxis": up})
 
 
 def _times(cells: pa.ChunkedArray) -> Array:

@@ -1,5 +1,6 @@
-"""The pages' routes. Cancelling, deleting and uploading have none: the scripts call the API for those."""
+"""The pages' routes. To cancel, delete, upload or give an alias, the scripts call the API."""
 
-from emserve_service.dashboard.routes import datasets, fits, new_fit, public
+from emserve_service.dashboard.routes import aliases, datasets, fits, judging, new_fit, public
 
-routers = [public.router, new_fit.router, fits.router, datasets.router]  # /fits/new before /fits/{fit_id}
+# /fits/new comes before /fits/{fit_id}.
+routers = [public.router, new_fit.router, fits.router, judging.router, datasets.router, aliases.router]

@@ -10,7 +10,7 @@ from sqlalchemy import Row
 from emserve.errors import NotFound
 from emserve.families.registry import FAMILIES
 from emserve.schemas.responses import Status
-from emserve.store.search import search_fits
+from emserve.store.search import aliases_of, search_fits
 from emserve_service.backend import CurrentCaller
 from emserve_service.dashboard import candidates, commands, comparison, traces
 from emserve_service.dashboard.diagnostics import diagnose
@@ -21,7 +21,7 @@ from emserve_service.dashboard.pages import needs_key, page_router, render
 
 router = page_router()
 
-PAGE, MOST_COMPARED = 25, 25
+PAGE, MOST_COMPARED, ALIASES_OFFERED = 25, 25, 1000
 EXAMPLE = {"data": {"dataset_id": "ds_…"}}
 
 
@@ -77,6 +77,8 @@ def show_fit(caller: CurrentCaller, request: Request, fit_id: str, candidate: in
     return render(
         request,
         "fit.html",
+        aliases=aliases_of(project, fit.id),
+        known_aliases=project.aliases(None, ALIASES_OFFERED) if has_model else [],
         has_workers=bool(workers),
         checks=diagnose(fit),
         trace=run_traces[0] if run_traces else None,

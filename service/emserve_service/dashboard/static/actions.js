@@ -4,13 +4,14 @@ import { UNREACHABLE, detailOf, showNotice } from "./notice.js";
 
 const COPIED_MS = 1500;
 
-async function callApi(button) {
-  const { method, url, next, confirm: question } = button.dataset;
+// Gives the reason if the request was refused.
+export async function callApi({ method, url, body, next, confirm: question }) {
   if (question && !confirm(question)) return;
-  const reply = await fetch(url, { method }).catch(() => null);
-  if (!reply) showNotice(UNREACHABLE);
-  else if (reply.status === 401) location.reload();
-  else if (!reply.ok) showNotice(detailOf(reply.status, await reply.text()));
+  const headers = body ? { "Content-Type": "application/json" } : {};
+  const reply = await fetch(url, { method, body, headers }).catch(() => null);
+  if (!reply) return UNREACHABLE;
+  if (reply.status === 401) location.reload();
+  else if (!reply.ok) return detailOf(reply.status, await reply.text());
   else if (next) location.assign(next);
 }
 
@@ -37,7 +38,7 @@ export function listenForActions() {
     for (const menu of document.querySelectorAll(".menu[open]")) {
       if (!menu.contains(target) || target.closest("a")) menu.open = false;
     }
-    if (target.dataset.url) callApi(target);
+    if (target.dataset.url) callApi(target.dataset).then((refusal) => refusal && showNotice(refusal));
     if (target.dataset.copy) copy(target);
   });
   document.addEventListener("keydown", ({ key }) => {

@@ -32,7 +32,7 @@ function restore(form) {
 // Each column that another control has taken, with that control's label. A predictor may be a covariate too.
 function takenColumns(hasResponse) {
   const roles = [...fitForm().querySelectorAll("select[name$=_column]")].map((role) => [role.value, role.labels[0].textContent]);
-  const events = [...fitForm().querySelectorAll("tr:has(input:checked) [name^='model.event_columns.']")];
+  const events = [...fitForm().querySelectorAll("tr:has(input:checked) .event_columns select:enabled")];
   const covariates = hasResponse ? [] : [...fitForm().querySelectorAll(".several :checked")];
   return new Map([
     ...events.map((event) => [event.value, "Event"]),
@@ -45,6 +45,10 @@ function takenColumns(hasResponse) {
 function showRoles() {
   if (!columnBoxes().length) return;
   const hasResponse = Boolean(fitForm().elements["model.response_column"]?.value);
+  // A column can be censored only once it has been given a distribution.
+  for (const event of fitForm().querySelectorAll(".event_columns select")) {
+    event.disabled = !event.closest("tr").querySelector(".distributions select").value;
+  }
   const taken = takenColumns(hasResponse);
   for (const box of columnBoxes()) {
     box.disabled = taken.has(box.value);

@@ -3,8 +3,8 @@
 
 const TIMEOUT_MS = 20000;
 
-export async function fetchPage(url) {
-  const reply = await fetch(url, { headers: { Accept: "text/html" }, signal: AbortSignal.timeout(TIMEOUT_MS) });
+export async function fetchPage(url, signal = AbortSignal.timeout(TIMEOUT_MS)) {
+  const reply = await fetch(url, { headers: { Accept: "text/html" }, signal });
   if (reply.redirected) location.reload(); // the session has ended
   // What a gateway or an outage causes will pass, so callers try again.
   if (reply.redirected || reply.status > 500) throw new Error(`No page: status ${reply.status}`);

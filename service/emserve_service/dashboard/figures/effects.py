@@ -1,0 +1,95 @@
+"""What one predictor does while the others are held: to the classes' probabilities, and to the transitions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from emserve.distributions.regression.design_matrix import Design
+from emserve.em.data import Rows
+from emserve.numerics.arrays import Array
+from emserve_service.dashboard import charts
+from emserve_service.dashboard.charts import Chart
+from emserve_service.dashboard.figures.context import PlotContext, title_of
+
+CURVE_POINTS = 120
+
+
+@dataclass(frozen=True)
+class Effect:
+    """Points along one predictor. The others are at their mean, or their first level."""
+
+    j: int  # its place among the context's inputs
+    title: str
+    x: Array  # its values, or the numbers of its levels
+    axis: dict[str, Any]
+    is_categorical: bool
+    design: Design
+    values: Array  # [predictors, points]
+
+    def linear(self, coefficients: Any) -> Array:
+        """[K, points] from coefficients [K, terms] as users see them."""
+        return self.design.to_inner(np.array(coefficients, float)) @ self.design.matrix(self.values)
+
+    def curves(self, context: PlotContext, heights: Array, form: str) -> list[charts.PlotlyTrace]:
+        """One for each component. `form` is plotly's format for a height."""
+        traces, tip = [], f"%{{meta[0]}}<br>%{{x}}: %{{y:{form}}}"
+        for k, y in enumerate(heights):
+            trace = charts.line(self.x, y, context.colour(k), tip, width=2.5)
+            if self.is_categorical:
+                trace = charts.dots(
+                    self.x,
+                    y,
+                    context.colour(k),
+                    tip,
+                    size=11,
+                    symbol=context.symbol(k),
+                    line={"color": charts.INK, "width": 1.5},
+                )
+            traces.append(trace | {"meta": [charts.wrapped(context.names[k])]})
+        return traces
+
+    @property
+    def note(self) -> str:
+        return (
+            "Other predictors are held at their mean, or their first level." if len(self.values) > 1 else ""
+        )
+
+
+def pick_effect(context: PlotContext, rows: Rows, name: str, label: str, places: list[int]) -> Effect:
+    """Offers the inputs at `places`, the first numeric one by default."""
+    predictors = [context.inputs[j] for j in places]
+    default = next((at for at, each in enumerate(predictors) if each.levels is None), 0)
+    chosen = context.pick(name, label, [*map(title_of, predictors)], default)
+    variable, title = predictors[chosen], title_of(predictors[chosen])
+    if variable.levels is None:
+        low, high = context.extent(rows, places[chosen])
+        x, axis = np.linspace(low, high, CURVE_POINTS), charts.axis(title, range=[low, high])
+    else:
+        x, axis = np.arange(len(variable.levels), dtype=float), charts.named_axis(title, variable.levels)
+    values = np.repeat([[0.0 if each.levels else each.mean] for each in predictors], len(x), axis=1)
+    values[chosen] = x - variable.centre
+    return Effect(places[chosen], title, x, axis, variable.levels is not None, Design(predictors), values)
+
+
+def membership_chart(context: PlotContext) -> tuple[Chart, str]:
+    places = context.covariate_places(context.model["membership_columns"])
+    effect = pick_effect(context, context.sample, "covariate", "Membership against", places)
+    shares = softmax(effect.linear(context.parameters["membership_coefficients"]), axis=0)
+    shares *= sum(context.parameters["weights"])  # the rest is noise
+    return _chart(context, effect, f"Membership against {effect.title}", "Probability", shares), effect.note
+
+
+def transition_chart(context: PlotContext) -> tuple[Chart, str]:
+    places = context.covariate_places(context.model["transition_columns"])
+    effect = pick_effect(context, context.sample, "covariate", "Transitions against", places)
+    origin = context.pick("from", "From", context.names)
+    shares = softmax(effect.linear(context.parameters["transition_coefficients"][origin]), axis=0)
+    title = f"The step from {context.names[origin]}, against {effect.title}"
+    return _chart(context, effect, title, "Probability of the next state", shares), effect.note
+
+
+def _chart(context: PlotContext, effect: Effect, title: str, height: str, shares: Array) -> Chart:
+    layout = {"xaxis": effect.axis, "yaxis": charts.axis(height, range=[-0.04, 1.04], tickformat=".0%")}
+    return Chart(title, effect.curves(context, shares, ".1%"), layout, height=250, shows_title=True)

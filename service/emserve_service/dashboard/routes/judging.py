@@ -1,0 +1,94 @@
+"""Judging a fit: by its training rows, and on another data set. Both read a whole table."""
+
+from typing import Annotated, Any
+
+from fastapi import Query, Request, Response
+
+from emserve.errors import Conflict, EmserveError, InvalidRequest, NotFound
+from emserve.inference.diagnostics import diagnostics
+from emserve.inference.training import Training
+from emserve.prediction.evaluation import evaluate
+from emserve.store.search import search_fits
+from emserve_service.backend import Caller, CurrentCaller
+from emserve_service.dashboard import evaluation
+from emserve_service.dashboard.formatting import component_names
+from emserve_service.dashboard.misfit import misfit_charts
+from emserve_service.dashboard.model_view import view_model
+from emserve_service.dashboard.pages import detail_of, page_router, render
+from emserve_service.data import stored_table
+from emserve_service.fitted import find_fitted
+
+router = page_router()
+
+OFFERED = 100  # data sets, aliases and fits to choose from
+
+
+@router.get("/fits/{fit_id}/diagnostics")
+async def show_diagnostics(
+    caller: CurrentCaller, request: Request, fit_id: str, candidate: int | None = None
+) -> Response:
+    def page() -> Response:
+        fit = caller.project.fit(fit_id)
+        model = find_fitted(caller, fit.id, candidate).model
+        found = diagnostics(Training(model.document, fit.options, stored_table(caller, fit.dataset_id)))
+        drawn = misfit_charts(found, component_names(model.document["model"], model.parameters))
+        return render(request, "misfit.html", fit=fit, found=found, charts=drawn)
+
+    return await caller.backend.run(page, heavy=True)
+
+
+@router.get("/fits/{fit_id}/evaluate")
+async def show_evaluation(
+    caller: CurrentCaller,
+    request: Request,
+    fit_id: str,
+    dataset_id: str = "",
+    against: str = "",
+    resume: Annotated[bool | None, Query(alias="continue")] = None,
+) -> Response:
+    def page() -> Response:
+        project, fit = caller.project, caller.project.fit(fit_id)
+        model = find_fitted(caller, fit.id).model
+        results: dict[str, Any] = {"found": None, "errors": {}}
+        try:
+            if dataset_id:
+                results |= _evaluate(caller, fit, dataset_id, against, resume)
+        except (InvalidRequest, NotFound, Conflict) as error:
+            results["errors"] = {_control_of(error): detail_of(error)}
+        rivals = search_fits(project, "", {"status": "succeeded"}, None, OFFERED)
+        return render(
+            request,
+            "evaluate.html",
+            422 if results["errors"] else 200,
+            fit=fit,
+            datasets={each.id: each.name or each.id for each in project.dataset_names(OFFERED)},
+            rivals={alias.name: alias.name for alias in project.aliases(None, OFFERED)}
+            | {each.id: each.name or each.id for each in rivals if each.id != fit.id},
+            asked={"dataset_id": dataset_id, "against": against, "continue": resume},
+            can_continue=model.predictor.family.unit == "sequence",
+            **results,
+        )
+
+    return await caller.backend.run(page, heavy=True)
+
+
+def _evaluate(caller: Caller, fit: Any, dataset_id: str, against: str, resume: bool | None) -> dict[str, Any]:
+    model, table = find_fitted(caller, fit.id).model, stored_table(caller, dataset_id)
+    found = evaluate(model, table, find_fitted(caller, against).model if against else None, resume)
+    view = view_model(caller, fit, None, table)
+    ids = [name for name, is_default in view.keep.items() if is_default][: evaluation.MOST_IDS]
+    oddest = evaluation.oddest_rows(model, table, resume, ids)
+    query = {"dataset_id": dataset_id, "continue": resume, "explain": evaluation.REASONS * bool(oddest)}
+    return {
+        "query": {name: value for name, value in query.items() if value},
+        "found": found,
+        "fitted": view,
+        "names": component_names(model.document["model"], model.parameters),
+        "drift_chart": evaluation.drift_chart(found["columns"]),
+        "ids": ids,
+        "oddest": oddest,
+    }
+
+
+def _control_of(error: EmserveError) -> str:
+    return "against" if error.field == "against" or error.code.startswith("fit_") else "dataset_id"
