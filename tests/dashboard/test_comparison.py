@@ -9,6 +9,7 @@ from tests.dashboard.samples import as_csv, page_text, request_on
 
 REGRESSION = {"family": "regression_mixture", "response_column": "y"}
 CLASSES = {"family": "latent_class", "columns": ["n"]}
+COUNTS = {"columns": ["n", "m"]}
 
 
 def table(shift=0):
@@ -18,7 +19,9 @@ def table(shift=0):
         name: [None if row == gap else cell for row, cell in enumerate(rng.normal(size=40).round(3))]
         for name, gap in (("a", 3), ("also_a", 3), ("b", 4))
     }
-    return as_csv({"x": x + shift, "y": y, "z": z, **gaps, "n": rng.integers(1, 9, 40)})
+    return as_csv(
+        {"x": x + shift, "y": y, "z": z, **gaps, "n": rng.integers(1, 9, 40), "m": rng.integers(1, 9, 40)}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +56,7 @@ def assert_ranked_unless(difference, text):
         ({"columns": ["x"]}, {"columns": ["x"], "family": "hmm"}, "another unit of observation"),
         (CLASSES, CLASSES | {"distributions": "poisson"}, None),
         (CLASSES, CLASSES | {"distributions": "gamma"}, "a probability where the other has a density"),
+        (CLASSES | COUNTS, {"family": "multinomial_mixture"} | COUNTS, "row totals in another role"),
     ],
 )
 def test_fits_are_ranked_if_their_likelihoods_are_of_the_same_thing(stack, dataset, one, other, difference):

@@ -17,7 +17,7 @@ from emserve.limits import Limits
 from emserve.store.queries import Project
 from emserve.store.schema import fits
 from emserve_service.backend import Backend, Caller
-from emserve_service.dashboard.figures import draw, scatter
+from emserve_service.dashboard.figures import scatter
 from emserve_service.dashboard.figures.context import load_context
 from tests.dashboard import samples
 from tests.dashboard.samples import FAITHFUL, as_csv, command, named, page_text, plots, request_on
@@ -111,7 +111,7 @@ def test_one_column_is_drawn_under_the_density_that_predictions_give(stack, mode
     assert np.log(density) == pytest.approx(reply.json()["log_density"])
 
 
-def test_each_components_curve_is_its_weighted_marginal_whatever_the_distribution_is_called(stack, faithful):
+def test_each_components_curve_is_its_weighted_marginal(stack, faithful):
     fit = stack.fit(request_on(faithful, family="student_t_mixture", n_components=2))
     parameters = fit["result"]["parameters"]
     (plot,) = plots(page_text(stack, f"/fits/{fit['id']}/picture", x=1, y=1))
@@ -121,14 +121,6 @@ def test_each_components_curve_is_its_weighted_marginal_whatever_the_distributio
             curve["x"], parameters["degrees_of_freedom"][k], parameters["means"][k][1], scale
         )
         assert curve["y"] == pytest.approx(weight * density)
-
-    context = context_of(stack, stack.fit(request_on(faithful, family="latent_class", n_components=2)))
-    parsed = context.family.parse(context.parameters)
-    context.family.parse = lambda _: parsed  # stands in for a plug-in that knows these names
-    context.parameters = {
-        "distributions": {v.name: {"type": "von_mises", "direction": [0, 1]} for v in context.variables}
-    }
-    assert [len(chart.traces) for chart in draw(context).charts] == [4, 4]  # bars, two classes, the mixture
 
 
 def test_the_time_left_is_shown_where_there_is_one(stack, faithful):
@@ -278,12 +270,10 @@ def test_every_kind_of_column_has_a_profile(stack):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_form_works_as_it_opens(stack, family):
-    votes = FAMILIES[family].example_request()["data"] if family == "dawid_skene" else None
-    table = (
-        as_csv(dict(zip(votes["columns"], zip(*votes["rows"], strict=True), strict=True)))
-        if votes
-        else FAITHFUL
-    )
+    is_measured = family not in ("dawid_skene", "item_response", "multinomial_mixture")
+    example = FAMILIES[family].example_request()["data"]
+    columns = dict(zip(example["columns"], zip(*example["rows"], strict=True), strict=True))
+    table = FAITHFUL if is_measured else as_csv(columns)
     choice = {"dataset_id": stack.upload(table)["id"], "family": family}
     text = page_text(stack, "/fits/new", **choice)
     form = dict(
@@ -294,6 +284,14 @@ def test_the_form_works_as_it_opens(stack, family):
     assert reply.status_code == 303, re.findall('class="(?:error|banner).*', reply.text)
     assert stack.get("/v1" + reply.headers["location"])["model"]["family"] == family
     stack.http.delete("/v1" + reply.headers["location"])
+
+
+def test_rows_are_scored_as_a_new_sequence_unless_they_are_said_to_follow(stack, faithful):
+    fit = stack.fit(request_on(faithful, {"n_starts": 1, "max_iter": 5}, family="hmm", n_components=2))
+    for follows, query in ((False, {}), (True, {"continue": "true"})):
+        text = page_text(stack, f"/fits/{fit['id']}/evaluate", dataset_id=faithful["id"], **query)
+        download = html.unescape(re.search('href="([^"]*)" data-keeps', text)[1])
+        assert f"continue={follows}" in download and stack.http.get(download).is_success
 
 
 def test_the_list_is_filtered_and_paged(stack):

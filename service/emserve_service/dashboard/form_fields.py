@@ -155,7 +155,7 @@ def _literals(annotation: Any) -> Iterator[str]:
     if annotation is bool:
         yield from ("true", "false")
     elif get_origin(annotation) is Literal:
-        yield from get_args(annotation)
+        yield from (each for each in get_args(annotation) if isinstance(each, str))  # numbers are typed
     else:
         for inner in get_args(annotation):
             yield from _literals(inner)

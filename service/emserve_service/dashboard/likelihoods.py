@@ -28,6 +28,7 @@ class Observations:
     weights: tuple[Any, ...] = _aspect("other weights")
     labels: str | None = _aspect("other known labels")
     discrete: frozenset[Any] = _aspect("a probability where the other has a density")
+    given_totals: bool = _aspect("row totals in another role")
     rows: tuple[Any, ...] = _aspect("other rows")
 
     def difference_from(self, other: "Observations") -> str:
@@ -58,6 +59,7 @@ def observations_of(caller: Caller, fit: Row[Any]) -> Observations:
         (layout.weight_column, layout.weight_column and model.get("weight_type", "frequency")),
         layout.label_column,
         frozenset({*discrete, *(model.get("event_columns") or {}).items()}),
+        fit.family == "multinomial_mixture",
         (_rows_left_out(table, given), (model.get("lags") and (model["lags"], *layout.keys)) or None),
     )
 

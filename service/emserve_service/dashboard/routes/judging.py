@@ -44,7 +44,7 @@ async def show_evaluation(
     fit_id: str,
     dataset_id: str = "",
     against: str = "",
-    resume: Annotated[bool | None, Query(alias="continue")] = None,
+    resume: Annotated[bool, Query(alias="continue")] = False,
 ) -> Response:
     def page() -> Response:
         project, fit = caller.project, caller.project.fit(fit_id)
@@ -72,15 +72,16 @@ async def show_evaluation(
     return await caller.backend.run(page, heavy=True)
 
 
-def _evaluate(caller: Caller, fit: Any, dataset_id: str, against: str, resume: bool | None) -> dict[str, Any]:
+def _evaluate(caller: Caller, fit: Any, dataset_id: str, against: str, follows: bool) -> dict[str, Any]:
     model, table = find_fitted(caller, fit.id).model, stored_table(caller, dataset_id)
+    resume = follows if model.predictor.family.unit == "sequence" else None
     found = evaluate(model, table, find_fitted(caller, against).model if against else None, resume)
     view = view_model(caller, fit, None, table)
     ids = [name for name, is_default in view.keep.items() if is_default][: evaluation.MOST_IDS]
     oddest = evaluation.oddest_rows(model, table, resume, ids)
-    query = {"dataset_id": dataset_id, "continue": resume, "explain": evaluation.REASONS * bool(oddest)}
+    query = {"dataset_id": dataset_id, "continue": resume, "explain": evaluation.REASONS if oddest else None}
     return {
-        "query": {name: value for name, value in query.items() if value},
+        "query": {name: value for name, value in query.items() if value is not None},
         "found": found,
         "fitted": view,
         "names": component_names(model.document["model"], model.parameters),
