@@ -45,12 +45,16 @@ def test_the_database_and_data_sets_open_and_the_unfinished_fit_finishes(version
         stack.http.headers["Authorization"] = f"Bearer {expected['key']}"
         for family, stored in expected["fits"].items():
             assert_holds(replies(stack, family), stored["replies"], family)
+            dataset = {"dataset_id": stored["replies"][""]["dataset_id"]}
+            for page in ("", "/picture", "/diagnostics", "/evaluate"):
+                assert stack.http.get(f"/fits/{family}{page}", params=dataset).is_success, (family, page)
             refit = {
-                "data": {"dataset_id": stored["replies"][""]["dataset_id"]},
+                "data": dataset,
                 "options": {"init": {"fit_id": family}},
             }
             before = stored["replies"][""]["result"]["log_likelihood"]
             assert stack.fit(refit)["result"]["log_likelihood"] >= before - 1e-6
+        assert stack.http.get("/compare", params={"fit": list(expected["fits"])}).is_success
 
         fit = stack.wait(expected["unfinished"]["id"])
         assert fit["result"]["log_likelihood"] == pytest.approx(expected["unfinished"]["log_likelihood"])
