@@ -8,12 +8,11 @@ from emserve.fitting.context import FitContext
 from emserve.fitting.records import Records
 from emserve.fitting.result import CandidateResult
 from emserve.fitting.state import FitState
-from emserve.search.selection import Candidate, penalty
+from emserve.search.selection import Candidate
 from emserve.search.standing import Standing
 
 MOST_EARLY_ATTEMPTS, MOST_ATTEMPTS = 3, 6
 EARLY_ROWS = 50  # more would draw components to mere outliers
-SIMILAR_SIZE = 1.5  # a winner with a component within this factor of a small cluster's size has found it
 DEGENERACY = ("degenerate_component", "degenerate_run", "heywood_case", "noise_at_floor", "classes_switched")
 
 
@@ -65,19 +64,14 @@ def _causes_for_a_prior(context: FitContext, state: FitState, best: CandidateRes
         )
     if not (context.sample_is_whole or context.attempt.rare_rows):
         return ()
-    smallest = min((each["size"] for each in best.document["summary"]["components"]), default=0)
-    sums = context.sample_sums(best.candidate, best.theta)
-
-    def criterion(objective: float, candidate: Candidate) -> float:
-        n_parameters = context.family(candidate).n_parameters
-        return penalty(context.options.criterion, n_parameters, sums["size"]) - 2 * objective
-
-    winning = criterion(sums["log_likelihood"][0] + sums["log_jacobian"], best.candidate)
     for each in state.standings:
-        objective, size = each.isolated
-        if smallest > SIMILAR_SIZE * size and criterion(objective, each.candidate) < winning:
+        if not (small := each.small_cluster):
+            continue
+        # The winner's own model can only have covered the cluster by borrowing rows, which inflates it too.
+        objective = small.objective - small.inflation * (each.candidate != best.candidate)
+        if context.lead_on_sample(each.candidate, objective, best.candidate, best.theta) > 0:
             detail = (
-                f"A cluster of {size:.0f} rows lies far from the others, but has too few rows for a covariance of "
+                f"A cluster of {small.size:.0f} rows lies far from the others, but is too small for a covariance of "
                 "its own by maximum likelihood."
             )
             return (Notice("degenerate_component", detail),)

@@ -22,6 +22,7 @@ from emserve.search.rare_groups import WorstRows
 from emserve.search.refinement import Pass, Refinement
 from emserve.search.screening import Donor, Recipe, Screening, Starts
 from emserve.search.selection import Candidate, Score
+from emserve.search.small_clusters import SmallCluster
 from emserve.search.standing import Optima, Standing
 from emserve.search.summary_statistics import Cutoffs
 
@@ -56,6 +57,7 @@ _CLASSES: dict[str, Any] = {
     "shard_result": ShardResult,
     "short_runs": ShortRuns,
     "slice_result": SliceResult,
+    "small_cluster": SmallCluster,
     "standing": Standing,
     "starts": Starts,
     "subfit": Subfit,

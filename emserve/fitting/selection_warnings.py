@@ -6,7 +6,7 @@ from emserve.errors import Notice
 from emserve.fitting.context import FitContext
 from emserve.fitting.result import CandidateResult
 from emserve.search.point_masses import FAR_BETTER
-from emserve.search.selection import Candidate, Score, penalty
+from emserve.search.selection import Candidate, Score
 from emserve.search.standing import Standing
 
 PRIOR_USED = Notice(
@@ -61,17 +61,11 @@ def _point_mass(
     context: FitContext, standings: Sequence[Standing], best: CandidateResult
 ) -> Iterator[Notice]:
     """Where a run that collapsed onto one value beat the winner by far, on the sample."""
-    if not (found := [(each.point_mass, each.candidate) for each in standings if each.point_mass]):
-        return
-    sums = context.sample_sums(best.candidate, best.theta)
-
-    def criterion(objective: float, candidate: Candidate) -> float:
-        return (
-            penalty(context.options.criterion, context.family(candidate).n_parameters, sums["size"])
-            - 2 * objective
-        )
-
-    point_mass, candidate = min(found, key=lambda pair: criterion(pair[0].objective, pair[1]))
-    winning = criterion(sums["log_likelihood"][0] + sums["log_jacobian"], best.candidate)
-    if criterion(point_mass.objective, candidate) < winning - 2 * FAR_BETTER:
-        yield point_mass.notice
+    leads = [
+        (context.lead_on_sample(each.candidate, mass.objective, best.candidate, best.theta), mass.notice)
+        for each in standings
+        if (mass := each.point_mass)
+    ]
+    lead, notice = max(leads, key=lambda pair: pair[0], default=(0, None))
+    if notice and lead > 2 * FAR_BETTER:
+        yield notice

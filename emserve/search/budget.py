@@ -45,7 +45,7 @@ def search_budget(family: Family, n_rows: int, n_starts: int | None, shared: boo
     if n_starts == 1 or (n_starts is None and (family.unimodal or screened < family.fewest_rows_to_rank)):
         return SearchBudget(1)
     allowed = GENERATION_COST
-    if screened < n_rows:
+    if n_rows > MIN_SAMPLE_ROWS:  # many rows leave few optima that only a rare start finds
         allowed = max(allowed / 3, PASSES_OF_WHOLE_DATA * family.cost.row * n_rows)
     n_passes = allowed / pass_cost(family, screened)
     if n_starts is None:

@@ -14,7 +14,7 @@ from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Parameters, Sums
 from emserve.search.budget import SearchBudget, search_budget
 from emserve.search.family import Family, Initializer, Start
-from emserve.search.selection import Candidate, Grid
+from emserve.search.selection import Candidate, Grid, penalty
 
 FEW_CANDIDATES = 4  # a list of so few all get the full search
 CACHED_SAMPLE_BYTES = 8 * 2**20  # over all candidates' initializers, each of which holds a few copies
@@ -72,6 +72,13 @@ class SearchContext(ABC):
             return SearchBudget(n_starts, n_traced=n_starts)
         shared = not self.options.is_exhaustive and (grid.auto_sizes or len(grid.structures) > 1)
         return search_budget(family, self.n_rows, n_starts, shared)
+
+    def lead_on_sample(self, candidate: Candidate, objective: float, rival: Candidate, theta: Array) -> float:
+        """By how much a candidate's criterion, at this objective, is lower than the rival's at θ."""
+        sums = self.sample_sums(rival, theta)
+        extra = self.family(candidate).n_parameters - self.family(rival).n_parameters
+        gain = objective - sums["log_likelihood"][0] - sums["log_jacobian"]
+        return float(2 * gain - penalty(self.options.criterion, extra, sums["size"]))
 
     def starts(self, first: int, count: int) -> list[Start]:
         return [Start(n, np.random.default_rng([self.options.seed, n])) for n in range(first, first + count)]

@@ -18,6 +18,7 @@ from emserve.search.context import SearchContext
 from emserve.search.family import Move
 from emserve.search.point_masses import find_point_mass
 from emserve.search.selection import Candidate
+from emserve.search.small_clusters import find_small_cluster
 from emserve.search.stack import stacked
 from emserve.search.standing import AGREEING, SAME_OPTIMUM, Optima, Standing
 
@@ -264,8 +265,12 @@ def _note_degenerate(
 ) -> Standing:
     """Degenerate runs that beat the others may have found a small cluster, or a value that many rows share."""
     family = context.family(standing.candidate)
-    sizes = family.isolated_size(statistics, unflatten(family.specs, runs.theta))
-    found = zip(runs.objective[sizes < np.inf].tolist(), sizes[sizes < np.inf].tolist(), strict=True)
+    found = find_small_cluster(family, context.sample, runs.theta, statistics, runs.objective)
+    small_cluster = max(
+        filter(None, (standing.small_cluster, found)),
+        key=lambda each: each.objective - each.inflation,
+        default=None,
+    )
     top, point_mass = runs.objective.argmax(), standing.point_mass
     if (
         standing.optima
@@ -275,4 +280,4 @@ def _note_degenerate(
         thetas = standing.optima.theta[0], runs.theta[top]
         objectives = standing.objective, runs.objective[top]
         point_mass = find_point_mass(family, context.sample, thetas, objectives) or point_mass
-    return replace(standing, isolated=max([standing.isolated, *found]), point_mass=point_mass)
+    return replace(standing, small_cluster=small_cluster, point_mass=point_mass)

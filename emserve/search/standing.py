@@ -8,6 +8,7 @@ from emserve.em.data import Rows
 from emserve.numerics.arrays import Array, Batch
 from emserve.search.point_masses import PointMass
 from emserve.search.selection import Candidate, Score
+from emserve.search.small_clusters import SmallCluster
 
 SAME_OPTIMUM = 0.02  # objectives closer than this are taken for one optimum
 AGREEING = 0.05  # starts that end this close to an optimum count as having reached it
@@ -41,8 +42,7 @@ class Standing:
     generations: int = 0  # of the full search
     idle: int = 0  # generations in a row that found nothing better
     point_mass: PointMass | None = None
-    # The best objective of a run with a plain cluster of too few rows, and that cluster's size.
-    isolated: tuple[float, float] = (-np.inf, np.inf)
+    small_cluster: SmallCluster | None = None
     leader_criterion: float = np.inf  # when it last took starts from other candidates
     # On the whole data:
     score: Score | None = None

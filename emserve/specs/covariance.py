@@ -60,9 +60,12 @@ class Covariances(Components):
             names = [name for name in names if d <= MAX_ROTATED_COLUMNS or name not in ("EVE", "VVE")]
         names = list({Structure.named(name): name for name in names}.values())
         diagonal = [name for name in names if Structure.named(name).diagonal]
-        if diagonal != names and (obstacle := _obstacle(layout, sample)):
+        if diagonal != names and self.prior != "weak" and (obstacle := _obstacle(layout, sample)):
             if not diagonal:
-                raise bad_model("covariance", f"{obstacle}, or use the covariance 'diag' or 'spherical'.")
+                raise bad_model(
+                    "covariance",
+                    f"{obstacle}, use the covariance 'diag' or 'spherical', or set the prior 'weak'.",
+                )
             selector.warn("diagonal_only", f"Only diagonal covariances were tried. {obstacle}.")
             names = diagonal
         return names, [name for name in names if not auto or name in ("EII", "EEI", "EEE")], auto

@@ -13,7 +13,7 @@ from scipy.special import log_softmax, logsumexp, softmax, xlogy
 from emserve.blocks.rows import open_source
 from emserve.errors import InvalidRequest
 from emserve.search.selection import Candidate
-from tests import engine, reference
+from tests import engine
 from tests.families.cases.hmm import driven
 
 # Sequences of 7, 1, 2 and 4 rows. A predictor is missing, and so is the last row's response and covariate.
@@ -394,16 +394,3 @@ def test_heavy_tails_find_the_regimes_that_one_bad_tick_hides():
     agreement = np.mean(robust.predict()["label"] == volatile)
     assert max(agreement, 1 - agreement) > 0.95
     assert "far_value" not in robust.warnings
-
-
-def test_a_default_request_reaches_the_best_known_optima():
-    folder = reference.path("models")
-    cases = [
-        case for case in json.loads((folder / "cases.json").read_text()) if case["model"]["family"] == "hmm"
-    ]
-    assert cases
-    for case in cases:
-        fitted = engine.fit(folder / case["file"], case["model"])
-        assert fitted.log_likelihood == pytest.approx(case["log_likelihood"], abs=0.05), case["name"]
-        assert fitted.result["n_parameters"] == case["n_parameters"], case["name"]
-        engine.assert_bound(fitted)

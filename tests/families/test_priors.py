@@ -85,6 +85,19 @@ def test_a_small_far_cluster_is_a_cluster(model):
     engine.assert_bound(fitted)
 
 
+def test_a_small_cluster_neither_borrows_rows_nor_forces_a_shared_covariance():
+    x, labels = clusters([200, 200, 14], 8, 4)
+    x[labels == 1] = x[labels == 1] @ np.random.default_rng(1).normal(size=(8, 8))
+    x[labels == 2] += 40
+    for model in ({"n_components": 3}, {"covariance": ["EII", "EEE", "VVV"]}):
+        assert agreement(engine.fit(x, model), labels) == 1
+
+
+def test_the_weak_prior_fits_more_columns_than_rows():
+    x, labels = clusters([12, 12], 30, 2)
+    assert agreement(engine.fit(x, {"n_components": 2, "prior": "weak"}), labels) == 1
+
+
 def test_the_weak_prior_keeps_the_variances_of_tight_clusters_far_apart():
     x, labels = clusters([60] * 3, 2, 5000)
     fitted = engine.fit(x, {"n_components": 3, "prior": "weak"}, n_starts=3)
