@@ -164,7 +164,9 @@ def _score(
         }
 
     scoring = model.scoring(table, model.continuation(resume), weighted=counts is not None)
-    found = {name: scratch_array((table.n_rows,), None) for name in ("log_density", "weights")}
+    found = {"log_density": scratch_array((table.n_rows,), None)}
+    if counts and layout.weight_column:
+        found["weights"] = scratch_array((table.n_rows,), None)
     if scoring.groups:
         found["clusters"] = scratch_array((table.n_rows,), None, int)
     for span, fields in scoring.apply(score):
@@ -172,7 +174,11 @@ def _score(
         for name, values in found.items():
             values[span] = fields[name]
     return _Scores(
-        found["log_density"], found["weights"], found.get("clusters"), model.counts_rows, scoring.notices()
+        found["log_density"],
+        found.get("weights", np.broadcast_to(1.0, table.n_rows)),
+        found.get("clusters"),
+        model.counts_rows,
+        scoring.notices(),
     )
 
 

@@ -18,6 +18,7 @@ from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Fields
 from emserve.prediction.predictor import Predictor, carried_of, steps_within
 
+LEVELS_AT_ONCE = 2**21  # imputing takes each level's probability in each row
 EARLIER_ROWS = 100  # of a unit that carries no state, such as a subject, which go with each of its rows
 
 
@@ -27,6 +28,8 @@ class Explainer:
         family = predictor.family
         self._predictor, self._modelled = predictor, np.array(modelled)
         self._is_whole = np.array([variable.domain in ("count", "binary") for variable in family.variables])
+        most_levels = max(1, *(len(variable.levels or ()) for variable in family.variables))
+        self._rows_at_once = min(family.block_rows // 2, LEVELS_AT_ONCE // most_levels)
         self._class_means = family.component_means(predictor.parameters)
 
     def explain(self, rows: Rows, fields: Fields, count: int) -> Fields:
@@ -40,7 +43,7 @@ class Explainer:
         # A sequence's label depends on later rows too, which a live explanation cannot know.
         filtered = fields.get("filtered_probabilities")
         classes = fields.get("label") if filtered is None else filtered.argmax(axis=1)
-        size = max(self._predictor.family.block_rows // (2 * cases.longest), 1)
+        size = max(self._rows_at_once // cases.longest, 1)
         for first in range(0, len(at), size):
             cells = ranks[first : first + size], at[first : first + size]
             labels = None if classes is None else classes[cells[1]]
