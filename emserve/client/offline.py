@@ -88,9 +88,9 @@ class OfflineModel(Model):
 
     def _evaluate(self, payload: Payload, against: Model | str | None, resume: Resume) -> dict[str, Any]:
         other = against if isinstance(against, Model | None) else load(against)
-        fitted = other and (
-            other._fitted if isinstance(other, OfflineModel) else FittedModel(other._export())
-        )
+        if other and not isinstance(other, OfflineModel):
+            other = OfflineModel(other._export())
+        fitted = other._fitted if other else None
         found = evaluate(self._fitted, self._table(payload), fitted, resume)
         return {"fit_id": None, **found, "against": found["against"] and {"fit_id": None, **found["against"]}}
 

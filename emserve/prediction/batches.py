@@ -110,7 +110,8 @@ class Scoring:
     def _over_groups(
         self, groups: GroupedSource, function: Callable[[Rows], Fields], per_unit: bool
     ) -> Iterator[tuple[slice, Fields]]:
-        count, fields = len(groups.names) if per_unit else groups.n_rows, {}
+        count = len(groups.names) if per_unit else groups.n_rows
+        fields: Fields = {}
         for start, stop in pairwise(groups.edges(self._family.block_rows)):
             units = groups.units_of(start, stop)
             rows = replace(groups.rows(start, stop), carried=arrays.take(self._carried, units))

@@ -55,7 +55,7 @@ class SimulatedRanks:
         self, predictor: Predictor, layout: Layout, profile: dict[str, Any], complete: Survival | None = None
     ) -> None:
         self._predictor, self._layout, self._profile = predictor, layout, profile
-        self.is_used, self._n_cells = not layout.optional, len(layout.variables)
+        self._n_cells = len(layout.variables)
         self._by_pattern: dict[bytes, Survival | None] = {}
         self._by_count: dict[int, Survival | None] = {}
         if complete:
@@ -63,8 +63,9 @@ class SimulatedRanks:
 
     @cached_property
     def complete(self) -> Survival | None:
-        rows = self._simulated(COMPLETE_ROWS, COMPLETE_CELLS) if self.is_used else None
-        return rows and _survival(self._surprises(rows), self._n_cells)
+        if self._layout.optional:
+            return None
+        return _survival(self._surprises(self._simulated(COMPLETE_ROWS, COMPLETE_CELLS)), self._n_cells)
 
     def scores(self, surprises: Array, patterns: Array) -> Array:
         """−log of the share of the simulated rows that are at least as surprising."""
@@ -187,12 +188,12 @@ class Calibration:
         least = np.minimum(-scores, log_shares)
         levels = [*(np.maximum(each.log_share(scores), least) for each in thinned), log_shares]
         n_observed = self._n_cells - np.bitwise_count(patterns).sum(axis=1)
-        log_shares = sum(
+        blended = sum(
             np.interp(n_observed, self._n_observed, unit) * level
             for unit, level in zip(np.eye(len(levels)), levels, strict=True)
         )
         # With no cell observed, every row is alike.
-        return np.maximum(np.exp(np.where(n_observed > 0, log_shares, 0 * log_density)), SMALLEST)
+        return np.maximum(np.exp(np.where(n_observed > 0, blended, 0 * log_density)), SMALLEST)
 
 
 def _power_of_two(most: int) -> int:

@@ -68,7 +68,8 @@ def explanation_columns(layout: Layout, fields: Fields, table: Table, span: slic
     cells = table.read([layout.variables[place].name for place in used], span.start, span.stop)
 
     values, expected = np.full((2, len(places)), np.nan)
-    levels, expected_levels, level_places = [], [], np.full(len(places), -1)
+    levels: list[pa.Array] = []
+    expected_levels, level_places = [], np.full(len(places), -1)
     for place, column in zip(used, cells.columns, strict=True):
         variable, at = layout.variables[place], np.flatnonzero(places == place)
         if variable.levels is None:

@@ -25,6 +25,7 @@ from emserve.prediction.profile import (
     effective_size,
     variables_of,
 )
+from emserve.specs.encoding import UNSEEN
 from emserve.tables.columns import quoted
 from emserve.tables.table import Table
 
@@ -53,20 +54,20 @@ def evaluate(
     counts = _Counts(model)
     own = _score(model, table, resume or False, counts=counts)
     mean, error, n_rows = _mean(own.log_density, own)
-    comparison = None
+    comparison, n_used = None, n_rows
     if against:
         ours = _score(model, table, resume or False, ignored) if ignored & {*model.layout.names} else own
         follows = against.predictor.family.unit == "sequence" and resume
         theirs = _score(against, table, follows or False, ignored)
         design = own if own.clusters is not None else replace(own, clusters=theirs.clusters)
-        gaps = np.subtract(ours.log_density, theirs.log_density, out=theirs.log_density)
-        difference, paired_error, n_paired = _mean(gaps, design)
-        comparison = {"difference": difference, "standard_error": paired_error, "n_rows": n_paired}
+        gaps = _gaps(ours, theirs, model.predictor.log_unseen, against.predictor.log_unseen)
+        difference, paired_error, n_used = _mean(gaps, design)
+        comparison = {"difference": difference, "standard_error": paired_error, "n_rows": n_used}
         notices += [Notice(each.code, f"In the fit `against`: {each.detail}") for each in theirs.notices]
-    if (n_used := comparison["n_rows"] if comparison else n_rows) < table.n_rows:
+    if n_used < table.n_rows:
         detail = (
-            f"{table.n_rows - n_used:,} of the rows have no density{' under one of the fits' if against else ''}, as "
-            "when a regression lacks a cell or has never seen a predictor's level. They count only towards drift."
+            f"{table.n_rows - n_used:,} of the rows have no density, as when a regression lacks a cell. "
+            "They count only towards drift."
         )
         notices.append(Notice("rows_left_out", detail))
     return {
@@ -150,6 +151,10 @@ def _score(
             value for name, value in fields.items() if value.ndim == 2 and not name.startswith("carried_")
         ]
         check = np.where(np.isinf(log_density), np.nan, sum(value.sum(axis=1) for value in lists))
+        if layout.optional:  # a regression has no density at a predictor's level that it has never seen
+            log_density = np.where(
+                np.isnan(log_density) & (rows.values == UNSEEN).any(axis=0), -np.inf, log_density
+            )
         if rows.lengths is None:
             return {"log_density": log_density, "weights": rows.weights, "check": check[:, None]}
         if model.predictor.family.unit == "item":
@@ -182,6 +187,17 @@ def _score(
     )
 
 
+@np.errstate(invalid="ignore")
+def _gaps(ours: _Scores, theirs: _Scores, our_log_unseen: float, their_log_unseen: float) -> Array:
+    """In place of `theirs`. A fit that an unseen level leaves with no density loses by that level's probability."""
+    for first in range(0, len(gaps := theirs.log_density), ROWS_AT_ONCE):
+        rows = slice(first, first + ROWS_AT_ONCE)
+        gaps[rows] = np.nan_to_num(
+            ours.log_density[rows] - gaps[rows], nan=np.nan, posinf=-their_log_unseen, neginf=our_log_unseen
+        )
+    return gaps
+
+
 def _mean(values: Array, design: _Scores) -> tuple[float | None, float | None, int]:
     """The weighted mean of the finite values, its standard error from the clusters' totals, and their number."""
 
@@ -190,7 +206,7 @@ def _mean(values: Array, design: _Scores) -> tuple[float | None, float | None, i
             rows = first + np.flatnonzero(np.isfinite(values[first : first + ROWS_AT_ONCE]))
             yield rows, values[rows], design.weights[rows]
 
-    count, total, weighted = np.sum([(len(x), w.sum(), w @ x) for _, x, w in pieces()], axis=0)
+    count, total, weighted = np.array([(len(x), w.sum(), w @ x) for _, x, w in pieces()]).sum(axis=0)
     if not total:
         return None, None, int(count)
     mean = weighted / total

@@ -16,17 +16,17 @@ import numpy as np
 from emserve.em.data import Rows
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Fields
-from emserve.prediction.predictor import Predictor, carried_of, steps_within
+from emserve.prediction.predictor import Predictor, carried_of, modelled, steps_within
+from emserve.specs.layout import Layout
 
 LEVELS_AT_ONCE = 2**21  # imputing takes each level's probability in each row
 EARLIER_ROWS = 100  # of a unit that carries no state, such as a subject, which go with each of its rows
 
 
 class Explainer:
-    def __init__(self, predictor: Predictor, modelled: list[int]) -> None:
-        """`modelled` are the places of the variables that have a distribution: not a regression's predictors."""
-        family = predictor.family
-        self._predictor, self._modelled = predictor, np.array(modelled)
+    def __init__(self, predictor: Predictor, layout: Layout) -> None:
+        family, names = predictor.family, {variable.name for variable in modelled(layout)}
+        self._predictor, self._modelled = predictor, np.flatnonzero([name in names for name in layout.names])
         self._is_whole = np.array([variable.domain in ("count", "binary") for variable in family.variables])
         most_levels = max(1, *(len(variable.levels or ()) for variable in family.variables))
         self._rows_at_once = min(family.block_rows // 2, LEVELS_AT_ONCE // most_levels)

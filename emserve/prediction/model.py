@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -16,13 +17,9 @@ from emserve.errors import InvalidRequest, Notice
 from emserve.families.registry import parse_model
 from emserve.limits import Limits
 from emserve.numerics import arrays
-from emserve.numerics.arrays import Array
 from emserve.prediction.batches import Fields, Scoring
-from emserve.prediction.calibration import Calibration, patterns_of
 from emserve.prediction.columns import (
-    EXPLANATION_FIELDS,
     Columns,
-    column_of,
     explanation_columns,
     overflows,
     refuse_first,
@@ -35,16 +32,15 @@ from emserve.prediction.continuation import (
     Resume,
     check_continuation,
 )
-from emserve.prediction.explanation import Explainer
-from emserve.prediction.future import future_rows
+from emserve.prediction.forecasts import forecast_sequences
 from emserve.prediction.predictor import Predictor, carried_of, modelled
 from emserve.prediction.profile import changed_constants
 from emserve.prediction.row_errors import CheckedTable
-from emserve.search.family import Forecast, unsupported
+from emserve.prediction.row_fields import RowFields
+from emserve.search.family import unsupported
 from emserve.specs.encoding import decode, fill_cells, selected_columns
 from emserve.specs.layout import Layout
 from emserve.tables.table import Table
-from emserve.tables.writing import flat_name
 
 FORMAT, VERSION = "emserve-model", 1
 _parse_layout = TypeAdapter(Layout).validate_python
@@ -81,14 +77,7 @@ class FittedModel:
         self._parameters = self._family.parse(self.parameters)
         self.predictor = Predictor(self._family, self._parameters, self.n_training_rows)
         self._ends = FinalStates.of_training(document["sequences"]) if document["sequences"] else None
-        self._calibration = (
-            Calibration(self.predictor, self.layout, document) if "calibration" in document else None
-        )
-        quantiles = document["density_quantiles"]
-        self._quantiles = quantiles and (
-            np.array(quantiles["log_density"]),
-            np.array(quantiles["share_below"]),
-        )
+        self._row_fields = RowFields(self.predictor, self.layout, document)
 
     @property
     def n_training_rows(self) -> float:
@@ -122,17 +111,12 @@ class FittedModel:
         content = json.dumps([self.parameters, self.layout.names], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:20]
 
-    @cached_property
-    def _explainer(self) -> Explainer:
-        names = {variable.name for variable in modelled(self.layout)}
-        return Explainer(
-            self.predictor, [place for place, name in enumerate(self.layout.names) if name in names]
-        )
-
     def continuation(self, resume: Resume) -> Continuation | None:
         """None unless the rows are sequences."""
         check_continuation(self._family, self.layout, resume)
-        return self._ends and Continuation(self.document["sequences"], self._ends, self._fingerprint, resume)
+        if self._ends is None:
+            return None
+        return Continuation(self.document["sequences"], self._ends, self._fingerprint, resume)
 
     def scoring(self, table: Table, continuation: Continuation | None, weighted: bool = False) -> Scoring:
         """Of new rows. If `weighted`, they have their weights where the table has that column."""
@@ -153,11 +137,8 @@ class FittedModel:
             n_bytes = self._family.unit_bytes(groups.longest_unit, groups.sample(1000, windows=1))
             if explain:  # every row's state, and a few numbers for each of its cells
                 states = self._ends.states.values() if self._ends else ()
-                n_bytes += (
-                    8
-                    * groups.longest_unit
-                    * (sum(each[0].size for each in states) + 8 * len(layout.variables))
-                )
+                per_row = sum(each[0].size for each in states) + 8 * len(layout.variables)
+                n_bytes += 8 * groups.longest_unit * per_row
             subject = f"The estimated memory in bytes for a sequence of {groups.longest_unit:,} rows"
             hint = "Send it in parts that continue each other, score it with the exported model"
             self._limits.enforce("max_scoring_bytes", n_bytes, subject, hint)
@@ -190,12 +171,13 @@ class FittedModel:
         scored.refuse_strays(keep, self.layout.missing_codes)
         scoring = self._scoring(self.layout, scored, training, continuation, explain)
 
+        warnings: list[Notice] = []
+        state: dict[str, Any] = {}
+
         def batches() -> Iterator[pa.Table]:
-            n_unranked = n_lacking = 0
-            for span, fields in scoring.apply(partial(self._fields, explain=explain), per_item):
-                n_unranked += np.count_nonzero(fields.pop("unranked", False))
-                n_lacking += np.count_nonzero(fields.pop("lacks_covariate", False))
-                columns = self._columns(fields, flat)
+            flagged: Counter[str] = Counter()
+            for span, fields in scoring.apply(partial(self._row_fields.of_block, explain=explain), per_item):
+                columns = self._row_fields.columns(fields, flagged, flat)
                 if per_item and scoring.groups:
                     columns = {"item": scoring.groups.names[span].cast(pa.string()), **columns}
                 if explain:
@@ -207,63 +189,13 @@ class FittedModel:
                 if keep:
                     columns["kept"] = scoring.kept(table, keep, span)
                 yield pa.Table.from_arrays(list(columns.values()), list(columns))
-            predictions.warnings.extend([*scoring.notices(), *changed_constants(table, self.constants)])
-            if n_lacking:
-                predictions.warnings.append(_no_covariate(n_lacking))
-            if n_unranked:
-                predictions.warnings.append(self._no_quantile(n_unranked))
+            warnings.extend([*scoring.notices(), *changed_constants(table, self.constants)])
+            warnings.extend(self._row_fields.notices(flagged))
             if continuation and scoring.groups:
-                predictions.state.update(continuation.state_after(scoring.groups, scoring.final_states) or {})
-                predictions.warnings.extend([] if predictions.state else [STATE_LEFT_OUT])
+                state.update(continuation.state_after(scoring.groups, scoring.final_states) or {})
+                warnings.extend([] if state else [STATE_LEFT_OUT])
 
-        predictions = Predictions(batches(), [], {})
-        return predictions
-
-    def _fields(self, rows: Rows, explain: int) -> Fields:
-        fields = self.predictor.infer(rows)
-        if "log_marginal" in fields:
-            fields["unranked"] = np.isnan(rows.values).any(axis=0) & np.isfinite(fields["log_density"])
-        if rows.covariates is not None and self._family.unit != "sequence":
-            fields["lacks_covariate"] = np.isnan(rows.covariates).any(axis=0) & np.isnan(
-                fields["log_density"]
-            )
-        if explain:
-            fields |= self._explainer.explain(rows, fields, explain)
-        if (
-            self._calibration
-        ):  # rows are ranked a whole piece at a time, so that each pattern is simulated once
-            fields["patterns"] = patterns_of(rows)
-        return fields
-
-    def _columns(self, fields: Fields, flat: bool) -> Columns:
-        columns = {}
-        for name, value in fields.items():
-            if name == "log_marginal":
-                name = "density_quantile"
-                value = (
-                    np.interp(value, *self._quantiles, left=0, right=1) if self._quantiles else value * np.nan
-                )
-            elif name == "patterns" and self._calibration:
-                name, value = "p_value", self._calibration.p_values(fields["log_density"], value)
-            elif name in EXPLANATION_FIELDS:
-                continue
-            if flat and value.ndim == 2:
-                columns |= {flat_name(name, place): pa.array(each) for place, each in enumerate(value.T)}
-            else:
-                columns[name] = column_of(value)
-            if name == "label" and self._family.classes:
-                columns["class"] = pa.array(self._family.classes, pa.string()).take(
-                    pa.array(value, mask=value < 0)
-                )
-        return columns
-
-    def _no_quantile(self, n_rows: int) -> Notice:
-        way_out = "Use p_value" if self._calibration else "Fit with options.calibrate for a p_value"
-        detail = (
-            f"density_quantile is null in {n_rows:,} of the rows, as they have a missing cell. "
-            f"{way_out}, which ranks such rows too."
-        )
-        return Notice("no_density_quantile", detail)
+        return Predictions(batches(), warnings, state)
 
     def impute(self, table: Table, resume: Resume = None) -> pa.Table:
         """The table, with the model's columns filled in and every other cell as it was."""
@@ -314,7 +246,7 @@ class FittedModel:
         reply_limits: Limits | None = None,
         future: Table | None = None,
     ) -> dict[str, Any]:
-        """For a reply within `reply_limits`, the sequences come as an iterator, with arrays in place of lists."""
+        """After the rows of `table`, or else after the state in `resume` or the training sequences."""
         if self._ends is None:
             raise unsupported("forecast")
         warnings: list[Notice] = []
@@ -329,41 +261,13 @@ class FittedModel:
             scoring = self.scoring(table, self.continuation(resume))
             assert scoring.groups is not None
             next(scoring.apply(lambda rows: carried_of(self.predictor.infer(rows))))
-            names, carried, warnings = (
-                scoring.groups.names.to_pylist(),
-                scoring.final_states,
-                scoring.notices(),
-            )
+            names, carried = scoring.groups.names.to_pylist(), scoring.final_states
+            warnings = scoring.notices()
             refuse_first(overflows(carried, 0, "Sequence"))
-        hint = "Ask for fewer steps, or send only some sequences as data"
-        Limits().enforce("max_reply_rows", steps * len(names), "The number of steps over all sequences", hint)
-        ahead = future_rows(self._family, self.layout, future, names, steps)
-        with np.errstate(all="ignore"):
-            if reply_limits:
-                first = ahead and ahead.select(slice(1))
-                step = self._family.forecast(
-                    self._parameters, arrays.take(carried, slice(1)), 1, coverage, first
-                )
-                figures = [step.mean, step.lower, step.upper, step.probabilities]
-                figures += (step.level_probabilities or {}).values()
-                n_cells = steps * len(names) * sum(each.size for each in figures if each is not None)
-                reply_limits.enforce(
-                    "max_reply_cells", n_cells, "The number of figures in this forecast", hint
-                )
-            forecast = self._family.forecast(self._parameters, carried, steps, coverage, ahead)
-        sequences = (
-            {
-                "sequence": name,
-                **_sequence_forecast(self.layout, forecast, place, np.asarray if reply_limits else _lists),
-            }
-            for place, name in enumerate(names)
+        found = forecast_sequences(
+            self.predictor, self.layout, names, carried, steps, coverage, future, reply_limits
         )
-        return {
-            "columns": [variable.name for variable in modelled(self.layout)],
-            "coverage": coverage,
-            "sequences": sequences if reply_limits else list(sequences),
-            "warnings": warnings,
-        }
+        return found | {"warnings": warnings}
 
 
 def _selected(table: Table, keep: Sequence[str]) -> list[str]:
@@ -379,39 +283,3 @@ def _with_row_errors(
     given, scored = checked.given_rows(span) if checked else (span, np.arange(span.stop - span.start))
     errors = overflows(fields, given.start, places=scored) | (checked.errors(given) if checked else {})
     return given, with_errors(columns, given.stop - given.start, scored, errors)
-
-
-def _lists(values: Array) -> list[Any]:
-    return np.where(np.isfinite(values), values.astype(object), None).tolist()  # type: ignore[call-overload]
-
-
-@np.errstate(all="ignore")
-def _sequence_forecast(
-    layout: Layout, forecast: Forecast, place: int, listed: Callable[[Array], Any]
-) -> dict[str, Any]:
-    reply: dict[str, Any] = {}
-    for name in ("mean", "lower", "upper"):
-        values = getattr(forecast, name)[place]
-        values = np.stack(
-            [v.restore(column) for v, column in zip(modelled(layout), values.T, strict=True)], axis=1
-        )
-        reply[name] = listed(values)
-    if forecast.probabilities is not None:
-        reply["probabilities"] = listed(forecast.probabilities[place])
-    if by_variable := forecast.level_probabilities:
-        reply["level_probabilities"] = {
-            variable.name: dict(
-                zip(variable.levels, listed(by_variable[variable.name][place].T), strict=True)
-            )
-            for variable in modelled(layout)
-            if variable.levels is not None
-        }
-    return reply
-
-
-def _no_covariate(n_rows: int) -> Notice:
-    detail = (
-        f"{n_rows:,} of the rows lack a membership covariate, so they have no log_density, and the components' "
-        "average weights stand in for their own. Fill in the covariates."
-    )
-    return Notice("missing_covariate", detail)

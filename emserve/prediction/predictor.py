@@ -18,7 +18,7 @@ CARRIED = "carried_"  # begins the names of the fields that are per sequence, an
 class Predictor:
     def __init__(self, family: Family, parameters: Parameters, n_training_rows: float) -> None:
         self.family, self.parameters = family, parameters
-        self._log_unseen = -log(2 * n_training_rows)
+        self.log_unseen = -log(2 * n_training_rows)
 
     def infer(self, rows: Rows) -> Fields:
         """An unseen level says nothing of the class, and has half the probability of a level seen once."""
@@ -27,7 +27,7 @@ class Predictor:
         fields, counts = infer(self.family, self.parameters, without_unseen(rows)), unseen.sum(axis=0)
         if self.family.unit == "item":
             counts = np.add.reduceat(counts, rows.first_rows)
-        return fields | {"log_density": fields["log_density"] + counts * self._log_unseen}
+        return fields | {"log_density": fields["log_density"] + counts * self.log_unseen}
 
     def impute(self, rows: Rows) -> Array:
         return self.family.impute(self.parameters, without_unseen(rows))

@@ -41,7 +41,9 @@ def build_profile(table: Table, source: Source, counts_rows: bool) -> dict[str, 
     weights, n = rows.weights, float(table.n_rows)
     if layout.weight_column is not None:
         n *= (table.columns[table.places([layout.weight_column])[0]].mean or 1) * layout.weight_scale
-    n_sampled = effective_size(weights.sum(), weights @ weights, counts_rows and len(rows) == table.n_rows)
+    n_sampled = effective_size(
+        weights.sum(), float(weights @ weights), counts_rows and len(rows) == table.n_rows
+    )
     clusters = None if rows.lengths is None else clusters_of(rows.lengths, -(-len(rows) // STRETCHES))
     histograms = {}
     for variable, cells in zip(variables_of(layout), cells_of(rows), strict=True):

@@ -9,6 +9,7 @@ from scipy import stats
 
 import emserve
 from emserve.prediction.survival import Survival
+from tests import engine
 
 ONE = {"n_components": 1, "covariance": "full"}
 CALIBRATE = {"calibrate": True}
@@ -81,6 +82,14 @@ def test_a_table_of_counts_gives_each_pattern_the_share_of_those_as_rare():
     assert_allclose(
         fit.predict(table)["p_value"], [shares[shares <= share].sum() for share in shares], rtol=0.2
     )
+
+
+def test_folds_survive_checkpoints():
+    rows = np.random.default_rng(0).normal(size=(100, 2))
+    plain, saved = (
+        engine.fit(rows, ONE, through_bytes=each, calibrate=True).model.document for each in (False, True)
+    )
+    assert plain["calibration"] == saved["calibration"]
 
 
 def test_a_fit_that_runs_out_of_time_says_that_it_has_no_p_values():

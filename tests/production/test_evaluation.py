@@ -88,6 +88,16 @@ def test_a_level_never_seen_is_unlikely_so_a_stale_fit_loses():
     assert drifted(stale.evaluate(new)) == ["plan"]
 
 
+def test_a_regression_that_has_never_seen_a_predictors_level_loses_too():
+    rng, model = (
+        np.random.default_rng(0),
+        {"family": "regression_mixture", "response_column": "y", "n_components": 1},
+    )
+    old, new = ({"plan": np.resize(list(levels), 90), "y": rng.normal(size=90)} for levels in ("ab", "abc"))
+    against = emserve.fit(new, model).evaluate(new, against=emserve.fit(old, model))["against"]
+    assert against["n_rows"] == 90 and against["difference"] == pytest.approx(np.log(180) / 3, abs=0.1)
+
+
 def test_counts_stand_for_their_rows():
     counts, model = (
         {"plan": ["a", "b", "c"], "n": [600, 300, 100]},

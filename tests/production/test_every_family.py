@@ -41,9 +41,9 @@ def fitted(name):
         return OfflineModel(engine.fit(case.columns(), case.model, **options).model.document)
 
 
-def records(name, seed=1):
-    if CASES[name].model.get("family") == "item_response":  # its cases draw new items for each seed
-        return fitted(name).sample(300, seed=seed).to_records()
+def records(name):
+    """Fresh rows, but for the cases of item response, whose items themselves depend on the seed."""
+    seed = int(CASES[name].model.get("family") != "item_response")
     columns = {
         key: np.asarray(cells).tolist()
         for key, cells in CASES[name].data(np.random.default_rng(seed)).items()

@@ -1,5 +1,7 @@
 """Explanations, rows that fail alone, constant columns and live state."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -141,6 +143,15 @@ def test_a_state_notices_gaps_repeats_and_new_sequences_and_leads_a_forecast(cha
     assert codes(chain.predict(sensors(64, 65, "a"), resume=state)) == ["overlaps_state"]
     assert codes(chain.predict(sensors(65, 66, "c"), resume=state)) == ["new_sequence"]
     np.testing.assert_equal(chain.forecast(2, resume=state), chain.forecast(2, rows, resume=True))
+
+
+@pytest.mark.parametrize("family", ["hmm", "state_space"])
+def test_a_model_of_the_first_release_has_live_state_and_explanations(family):
+    model = emserve.load(Path(__file__).parents[1] / f"stored/v1/models/{family}.json")
+    rows = model.sample(3).to_records()
+    live = model.predict(rows[2:], resume=model.predict(rows[:2], resume=False).state, explain=1)
+    assert live["log_density"][0] == pytest.approx(model.predict(rows, resume=False)["log_density"][2])
+    assert len(live.explanations[0]) == 1
 
 
 @pytest.mark.parametrize(

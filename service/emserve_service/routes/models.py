@@ -149,7 +149,7 @@ async def evaluate(
             *(other.model.used_columns if other else ()),
         ]
         table = request_table(caller, body.data, model.input_columns, used)
-        found = evaluation.evaluate(model, table, other and other.model, body.resume)
+        found = evaluation.evaluate(model, table, other.model if other else None, body.resume)
         against = other and {"fit_id": other.fit_id, **found["against"]}
         return reply({"fit_id": fitted.fit_id, **found, "against": against})
 

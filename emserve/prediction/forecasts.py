@@ -1,0 +1,81 @@
+"""The steps that follow each sequence's last state, in the data's own units."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from emserve.limits import Limits
+from emserve.numerics import arrays
+from emserve.numerics.arrays import Array, Fields
+from emserve.prediction.future import future_rows
+from emserve.prediction.predictor import Predictor, modelled
+from emserve.search.family import Forecast
+from emserve.specs.layout import Layout
+from emserve.tables.table import Table
+
+
+def forecast_sequences(
+    predictor: Predictor,
+    layout: Layout,
+    names: list[str | None],
+    carried: Fields,
+    steps: int,
+    coverage: float,
+    future: Table | None,
+    reply_limits: Limits | None,
+) -> dict[str, Any]:
+    """For a reply within `reply_limits`, the sequences come as an iterator, with arrays in place of lists."""
+    family, parameters = predictor.family, predictor.parameters
+    hint = "Ask for fewer steps, or send only some sequences as data"
+    Limits().enforce("max_reply_rows", steps * len(names), "The number of steps over all sequences", hint)
+    ahead = future_rows(family, layout, future, names, steps)
+    with np.errstate(all="ignore"):
+        if reply_limits:
+            first = ahead and ahead.select(slice(1))
+            step = family.forecast(parameters, arrays.take(carried, slice(1)), 1, coverage, first)
+            figures = [step.mean, step.lower, step.upper, step.probabilities]
+            figures += (step.level_probabilities or {}).values()
+            n_cells = steps * len(names) * sum(each.size for each in figures if each is not None)
+            reply_limits.enforce("max_reply_cells", n_cells, "The number of figures in this forecast", hint)
+        forecast = family.forecast(parameters, carried, steps, coverage, ahead)
+    sequences = (
+        {
+            "sequence": name,
+            **_sequence_forecast(layout, forecast, place, np.asarray if reply_limits else _lists),
+        }
+        for place, name in enumerate(names)
+    )
+    return {
+        "columns": [variable.name for variable in modelled(layout)],
+        "coverage": coverage,
+        "sequences": sequences if reply_limits else list(sequences),
+    }
+
+
+def _lists(values: Array) -> list[Any]:
+    return np.where(np.isfinite(values), values.astype(object), None).tolist()  # type: ignore[call-overload]
+
+
+@np.errstate(all="ignore")
+def _sequence_forecast(
+    layout: Layout, forecast: Forecast, place: int, listed: Callable[[Array], Any]
+) -> dict[str, Any]:
+    reply: dict[str, Any] = {}
+    for name in ("mean", "lower", "upper"):
+        values = getattr(forecast, name)[place]
+        values = np.stack(
+            [v.restore(column) for v, column in zip(modelled(layout), values.T, strict=True)], axis=1
+        )
+        reply[name] = listed(values)
+    if forecast.probabilities is not None:
+        reply["probabilities"] = listed(forecast.probabilities[place])
+    if by_variable := forecast.level_probabilities:
+        reply["level_probabilities"] = {
+            variable.name: dict(
+                zip(variable.levels, listed(by_variable[variable.name][place].T), strict=True)
+            )
+            for variable in modelled(layout)
+            if variable.levels is not None
+        }
+    return reply
