@@ -294,6 +294,20 @@ def test_rows_are_scored_as_a_new_sequence_unless_they_are_said_to_follow(stack,
         assert f"continue={follows}" in download and stack.http.get(download).is_success
 
 
+def test_levels_on_an_axis_are_in_their_natural_order(stack):
+    levels, places = ["low", "medium", "high"], np.arange(30) % 3
+    dataset = stack.upload(as_csv({"dose": np.take(levels, places), "y": places + np.arange(30) / 1000}))
+    for name, model in (
+        ("yaxis", {"family": "hmm", "columns": ["dose"]}),
+        ("xaxis", {"family": "regression_mixture", "response_column": "y"}),
+    ):
+        fit = stack.fit(request_on(dataset, n_components=1, **model))
+        chart = plots(page_text(stack, f"/fits/{fit['id']}/picture"))[0]
+        assert chart["layout"][name]["ticktext"] == levels
+        assert np.round(chart["data"][0][name[0]]).tolist() == places.tolist()
+        assert chart["data"][-1]["y"][:3] == pytest.approx([0, 1, 2], abs=0.02)
+
+
 def test_the_list_is_filtered_and_paged(stack):
     dataset = stack.upload(FAITHFUL)
     made = [stack.submit(request_on(dataset, name=f"paged-{n % 2}", n_components=1)) for n in range(27)]

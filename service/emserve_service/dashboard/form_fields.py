@@ -1,7 +1,7 @@
 """The fields of the form for a new fit. They follow the request's schema, so a new field needs no work here."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal, get_args, get_origin
 
@@ -19,15 +19,7 @@ from emserve_service.dashboard.formatting import describe_structure, humanize, t
 JSON_OPTIONS = ("init", "fixed", "threads", "shards")  # these share one box
 PER_COLUMN = ("transforms", "distributions", "event_columns")  # column → value, in the table of columns
 # Shown at once, as are required fields. The others are folded away until they are used.
-BASIC = (
-    "n_components",
-    "covariance",
-    "distribution",
-    "item_model",
-    "rotation",
-    "sequence_column",
-    "time_column",
-)
+BASIC = ("n_components", "covariance", "item_model", "rotation", "sequence_column", "time_column")
 LABELS = {
     "n_components": "Components (K)", "n_starts": "Starts", "bootstrap": "Bootstrap replicates",
     "max_iter": "Most iterations", "tol": "Tolerance", "max_seconds": "Time limit in seconds",
@@ -58,15 +50,12 @@ class Control:
     help: str
     values: list[str]  # one at most, unless it takes several columns
     blank: str | None  # what leaving it empty means; None if it is required
-    choices: dict[str, str] = field(default_factory=dict)  # value → text; none for a text box
+    choices: dict[str, str]  # value → text; none for a text box
+    is_basic: bool
 
     @property
     def name(self) -> str:
         return self.path.partition(".")[2]
-
-    @property
-    def is_basic(self) -> bool:
-        return self.blank is None or self.name in BASIC
 
 
 def schema_of(family: str, part: str) -> type[BaseModel]:
@@ -143,7 +132,10 @@ def _control(
     if definition.default is None:
         blank = "–" if kind == "column" else "none" if name in _OFF_BY_DEFAULT else "default"
     described = HELP.get(name) or (definition.description or "").replace("`", "")
-    return Control(path, kind, label_of(name), described, held, blank, choices)
+    # A response's distribution stands wherever the response does.
+    leader = schema.model_fields["response_column"] if name == "distribution" else definition
+    is_basic = leader.is_required() or name in BASIC
+    return Control(path, kind, label_of(name), described, held, blank, choices, is_basic)
 
 
 def _choice_text(name: str, choice: str) -> str:

@@ -26,6 +26,7 @@ from emserve_service.backend import Caller
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart, LegendEntry
 from emserve_service.dashboard.formatting import component_names
+from emserve_service.dashboard.levels import natural_order
 from emserve_service.data import stored_table
 from emserve_service.fitted import find_fitted
 
@@ -173,6 +174,14 @@ class PlotContext:
         values = rows.values if rows.covariates is None else np.vstack([rows.values, rows.covariates])
         return values[j] + self.inputs[j].centre
 
+    def positions(self, rows: Rows, j: int) -> Array:
+        """Where the cells lie on an axis: as they are, or at their level's place in the natural order."""
+        cells, levels = self.cells(rows, j), self.inputs[j].levels
+        if levels is None:
+            return cells
+        places = np.r_[np.argsort(natural_order(levels)), np.nan]
+        return places[np.nan_to_num(cells, nan=-1).astype(int)]
+
     def extent(self, rows: Rows, j: int) -> list[float]:
         """An axis's range. It depends on the data alone, so that it holds still during a replay."""
         variable, cells = self.inputs[j], self.cells(rows, j)
@@ -210,6 +219,12 @@ class PlotContext:
 
 def title_of(variable: Variable) -> str:
     return f"{variable.transform}({variable.name})" if variable.transform else variable.name
+
+
+def level_axis(variable: Variable) -> dict[str, Any]:
+    """For a categorical variable's `positions`."""
+    levels = variable.levels or ()
+    return charts.named_axis(variable.name, [levels[place] for place in natural_order(levels)])
 
 
 def table_if_kept(caller: Caller, fit: Row[Any]) -> Table | None:

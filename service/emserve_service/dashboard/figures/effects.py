@@ -11,7 +11,8 @@ from emserve.em.data import Rows
 from emserve.numerics.arrays import Array
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import Chart
-from emserve_service.dashboard.figures.context import PlotContext, title_of
+from emserve_service.dashboard.figures.context import PlotContext, level_axis, title_of
+from emserve_service.dashboard.levels import natural_order
 
 CURVE_POINTS = 120
 
@@ -22,7 +23,7 @@ class Effect:
 
     j: int  # its place among the context's inputs
     title: str
-    x: Array  # its values, or the numbers of its levels
+    x: Array  # its values, or its levels' positions
     axis: dict[str, Any]
     is_categorical: bool
     design: Design
@@ -67,9 +68,9 @@ def pick_effect(context: PlotContext, rows: Rows, name: str, label: str, places:
         low, high = context.extent(rows, places[chosen])
         x, axis = np.linspace(low, high, CURVE_POINTS), charts.axis(title, range=[low, high])
     else:
-        x, axis = np.arange(len(variable.levels), dtype=float), charts.named_axis(title, variable.levels)
+        x, axis = np.arange(len(variable.levels), dtype=float), level_axis(variable)
     values = np.repeat([[0.0 if each.levels else each.mean] for each in predictors], len(x), axis=1)
-    values[chosen] = x - variable.centre
+    values[chosen] = x - variable.centre if variable.levels is None else natural_order(variable.levels)
     return Effect(places[chosen], title, x, axis, variable.levels is not None, Design(predictors), values)
 
 

@@ -33,7 +33,7 @@ def _lines(context: PlotContext) -> tuple[Chart, str]:
     with np.errstate(over="ignore"):
         means = regression.mean_of(effect.linear(context.parameters["coefficients"]))
     x, y, heights = (
-        context.cells(rows, effect.j),
+        context.positions(rows, effect.j),
         context.cells(rows, response),
         context.extent(rows, response),
     )

@@ -11,7 +11,7 @@ from emserve.numerics.arrays import Array
 from emserve.tables.cells import is_time
 from emserve_service.dashboard import charts
 from emserve_service.dashboard.charts import ACCENT, FAINT, MUTED, Chart, LegendEntry
-from emserve_service.dashboard.figures.context import POINTS, Figure, PlotContext, title_of
+from emserve_service.dashboard.figures.context import POINTS, Figure, PlotContext, level_axis, title_of
 from emserve_service.dashboard.figures.effects import transition_chart
 from emserve_service.dashboard.figures.regression import coefficient_chart
 
@@ -45,7 +45,7 @@ def draw_states(context: PlotContext) -> Figure:
 
 
 def _coloured_series(context: PlotContext, window: Window) -> Chart:
-    y, labels = context.cells(window.rows, window.j), context.infer(window.rows).get("label")
+    y, labels = context.positions(window.rows, window.j), context.infer(window.rows).get("label")
     traces = [charts.line(window.times, y, FAINT, width=1)]
     for k, name in enumerate(context.names if labels is not None else ()):
         tip, size = "%{meta[0]}<br>%{x}: %{y:.7~g}", 6 if len(y) < 400 else 4
@@ -104,7 +104,7 @@ def _window(context: PlotContext) -> Window | None:
     variable = context.variables[j]
     up = charts.axis(title_of(variable), range=context.extent(rows, j))
     if variable.levels is not None and len(variable.levels) <= MOST_LEVELS:
-        up = charts.named_axis(variable.name, variable.levels)
+        up = level_axis(variable)
     return Window(rows, j, times, {"xaxis": across, "yaxis": up})
 
 
