@@ -1,13 +1,14 @@
 """Storing, opening and deleting data sets."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 import pyarrow as pa
 
-from emserve.errors import Notice
+from emserve.errors import Notice, Unavailable
 from emserve.limits import Limits
 from emserve.tables.columns import Column
 from emserve.tables.conversion import Conversion
@@ -67,3 +68,17 @@ def stored_keys(storage: Storage) -> Iterator[tuple[str, datetime]]:
         if key and part.startswith((DATA, SAMPLE)):  # the folder or bucket may hold other things too
             latest[key] = max(written, latest.get(key, written))
     yield from latest.items()
+
+
+def mark_recorded(storage: Storage, key: str) -> None:
+    """Note beside its files that a database took the data set, so that an older backup cannot sweep it."""
+    with suppress(Unavailable):  # the next sweep makes up for it
+        storage.put(_mark(key), b"")
+
+
+def recorded_keys(storage: Storage) -> set[str]:
+    return {key for name, _ in storage.list() if name == _mark(key := name.partition("/")[0])}
+
+
+def _mark(key: str) -> str:
+    return f"{key}/{key}.recorded"
