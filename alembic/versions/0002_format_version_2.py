@@ -16,6 +16,11 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_deployment"),
     )
     op.bulk_insert(deployment, [{"id": f"db_{secrets.token_hex(10)}"}])
+    op.create_table(
+        "deleted_datasets",
+        sa.Column("id", sa.Text, nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_deleted_datasets"),
+    )
     op.add_column("datasets", sa.Column("content_hash", sa.Text))
     op.add_column("candidates", sa.Column("figures", sa.JSON(none_as_null=True)))
     # With a constant default, neither database rewrites the table.

@@ -93,6 +93,9 @@ datasets = Table(
     sqlite_autoincrement=True,
 )
 
+# Data sets that were deleted, until a sweep finds their files gone.
+deleted_datasets = Table("deleted_datasets", metadata, Column("id", SafeText, primary_key=True))
+
 # All that lists and polls show, and nothing bulky.
 fits = Table(
     "fits",

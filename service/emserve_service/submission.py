@@ -14,7 +14,7 @@ from emserve.store.datasets import NewDataset
 from emserve.store.schema import new_id
 from emserve.store.transitions import Idempotency, NewFit
 from emserve.store.webhooks import check_webhook_url
-from emserve.tables.datasets import ingest_table, open_dataset
+from emserve.tables.datasets import ingest_table, mark_recorded, open_dataset
 from emserve.tables.table import MemoryTable, Table
 from emserve_service.backend import Caller
 from emserve_service.content_hashes import content_hash_of
@@ -59,6 +59,8 @@ def submit_fit(caller: Caller, request: FitRequest, idempotency_key: str | None 
         if isinstance(dataset, NewDataset) and not files_are_needed:
             discard_files(caller, dataset.id)
     backend.queue.notify(fit_id)
+    if isinstance(dataset, NewDataset) and files_are_needed:
+        mark_recorded(backend.storage, dataset.id)
     logger.info("Fit accepted", extra={"fit_id": fit_id, "project": project.name})
     return fit_id
 
