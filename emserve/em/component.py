@@ -1,4 +1,7 @@
-"""One factor of a joint density, for each of K latent classes: mixing weights, transitions, an emission or a column."""
+"""A component of a model: one factor of its joint density, such as the weights, the transitions, or an emission.
+
+It covers all K latent classes at once. The API calls each class a component, as in `n_components`.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -24,7 +27,7 @@ class Component(Parametric):
 
     @abstractmethod
     def prepare(self, parameters: Parameters, offsets: Array) -> Any:
-        """What `log_density` needs. It adds the `offsets` [S, K], which within a matrix product costs nothing."""
+        """What `log_density` needs. That adds the `offsets` [S, K], such as log-weights, within its own product."""
 
     @abstractmethod
     def log_density(self, prepared: Any, block: Any) -> tuple[Array, Accumulate]:

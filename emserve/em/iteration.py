@@ -14,7 +14,7 @@ from emserve.em.parameters import flatten, unflatten
 from emserve.em.state import Phase, Posterior, RunBatch, Stop, TraceRows, Update
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, choose
 
-ROUNDING = 1e-9  # the bound is promised to within this × (1 + |ℓ| + |H|)
+BOUND_RTOL = 1e-9  # the bound is promised to within this × (1 + |ℓ| + |H|)
 
 
 def expected_log_joint(
@@ -25,7 +25,10 @@ def expected_log_joint(
 
 
 def e_step(model: LatentModel, theta: Array, sums: Sums) -> Posterior:
-    """From `model.e_step` summed over all blocks. The bound is tight at θ, so H = ℓ(θ) − Q(θ)."""
+    """Completes the E-step, whose work on each block of rows is `model.e_step`.
+
+    The bound is tight at θ, so H = ℓ(θ) − Q(θ).
+    """
     parameters = unflatten(model.specs, theta)
     statistics = model.finalize_statistics(parameters, sums)
     log_likelihood = sums["log_likelihood"] + sums["log_jacobian"]
@@ -36,15 +39,16 @@ def e_step(model: LatentModel, theta: Array, sums: Sums) -> Posterior:
 def m_step(model: LatentModel, posterior: Posterior, previous: Array, sums: Sums) -> Update:
     """θ⁺, at which Q plus the log-prior is no lower than at `previous`."""
     parameters = model.m_step(posterior.statistics, unflatten(model.specs, previous))
-    q = expected_log_joint(model, posterior.statistics, parameters, sums)
+    expected = expected_log_joint(model, posterior.statistics, parameters, sums)
     theta = flatten(model.specs, parameters)
-    return Update(theta, posterior.theta, q, posterior.entropy, model.log_prior(parameters))
+    return Update(theta, posterior.theta, expected, posterior.entropy, model.log_prior(parameters))
 
 
 def bound_holds(before: Posterior, update: Update, after: Posterior) -> Array:
     """The monotonicity check: ℓ(t-1) ≤ ELBO(t) ≤ ℓ(t), each with its log-prior."""
     # Less than the promised slack, so that a user who repeats the check with other rounding agrees.
-    slack = ROUNDING * (1 + abs(after.log_likelihood) + abs(update.entropy))
+    # The two shares add up to that slack, which therefore also bounds any fall of ℓ itself.
+    slack = BOUND_RTOL * (1 + abs(after.log_likelihood) + abs(update.entropy))
     return (before.objective - 0.1 * slack <= update.elbo + after.log_prior) & (
         update.elbo <= after.log_likelihood + 0.9 * slack
     )
@@ -55,8 +59,8 @@ def advance(model: LatentModel, options: EMOptions, runs: RunBatch, sums: Sums) 
     proposal, extrapolated = runs.proposal, runs.phase == Phase.EXTRAPOLATED
     if model.defers_q:
         statistics = generalized.deferred_statistics(model, proposal, sums)
-        q = expected_log_joint(model, statistics, unflatten(model.specs, proposal.theta), sums)
-        proposal = proposal.changed(q=q)
+        exact = expected_log_joint(model, statistics, unflatten(model.specs, proposal.theta), sums)
+        proposal = proposal.changed(expected_log_joint=exact)
 
     posterior = e_step(model, proposal.theta, sums)
     accepted = (runs.phase == Phase.START) | (bound_holds(runs.current, proposal, posterior) & ~extrapolated)

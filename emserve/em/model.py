@@ -75,7 +75,7 @@ class Parametric(ABC):
 
     @abstractmethod
     def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
-        """[S] Q, or a component's term of it, with all its constants."""
+        """[S] Q, or a component's term of it, with all constants but the Jacobian of the columns' transforms."""
 
     def use_prior(self, prior: Prior) -> None:
         """Called once, before the first run. Parameters with no natural prior stay flat."""

@@ -19,7 +19,7 @@ Constraint = Literal["real", "positive", "probability", "simplex", "covariance",
 
 @dataclass(frozen=True)
 class ParameterSpec:
-    shape: tuple[int, ...]  # without the axis of starts
+    shape: tuple[int, ...]  # without the axis of runs
     constraint: Constraint
     n_free: int
     scale: Array | float = 1.0  # a typical size (covariance: [d] standard deviations), so units do not matter
@@ -100,7 +100,7 @@ def overlay(parameters: Parameters, given: Parameters) -> Parameters:
 
 
 def placeholder(specs: ParameterSpecs) -> Parameters:
-    """One start with valid values of no meaning."""
+    """One run with valid values of no meaning."""
     values = {}
     for name, spec in specs.items():
         ones = np.ones((1, *spec.shape))
@@ -114,7 +114,7 @@ def placeholder(specs: ParameterSpecs) -> Parameters:
 
 
 def export_parameters(specs: ParameterSpecs, parameters: Parameters) -> dict[str, Any]:
-    """The first start's parameters as nested lists, in the data's own units."""
+    """The first run's parameters as nested lists, in the data's own units."""
     return {name: (parameters[name][0] + spec.offset).tolist() for name, spec in specs.items()}
 
 
@@ -131,7 +131,7 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
 
 
 def parse_parameters(specs: ParameterSpecs, given: dict[str, Any]) -> Parameters:
-    """Those of the specs that are given, as one start. Other names are left to the caller."""
+    """Those of the specs that are given, as one run. Other names are left to the caller."""
     return {
         name: parse_parameter(name, spec, given[name])
         for name, spec in specs.items()
@@ -162,7 +162,7 @@ def _within_constraint(name: str, constraint: Constraint, value: Array) -> Array
         raise bad_init(name, "must lie between 0 and 1")
     if constraint == "simplex":
         totals = value.sum(axis=-1, keepdims=True)
-        # Hand-typed thirds pass; stored parameters keep their bits.
+        # Three times 0.33 is accepted. Only what is off by more than rounding is rescaled.
         if (value < 0).any() or (abs(totals - 1) > 0.011).any():
             raise bad_init(name, "must hold probabilities that sum to 1")
         return np.where(abs(totals - 1) > 1e-14, value / totals, value)

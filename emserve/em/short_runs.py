@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from emserve.em.generalized import halve_step
-from emserve.em.iteration import ROUNDING
+from emserve.em.iteration import BOUND_RTOL
 from emserve.em.model import LatentModel
 from emserve.em.parameters import flatten, unflatten
 from emserve.numerics.arrays import Array, Batch, Statistics, Sums, choose
@@ -32,7 +32,7 @@ def advance_short(model: LatentModel, runs: ShortRuns, sums: Sums) -> tuple[Shor
     objective = sums["log_likelihood"] + sums["log_jacobian"] + model.log_prior(parameters)
     update, gain = flatten(model.specs, model.m_step(statistics, parameters)), objective - runs.objective
     moved = ShortRuns(update, runs.proposal, objective, gain, runs.failed)
-    if (rose := gain >= -ROUNDING * (1 + abs(objective))).all():
+    if (rose := gain >= -BOUND_RTOL * (1 + abs(objective))).all():
         return moved, statistics
     retry = np.isfinite(runs.objective) & bool(model.generalized)
     proposal = choose(retry, halve_step(model, runs.theta, runs.proposal), runs.theta)

@@ -13,7 +13,7 @@ class Phase:
     START = 0  # θ_0
     EM = 1  # the M-step from θ_t
     EXTRAPOLATED = 2  # an accelerator's point, which never enters the trace
-    STABILIZED = 3  # the M-step from that point
+    STABILIZED = 3  # the M-step from that point, which SQUAREM calls its stabilising step
 
 
 class Stop:
@@ -42,17 +42,17 @@ class Update(Batch):
 
     theta: Array
     posterior_theta: Array  # where the E-step before it was taken
-    q: Array  # Q(θ⁺)
+    expected_log_joint: Array  # Q(θ⁺)
     entropy: Array  # H
     log_prior: Array  # of θ⁺
 
     @property
     def elbo(self) -> Array:
-        return self.q + self.entropy
+        return self.expected_log_joint + self.entropy
 
     @property
     def lower_bound(self) -> Array:
-        """On the objective at θ⁺."""
+        """On the objective at θ⁺: the ELBO plus the log-prior."""
         return self.elbo + self.log_prior
 
 
@@ -107,6 +107,10 @@ class RunBatch(Batch):
             acceleration=Acceleration({}, np.ones(len(theta)), np.zeros(len(theta))),
             convergence=Convergence(unknown, unknown, zeros),
         )
+
+    @property
+    def failed(self) -> Array:
+        return (self.stop == Stop.DEGENERATE) | (self.stop == Stop.BOUND_VIOLATED)
 
     def stopped(self, reason: Array | int, which: Array | bool = True) -> "RunBatch":
         return self.changed(stop=np.where(which & (self.stop == Stop.RUNNING), reason, self.stop))

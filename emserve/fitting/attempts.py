@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from emserve.blocks.source import spread_over
+from emserve.em.data import Rows
 from emserve.errors import Notice
-from emserve.fitting.context import FitContext
+from emserve.fitting.context import Attempt, FitContext
 from emserve.fitting.records import Records
 from emserve.fitting.result import CandidateResult
 from emserve.fitting.state import FitState
@@ -12,7 +13,7 @@ from emserve.search.selection import Candidate
 from emserve.search.standing import Standing
 
 MOST_EARLY_ATTEMPTS, MOST_ATTEMPTS = 3, 6
-EARLY_ROWS = 50  # more would draw components to mere outliers
+EARLY_ROWS = 40  # more would draw components to mere outliers
 DEGENERACY = ("degenerate_component", "degenerate_run", "heywood_case", "noise_at_floor", "classes_switched")
 
 
@@ -28,9 +29,13 @@ def early_attempt(context: FitContext, state: FitState) -> FitState | None:
         return None
     if (rows := min(scored, key=lambda each: each.rank).rare_rows) is None:
         return None
-    rows = rows.excerpt(spread_over(len(rows), EARLY_ROWS))
-    attempt = replace(state.attempt, number=state.attempt.number + 1, rare_rows=rows)
+    attempt = _adding(state.attempt, rows.excerpt(spread_over(len(rows), EARLY_ROWS)))
     return replace(state, standings=tuple(map(_for_another_sample, state.standings)), attempt=attempt)
+
+
+def _adding(attempt: Attempt, rows: Rows) -> Attempt:
+    rows = Rows.joined([attempt.rare_rows, rows]) if attempt.rare_rows else rows
+    return replace(attempt, number=attempt.number + 1, rare_rows=rows)
 
 
 def _for_another_sample(standing: Standing, reopened: bool = False) -> Standing:
@@ -79,7 +84,7 @@ def _causes_for_a_prior(context: FitContext, state: FitState, best: CandidateRes
 
 
 def _with_rare_rows(context: FitContext, state: FitState, best: CandidateResult) -> FitState | None:
-    """Search the winner and the next size again, with the rows that it fits worst in the sample."""
+    """Search the winner and the next size again, after adding the winner's worst-fitted rows to the sample."""
     attempt = state.attempt
     rare_rows = next(each.rare_rows for each in state.standings if each.candidate == best.candidate)
     if not rare_rows or context.options.init or attempt.number + 1 >= MOST_ATTEMPTS:
@@ -94,7 +99,4 @@ def _with_rare_rows(context: FitContext, state: FitState, best: CandidateResult)
         else replace(each, rare_rows=None)
         for each in state.standings
     )
-    earlier = [attempt.rare_rows] if attempt.rare_rows else []
-    rare_rows = rare_rows.joined([*earlier, rare_rows])
-    attempt = replace(attempt, number=attempt.number + 1, rare_rows=rare_rows)
-    return replace(state, standings=standings, attempt=attempt)
+    return replace(state, standings=standings, attempt=_adding(attempt, rare_rows))

@@ -17,10 +17,11 @@ from emserve.fitting.records import Records
 from emserve.fitting.result import CandidateResult
 from emserve.fitting.state import FitState, Piece, Subfit
 from emserve.numerics.reduction import Subtree
+from emserve.search.generation import Donor, Recipe
 from emserve.search.point_masses import PointMass
 from emserve.search.rare_groups import WorstRows
 from emserve.search.refinement import Pass, Refinement
-from emserve.search.screening import Donor, Recipe, Screening, Starts
+from emserve.search.screening import Screening, Starts
 from emserve.search.selection import Candidate, Score
 from emserve.search.small_clusters import SmallCluster
 from emserve.search.standing import Optima, Standing

@@ -20,7 +20,7 @@ from emserve.search.priors import prior_for
 from emserve.search.refinement import Pass
 from emserve.search.selection import Candidate
 
-USUAL_SIZE = 8  # the sample is sized for this many components, where "auto" leaves them open
+SAMPLED_FOR_SIZE = 8  # the sample is sized for this many components, where "auto" leaves them open
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class FitContext(SearchContext):
     ) -> None:
         super().__init__(plan.search_options, n_rows)
         self.plan, self.attempt, self.source, self.threads = plan, attempt, source, threads
-        sizes = plan.grid.sizes[:USUAL_SIZE] if plan.grid.auto_sizes else plan.grid.sizes
+        sizes = plan.grid.sizes[:SAMPLED_FOR_SIZE] if plan.grid.auto_sizes else plan.grid.sizes
         self._largest = plan.build(Candidate(sizes[-1], plan.grid.structures[-1]))
         self.sample_is_whole = sample_rows(self._largest, n_rows) >= n_rows
         self.causes_for_prior = attempt.causes_for_prior or plan.causes_for_prior

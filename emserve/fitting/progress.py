@@ -13,15 +13,15 @@ from emserve.fitting.plan import Plan
 from emserve.fitting.state import FitState
 from emserve.search.budget import PASSES_PER_START, pass_cost, sample_rows, search_budget
 from emserve.search.family import Family
-from emserve.search.frontier import PATIENCE
+from emserve.search.frontier import FAR_SIZES, PATIENCE
 from emserve.search.refinement import Refinement
 from emserve.search.screening import Screening
 from emserve.search.selection import Candidate
 from emserve.search.standing import Standing
 
 # What is usual, before the search has shown otherwise.
-USUAL_SIZE, USUAL_GENERATIONS, USUAL_PASSES, USUAL_FINALISTS = 4, 2.5, 40, 2
-LIGHT_RUN_PASSES, LIGHT_PASSES, DESCRIBING_PASSES = 40, 6, 4
+ASSUMED_BEST_SIZE, USUAL_GENERATIONS, USUAL_PASSES, USUAL_FINALISTS = 4, 2.5, 40, 2
+LIGHT_RUN_PASSES, TYPICAL_LIGHT_PASSES, DESCRIBING_PASSES = 40, 6, 4
 CALLS_OF_A_PASS = 6e5  # nanoseconds, however few the runs and rows
 
 
@@ -44,12 +44,12 @@ def _work_items(
     leader = (
         ranked[0].candidate
         if len(ranked) > PATIENCE
-        else Candidate(sizes[:USUAL_SIZE][-1], grid.structures[-1])
+        else Candidate(sizes[:ASSUMED_BEST_SIZE][-1], grid.structures[-1])
     )
     if grid.auto_sizes:
-        sizes = [k for k in sizes if k <= leader.k + PATIENCE and (k < 8 or abs(k - leader.k) < 2)] or sizes[
-            :1
-        ]
+        sizes = [
+            k for k in sizes if k <= leader.k + PATIENCE and (k < FAR_SIZES[0] or abs(k - leader.k) < 2)
+        ] or sizes[:1]
     few = (*grid.structures_of_one[-1:], grid.structures[-1])
     is_sparing = grid.auto_structures and (grid.auto_sizes or grid.costly)
     expected = [
@@ -64,7 +64,11 @@ def _work_items(
         for each in expected:
             family = build(Candidate(each.k, grid.structures[-1]))
             screened = LIGHT_RUN_PASSES * pass_cost(family, sample_rows(family, n_rows))
-            cost = screened + DESCRIBING_PASSES * pass_cost(family, n_rows) + LIGHT_PASSES * CALLS_OF_A_PASS
+            cost = (
+                screened
+                + DESCRIBING_PASSES * pass_cost(family, n_rows)
+                + TYPICAL_LIGHT_PASSES * CALLS_OF_A_PASS
+            )
             yield cost, each in known and known[each].score is not None
         finalists = [each for each, standing in known.items() if standing.generations or standing.is_traced]
         if not grid.auto_sizes:
@@ -78,7 +82,7 @@ def _work_items(
     for each in finalists:
         family, standing = build(each), known.get(each, Standing(each, None))
         budget, n_runs = (
-            search_budget(family, n_rows, options.n_starts, not exhaustive),
+            search_budget(family, n_rows, options.n_starts, plan.search_options.shares_starts),
             options.n_starts or 1,
         )
         if budget.generations and not (options.init or (options.n_starts and options.tol == 0)):

@@ -38,7 +38,7 @@ class Records:
             steps.number,
             steps.iteration,
             steps.accelerated,
-            update.q,
+            update.expected_log_joint,
             update.entropy,
             steps.log_likelihood,
             steps.log_prior,

@@ -96,18 +96,18 @@ def draw(probabilities: Array, rng: np.random.Generator) -> Array:
     return (rng.random((len(cumulative), 1)) * cumulative[:, -1:] >= cumulative[:, :-1]).sum(axis=-1)
 
 
-def normalize(scores: Array, allowed: Array | None = None) -> tuple[Array, Array]:
-    """Turn log p(x, k) [S, K, n] in place into multiples of the posterior. Gives their sums, and log p(x)."""
+def normalize(log_joints: Array, allowed: Array | None = None) -> tuple[Array, Array]:
+    """Turn log p(x, k) [S, K, n] in place into the posterior times a divisor. Gives that [S, n], and log p(x)."""
     if allowed is not None:
-        np.copyto(scores, -np.inf, where=~allowed)
-    peak = scores.max(axis=1)
-    scores -= peak[:, None]
-    if not scores.min() >= LOG_TINY:  # several times cheaper than clipping
-        np.maximum(scores, LOG_TINY, out=scores)
-    np.exp(scores, out=scores)
+        np.copyto(log_joints, -np.inf, where=~allowed)
+    peak = log_joints.max(axis=1)
+    log_joints -= peak[:, None]
+    if not log_joints.min() >= LOG_TINY:  # several times cheaper than clipping
+        np.maximum(log_joints, LOG_TINY, out=log_joints)
+    np.exp(log_joints, out=log_joints)
     if allowed is not None:
-        scores *= allowed
-    totals = scores.sum(axis=1)
+        log_joints *= allowed
+    totals = log_joints.sum(axis=1)
     peak += np.log(totals)
     return totals, peak
 
@@ -120,7 +120,7 @@ def weigh_rows(weights: Array, features: Array) -> Array:
 
 
 def standardized(values: Array) -> Array:
-    """Rows [m, n] with mean 0 and variance 1, and 0 where missing."""
+    """Each of m variables [m, n] with mean 0 and variance 1, and 0 where missing."""
     counts = np.maximum((~np.isnan(values)).sum(axis=1, keepdims=True), 1)
     gaps = np.nan_to_num(values - np.nansum(values, axis=1, keepdims=True) / counts)
     spreads = np.sqrt((gaps**2).sum(axis=1, keepdims=True) / counts)

@@ -1,4 +1,4 @@
-"""Linear algebra on stacks of matrices. A bad matrix gives NaN, so that one start cannot fail its batch."""
+"""Linear algebra on stacks of matrices. A bad matrix gives NaN, so that one run cannot fail its batch."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,7 +11,7 @@ from emserve.numerics.arrays import Array
 MOST_ELIMINATED = 4  # columns. For so few, a call to LAPACK for each matrix costs more than the arithmetic.
 
 
-def _isolating(operation: Callable[[Array], Array], stack: Array) -> Array:
+def _nan_on_failure(operation: Callable[[Array], Array], stack: Array) -> Array:
     """Apply `operation`, halving the stack to find the matrices that it refuses."""
     cancellation.check()
     try:
@@ -20,16 +20,18 @@ def _isolating(operation: Callable[[Array], Array], stack: Array) -> Array:
         flat = stack.reshape(-1, *stack.shape[-2:])
         if len(flat) == 1:
             return np.full(stack.shape, np.nan)
-        halves = [_isolating(operation, half) for half in (flat[: len(flat) // 2], flat[len(flat) // 2 :])]
+        halves = [
+            _nan_on_failure(operation, half) for half in (flat[: len(flat) // 2], flat[len(flat) // 2 :])
+        ]
         return np.concatenate(halves).reshape(stack.shape)
 
 
 def cholesky(stack: Array) -> Array:
-    return _isolating(np.linalg.cholesky, stack)
+    return _nan_on_failure(np.linalg.cholesky, stack)
 
 
 def inverse(stack: Array) -> Array:
-    return _isolating(np.linalg.inv, stack)
+    return _nan_on_failure(np.linalg.inv, stack)
 
 
 def eigh(stack: Array) -> tuple[Array, Array]:

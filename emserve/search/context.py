@@ -35,6 +35,10 @@ class SearchOptions:
         few = 1 if self.grid.auto_sizes else FEW_CANDIDATES
         return self.n_starts is not None or bool(self.init) or self.grid.n_candidates <= few
 
+    @property
+    def shares_starts(self) -> bool:
+        return not self.is_exhaustive and (self.grid.auto_sizes or len(self.grid.structures) > 1)
+
 
 class SearchContext(ABC):
     sample: Rows  # on which every candidate is screened
@@ -65,13 +69,12 @@ class SearchContext(ABC):
         return lru_cache(self.n_cached)(make)
 
     def _budget(self, candidate: Candidate) -> SearchBudget:
-        family, grid, n_starts = self.family(candidate), self.options.grid, self.options.n_starts
+        family, n_starts = self.family(candidate), self.options.n_starts
         if is_complete(family.specs, self.given(candidate)):
             return SearchBudget(1)
         if n_starts is not None and self.options.em.tol == 0:
             return SearchBudget(n_starts, n_traced=n_starts)
-        shared = not self.options.is_exhaustive and (grid.auto_sizes or len(grid.structures) > 1)
-        return search_budget(family, self.n_rows, n_starts, shared)
+        return search_budget(family, self.n_rows, n_starts, self.options.shares_starts)
 
     def lead_on_sample(self, candidate: Candidate, objective: float, rival: Candidate, theta: Array) -> float:
         """By how much a candidate's criterion, at this objective, is lower than the rival's at θ."""

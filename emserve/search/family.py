@@ -63,7 +63,7 @@ class Family(LatentModel):
 
     @property
     def block_rows(self) -> int:
-        """A power of two up to 65,536 that keeps one run's work on a block in the processor's cache."""
+        """A power of two from 256 to 32,768 that keeps one run's work on a block in the processor's cache."""
         return int(2 ** np.clip(np.round(np.log2(500_000 / self.cost.width)), 8, 15))
 
     def unit_bytes(self, n_rows: int, sample: Rows) -> float:

@@ -9,7 +9,7 @@ from emserve.search.standing import Standing
 PATIENCE = 3  # sizes tried beyond the best one
 FAR_SIZES = (8, 11, 16, 23, 32, 45, 64)
 ROWS_PER_COMPONENT = 10  # the fewest with which a far size is probed
-PROMISING = 20.0  # a gap to the leader's criterion, as expected of a candidate not yet tried
+MAX_PREDICTED_GAP = 20.0  # a gap to the leader's criterion, as expected of a candidate not yet tried
 
 
 def next_candidates(grid: Grid, ranked: Sequence[Standing], sizes: Set[int], probed: bool) -> list[Candidate]:
@@ -32,7 +32,7 @@ def _stages(
 
     leading = list(dict.fromkeys(each.candidate.structure for each in ranked))[: 1 if grid.costly else 2]
     # A shared covariance and the most general one bracket the other structures.
-    scouts = [*grid.structures_of_one[-1:], grid.structures[-1]]
+    bracketing = [*grid.structures_of_one[-1:], grid.structures[-1]]
     best = ranked[0].candidate.k if ranked else grid.sizes[0]
     scored = {each.candidate.k for each in ranked}
     if not grid.auto_sizes:
@@ -41,12 +41,12 @@ def _stages(
         walk = [k for k in grid.sizes if k <= best + PATIENCE and (k < FAR_SIZES[0] or k == grid.sizes[0])]
     for k in walk:
         if k not in scored:
-            yield at(k, scouts + leading[:1])
+            yield at(k, bracketing + leading[:1])
     if not probed:
         return
     if grid.auto_sizes:
         # Among many components, the leading structure alone shows which way the criterion falls.
-        around = leading[:1] if best >= FAR_SIZES[0] else scouts + leading
+        around = leading[:1] if best >= FAR_SIZES[0] else bracketing + leading
         yield from (at(k, around) for k in _around(best, sizes) if k not in scored)
     if ranked:
         every_size = [best] if grid.auto_sizes or grid.costly else grid.sizes
@@ -68,7 +68,7 @@ def _promising(ranked: Sequence[Standing]) -> list[Candidate]:
         for tried, value in criteria.items()
         if tried.structure in at_best
         for structure, own in at_best.items()
-        if value + own - at_best[tried.structure] <= criteria[leader] + PROMISING
+        if value + own - at_best[tried.structure] <= criteria[leader] + MAX_PREDICTED_GAP
     ]
 
 

@@ -38,7 +38,8 @@ class Refinement:
     # A "screened" candidate gets one EM step at most, and a bootstrap "replicate" no description.
     purpose: Literal["traced", "screened", "replicate"]
     number: int  # of the candidate, or of the replicate
-    optima: Optima | None = None  # from screening; without them or `running`, the starts are fresh
+    optima: Optima | None = None  # from screening; without any other, the starts are fresh
+    theta_0: Array | None = None  # an earlier estimate, for want of optima
     n_starts: int = 0  # that were screened
     n_reaching: tuple[int, ...] = ()  # how many of them reached each optimum
     first_run: int = 0
@@ -55,6 +56,8 @@ class Refinement:
 
 def begin(context: SearchContext, work: Refinement) -> Refinement:
     optima, candidate = work.optima, work.candidate
+    if optima is None and work.theta_0 is not None:
+        return run_from(work, work.theta_0)
     if optima is None:
         count = 1 if work.out_of_time else context.budget(candidate).n_starts
         return run_from(work, context.fresh_theta(candidate, 0, count))
@@ -101,8 +104,7 @@ def advance(context: SearchContext, work: Refinement, sums: Sums) -> tuple[Refin
 
 
 def is_degenerate(model: LatentModel, runs: RunBatch) -> Array:
-    failed = (runs.stop == Stop.DEGENERATE) | (runs.stop == Stop.BOUND_VIOLATED)
-    return failed | model.degenerate(runs.current.statistics, unflatten(model.specs, runs.current.theta))
+    return runs.failed | model.degenerate(runs.current.statistics, unflatten(model.specs, runs.current.theta))
 
 
 def _prune(context: SearchContext, work: Refinement, runs: RunBatch) -> tuple[Refinement, RunBatch]:

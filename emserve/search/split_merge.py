@@ -13,8 +13,8 @@ PROBE_ROWS = 200
 STRATEGIES = ("split", "split", "dense spot", "split", "split", "worst row")
 
 
-def posterior(scores: Array) -> Array:
-    shares = np.fmax(scores, -1e300)[None]
+def posterior(log_joints: Array) -> Array:
+    shares = np.fmax(log_joints, -1e300)[None]
     totals, _ = normalize(shares)
     return shares[0] / totals
 
@@ -25,23 +25,25 @@ class SplitAndMerge:
     From another size, that is as many of either as it takes. From the same size it is one of each.
     """
 
-    def __init__(self, data: WeightedPoints, scores: Array) -> None:
-        """`scores` [K, n] are log p(x, k) at the optimum."""
-        self.data, self.scores = data, np.fmax(scores, -1e300)
-        self._log_density = self.scores.max(axis=0)
-        owned = (self.scores == self._log_density) * data.weights
+    def __init__(self, data: WeightedPoints, log_joints: Array) -> None:
+        """`log_joints` [K, n] are log p(x, k) at the optimum."""
+        self.data, self.log_joints = data, np.fmax(log_joints, -1e300)
+        self._log_density = self.log_joints.max(axis=0)
+        owned = (self.log_joints == self._log_density) * data.weights
         sizes = owned.sum(axis=1) + 1e-300
         self._entropies = (
             np.log(sizes) - (owned @ self._log_density) / sizes
         )  # of each component's own density
 
     def partition(self, start: Start) -> Array:
-        rng, k, kept = start.rng, self.data.k, np.arange(len(self.scores))
-        while len(kept) > k - (len(self.scores) == k):
-            order = self._by_usefulness if len(kept) == len(self.scores) else self._least_useful_first(kept)
+        rng, k, kept = start.rng, self.data.k, np.arange(len(self.log_joints))
+        while len(kept) > k - (len(self.log_joints) == k):
+            order = (
+                self._by_usefulness if len(kept) == len(self.log_joints) else self._least_useful_first(kept)
+            )
             kept = np.delete(kept, self._favouring_first(order, rng))
-        guess = np.zeros((k, self.scores.shape[1]))
-        guess[: len(kept)] = posterior(self.scores[kept])
+        guess = np.zeros((k, self.log_joints.shape[1]))
+        guess[: len(kept)] = posterior(self.log_joints[kept])
         widest_first = np.argsort(-self._entropies[kept])
         for new in range(len(kept), k):
             if (strategy := STRATEGIES[(start.number + new - len(kept)) % len(STRATEGIES)]) != "split":
@@ -58,14 +60,14 @@ class SplitAndMerge:
 
     @cached_property
     def _by_usefulness(self) -> Array:
-        return self._least_useful_first(np.arange(len(self.scores)))
+        return self._least_useful_first(np.arange(len(self.log_joints)))
 
     def _least_useful_first(self, kept: Array) -> Array:
         """By what the likelihood would lose without each."""
-        scores, rows = self.scores[kept], np.arange(self.scores.shape[1])
-        owners, best = scores.argmax(axis=0), scores.max(axis=0)
-        scores[owners, rows] = -np.inf
-        losses = np.minimum(best - scores.max(axis=0), 50) * self.data.weights
+        log_joints, rows = self.log_joints[kept], np.arange(self.log_joints.shape[1])
+        owners, best = log_joints.argmax(axis=0), log_joints.max(axis=0)
+        log_joints[owners, rows] = -np.inf
+        losses = np.minimum(best - log_joints.max(axis=0), 50) * self.data.weights
         return np.argsort(np.bincount(owners, losses, len(kept)))
 
     @staticmethod

@@ -31,16 +31,13 @@ class Optima(Batch):
 class Standing:
     candidate: Candidate
     number: int | None  # as users see it; None for a probe of a far size, unless that leads somewhere
-    optima: Optima | None = (
-        None  # the best distinct ones, in order; a degenerate one only for want of any other
-    )
-    ends: Array = field(default_factory=lambda: np.empty(0))  # by start: the objective where it ended
-    parents: Array = field(
-        default_factory=lambda: np.empty(0)
-    )  # and that of the optimum of which it was a move
+    optima: Optima | None = None  # the best distinct ones, in order; degenerate only for want of any other
+    # By start: the objective where it ended, and that of the optimum of which it was a move.
+    final_objectives: Array = field(default_factory=lambda: np.empty(0))
+    parent_objectives: Array = field(default_factory=lambda: np.empty(0))
     n_fresh: int = 0
     generations: int = 0  # of the full search
-    idle: int = 0  # generations in a row that found nothing better
+    generations_without_gain: int = 0  # in a row
     point_mass: PointMass | None = None
     small_cluster: SmallCluster | None = None
     leader_criterion: float = np.inf  # when it last took starts from other candidates
@@ -75,6 +72,7 @@ class Standing:
 
     def count_at(self, objective: float) -> int:
         """How many starts reached this optimum, not counting moves that only came back to it."""
-        return int(
-            ((abs(self.ends - objective) <= AGREEING) & ~(abs(self.parents - objective) <= AGREEING)).sum()
+        ended, began = (
+            abs(each - objective) <= AGREEING for each in (self.final_objectives, self.parent_objectives)
         )
+        return int((ended & ~began).sum())

@@ -13,19 +13,18 @@ import numpy as np
 
 from emserve.search.context import SearchContext
 from emserve.search.frontier import far_sizes, next_candidates
+from emserve.search.generation import Donor, Recipe
 from emserve.search.refinement import Refinement
-from emserve.search.screening import Donor, Recipe, Screening
+from emserve.search.screening import Screening
 from emserve.search.selection import Candidate, penalty
 from emserve.search.stack import stack_key
 from emserve.search.standing import Standing
 
 WITHIN_REACH = 6.0  # of the best criterion: a larger gap is strong evidence (Kass and Raftery, 1995)
 NEAR, MOST_NEAR = 20.0, 4  # so many candidates within this gap get the full search, which may close it
-CONFIRMED, WIDER = (
-    2,
-    3,
-)  # where fewer starts reach the leader's optimum, both of those are so many times larger
-OPTIMISM = 5  # EM steps, each as good as its last, that an unconverged candidate is credited with
+MIN_STARTS_AT_BEST = 2
+WIDENING = 3  # multiplies NEAR and MOST_NEAR where fewer starts reach the leader's optimum
+CREDITED_STEPS = 5  # EM steps, each as good as its last, that an unconverged candidate is credited with
 WORTH_RESCORING = 0.5  # a gain in the objective
 LIGHT_FRESH, LIGHT_SPLITS, LIGHT_MERGES, SAME_SIZE_DONORS = 3, 3, 2, 2
 UNCONFIRMED_GENERATIONS = 3  # at most, for a best optimum that only one start has reached
@@ -52,12 +51,14 @@ class Sweep:
     def wind_up(self) -> list[Work]:
         """Out of time: the leader must still have a run."""
         found = self._ranked or [each for each in self.standings.values() if each.number is not None]
-        leader = found[0] if found else self._listed(next_candidates(self._grid, [], set(), probed=False)[0])
+        leader = (
+            found[0] if found else self._numbered(next_candidates(self._grid, [], set(), probed=False)[0])
+        )
         if leader.score and leader.score.traced:
             return []
         return [replace(self._traced(leader), out_of_time=True)]
 
-    def _listed(self, candidate: Candidate) -> Standing:
+    def _numbered(self, candidate: Candidate) -> Standing:
         standing = self.standings.get(candidate, Standing(candidate, None))
         if standing.number is None:
             number = sum(each.number is not None for each in self.standings.values())
@@ -71,7 +72,7 @@ class Sweep:
         probes = [each for each in self.standings.values() if each.number is None and each.optima]
         for probe in probes:
             if self._sample_criterion(probe) < self._sample_criterion(self._ranked[0]):
-                self._listed(probe.candidate)
+                self._numbered(probe.candidate)
             else:
                 self.standings[probe.candidate] = Standing(probe.candidate, None)
         if self._options.is_exhaustive:
@@ -90,12 +91,14 @@ class Sweep:
             return inf
         sums = self._context.sample_sums(standing.candidate, theta)
         n_parameters = self._context.family(standing.candidate).n_parameters
-        return float(penalty("bic", n_parameters, sums["size"]) - 2 * sums["log_likelihood"][0])
+        return float(
+            penalty(self._options.criterion, n_parameters, sums["size"]) - 2 * sums["log_likelihood"][0]
+        )
 
     def _widen(self) -> Sequence[Work]:
         sizes = {each.k for each in self.standings}
         probed = bool(self._ranked) and not far_sizes(self._context, self._ranked, sizes)
-        new = [self._listed(each) for each in next_candidates(self._grid, self._ranked, sizes, probed)]
+        new = [self._numbered(each) for each in next_candidates(self._grid, self._ranked, sizes, probed)]
         if self._options.is_exhaustive:
             return self._search_fully() or self._trace()
         return self._screen(map(self._light_recipe, new), full=False)
@@ -182,26 +185,26 @@ class Sweep:
         if leader.score.degenerate or not (self._context.sample_is_whole or leader.is_traced):
             return [leader]
         limit = leader.score.criterion + gap
-        # A light search on all the rows ends far from its optimum only where it had no hope.
+        # On all the rows, only hopeless runs stop far from their optima, so their credit is capped.
         most_credit = NEAR if self._context.sample_is_whole else inf
         return [leader] + [
             each
             for each in others
             if each.score
             and not each.score.degenerate
-            and each.score.criterion - min(2 * OPTIMISM * each.gain, most_credit) <= limit
+            and each.score.criterion - min(2 * CREDITED_STEPS * each.gain, most_credit) <= limit
         ]
 
     def _finalists(self) -> list[Standing]:
         """Those that must be traced, and are not yet."""
         chosen = [each for each in self.standings.values() if each.number is not None]
         if not self._options.is_exhaustive:
-            listed = (
+            best_of_each_size = (
                 {} if self._grid.auto_sizes else {each.candidate.k: each for each in reversed(self._ranked)}
             )
             chosen = [
                 *self._within(WITHIN_REACH),
-                *listed.values(),
+                *best_of_each_size.values(),
                 *(each for each in chosen if each.reopened),
             ]
         return [each for each in {each.candidate: each for each in chosen}.values() if not each.is_traced]
@@ -214,10 +217,10 @@ class Sweep:
         )
 
     def _near(self) -> list[Standing]:
-        """Those outside the final whose gap a further generation may close."""
+        """Those beyond reach whose gap a further generation may close."""
         if self._has_many_optima:
-            return self._within(WIDER * NEAR)[: WIDER * MOST_NEAR]
-        # After one generation, little of the gap is still the search's.
+            return self._within(WIDENING * NEAR)[: WIDENING * MOST_NEAR]
+        # After one generation, more search rarely closes more than half of NEAR.
         closest = {each.candidate for each in self._within(NEAR / 2)}
         return [
             each
@@ -230,7 +233,7 @@ class Sweep:
         """Few starts reach the leader's optimum, so a light search will have missed the others' by far."""
         leader = self._ranked[0]
         is_searched = leader.generations > 1 and leader.optima is not None and self._context.sample_is_whole
-        return is_searched and leader.count_at(leader.objective) < CONFIRMED
+        return is_searched and leader.count_at(leader.objective) < MIN_STARTS_AT_BEST
 
     def _needs_generation(self, standing: Standing) -> bool:
         """Moves go on for as long as they pay, or the best optimum has been seen only once."""
@@ -238,11 +241,11 @@ class Sweep:
             self._context.budget(standing.candidate).generations, 1 if self._options.init else inf
         ):
             return False
-        if not standing.generations or (standing.optima and standing.idle == 0):
+        if not standing.generations or (standing.optima and standing.generations_without_gain == 0):
             return True
         return standing.optima is not None and (
             standing.generations < UNCONFIRMED_GENERATIONS
-            and standing.count_at(standing.optima.objective[0]) < CONFIRMED
+            and standing.count_at(standing.optima.objective[0]) < MIN_STARTS_AT_BEST
         )
 
     def _full_recipe(self, standing: Standing) -> Recipe:
@@ -292,4 +295,5 @@ class Sweep:
             n_starts,
             n_reaching,
             pruning_threshold=threshold,
+            theta_0=standing.fitted,
         )

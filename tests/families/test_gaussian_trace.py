@@ -43,7 +43,7 @@ def as_arrays(parameters):
 @pytest.fixture(params=["features", "centred", "wide", "too wide to hold"])
 def form(request, monkeypatch):
     if request.param != "features":
-        monkeypatch.setattr(e_step, "MAX_CANCELLATION", -1)
+        monkeypatch.setattr(e_step, "MAX_ERROR_AMPLIFICATION", -1)
     if "wide" in request.param:
         monkeypatch.setattr(FullCentred, "WIDE", 0)
     if request.param == "too wide to hold":

@@ -155,7 +155,8 @@ def test_the_m_step_and_the_count_are_right_whatever_is_fixed():
         fitted = textbook(with_runs(values), start, fixed)
         for name, value in textbook_step(sequences, start, fixed).items():
             assert_allclose(fitted.parameters[name], value, rtol=1e-8, err_msg=f"{name} with {fixed}")
-        assert fitted.result["n_parameters"] == 24 - (sum(counts[name] for name in fixed) or 4)
+        is_basis_free = set(fixed) <= {"observation_covariance"}
+        assert fitted.result["n_parameters"] == 24 - sum(counts[name] for name in fixed) - 4 * is_basis_free
 
 
 def test_one_sequence_keeps_its_initial_covariance_and_does_not_count_it():

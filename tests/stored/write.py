@@ -12,10 +12,46 @@ from contextlib import closing
 from pathlib import Path
 
 from emserve.families.registry import FAMILIES
+from emserve.specs.examples import example_data
 from tests.servers import wait_until
 from tests.stack import Stack
 
 UNFINISHED = {"n_starts": 1, "accelerate": False, "tol": 0, "max_iter": 600}
+PENGUINS = example_data("penguins.csv", ["island", "bill_length_mm", "bill_depth_mm", "body_mass_g"], every=6)
+SIZES = {"columns": ["bill_length_mm", "bill_depth_mm"], "n_components": 2}
+LINES = {"response_column": "bill_depth_mm", "columns": ["bill_length_mm"], "n_components": 2}
+# Models whose parameters, layout or document have more than their family's example.
+FURTHER = {
+    "noise": ({**SIZES, "noise_component": True, "prior": "weak"}, {"calibrate": True}),
+    "membership": ({**SIZES, "membership_columns": ["island"]}, {"standard_errors": "information"}),
+    "subjects": (
+        {
+            "family": "regression_mixture",
+            **LINES,
+            "subject_column": "island",
+            "random_effects": ["intercept"],
+        },
+        {},
+    ),
+    "state_mixtures": ({"family": "hmm", **SIZES, "covariance": "diag", "components_per_state": 2}, {}),
+    "lags": ({"family": "hmm", **LINES, "lags": 1, "transition_columns": ["body_mass_g"]}, {}),
+    "columns": (
+        {
+            "family": "latent_class",
+            **SIZES,
+            "distributions": {"bill_length_mm": "weibull", "bill_depth_mm": "student_t"},
+        },
+        {},
+    ),
+}
+
+
+def requests():
+    data = PENGUINS | {"rows": [row for row in PENGUINS["rows"] if None not in row]}
+    further = {
+        name: {"data": data, "model": model, "options": options} for name, (model, options) in FURTHER.items()
+    }
+    return {family: spec.example_request() for family, spec in FAMILIES.items()} | further
 
 
 def replies(stack, fit_id):
@@ -36,8 +72,7 @@ def write(folder, stack):
     stack.start()
     (folder / "models").mkdir(parents=True)
     expected = {}
-    for family, spec in FAMILIES.items():
-        request = spec.example_request()
+    for family, request in requests().items():
         options = {**request.get("options", {}), "n_starts": 1, "max_iter": 8}
         fit_id = stack.fit({**request, "name": family, "options": options})["id"]
         stack.http.put(f"/v1/aliases/{family}", json={"fit_id": fit_id}).raise_for_status()
@@ -46,7 +81,7 @@ def write(folder, stack):
         )
         expected[family] = {"data": request["data"], "replies": replies(stack, family)}
 
-    # One fit is handed back in mid-climb, so that its checkpoint is stored too.
+    # One fit is handed back in mid-run, so that its checkpoint is stored too.
     request = {**FAMILIES["hmm"].example_request(), "options": UNFINISHED}
     calm = stack.fit(request)
     stack.http.delete(f"/v1/fits/{calm['id']}").raise_for_status()

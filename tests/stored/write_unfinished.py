@@ -35,7 +35,7 @@ STAGES = {
     "sweep": (SWEEP, lambda state: state.subfits[0].work.stage == "run"),
     "bootstrap": (
         {"model": {"n_components": 2}, "options": {"n_starts": 1, "bootstrap": 12}},
-        lambda state: len(state.estimates) > 3,
+        lambda state: len(state.results) > 3,
     ),
     "open_round": (SWEEP, lambda state: len(state.standings) > 2 and len(state.subfits) > 1),
 }

@@ -2,7 +2,7 @@
 
 A code's letters say whether the volume λ, the shape A and the orientation D are Equal across components,
 Variable, or the Identity. Codes ending in I work on variances [S, K, d] and counts per column [S, K, d];
-the others on covariances [S, K, d, d] and counts [S, K]. Steps without a closed form climb from `previous`.
+the others on covariances [S, K, d, d] and counts [S, K]. Steps without a closed form start from `previous`.
 """
 
 from dataclasses import dataclass
@@ -56,38 +56,37 @@ class Structure:
     def m_step(self, counts: Array, scatters: Array, previous: Array, floor: Array) -> Array:
         """Within the structure and Σ ⪰ diag(floor), with Q no lower than at `previous`."""
         covariances, at_floor = self.estimate(counts, scatters, previous, floor)
-        if self.code not in _CLIPPED and len(starts := np.flatnonzero(at_floor.any(axis=1))):
+        if self.code not in _CLIPPED and len(runs := np.flatnonzero(at_floor.any(axis=1))):
             scores = [
-                expected_log_density(counts[starts], scatters[starts], s[starts])
-                for s in (covariances, previous)
+                expected_log_density(counts[runs], scatters[runs], s[runs]) for s in (covariances, previous)
             ]
-            covariances[starts] = choose(scores[0] >= scores[1], covariances[starts], previous[starts])
+            covariances[runs] = choose(scores[0] >= scores[1], covariances[runs], previous[runs])
         return covariances
 
     def estimate(self, counts: Array, scatters: Array, previous: Array, floor: Array) -> tuple[Array, Array]:
         """An estimate within the structure and the floor, and [S, K] where the floor held it up."""
-        covariances = self._unconstrained(counts, scatters, previous)
+        covariances = self._without_floor(counts, scatters, previous)
         at_floor = np.asarray(
             ~(covariances > floor).all(axis=-1) if self.diagonal else linalg.below_floor(covariances, floor)
         )
         if at_floor.any():
-            starts = at_floor.any(axis=1)
-            covariances[starts] = self._on_floor(counts[starts], scatters[starts], previous[starts], floor)
+            runs = at_floor.any(axis=1)
+            covariances[runs] = self._on_floor(counts[runs], scatters[runs], previous[runs], floor)
         return covariances, at_floor
 
     def _on_floor(self, counts: Array, scatters: Array, previous: Array, floor: Array) -> Array:
         if self.code in _CLIPPED:
-            covariances = self._unconstrained(counts, scatters, previous)
+            covariances = self._without_floor(counts, scatters, previous)
             if self.diagonal:
                 return np.maximum(covariances, floor.max() if self.code[1] == "I" else floor)
             return linalg.raise_to_floor(covariances, floor)
         # No closed form: give the scatters the floor, impose the structure, then swell the volumes to fit.
         if self.diagonal:
-            covariances = self._unconstrained(counts, np.maximum(scatters, counts * floor), previous)
+            covariances = self._without_floor(counts, np.maximum(scatters, counts * floor), previous)
             shortfall = (floor / covariances).max(axis=-1)[..., None]
         else:
             sizes = counts[..., None, None]
-            covariances = self._unconstrained(
+            covariances = self._without_floor(
                 counts, sizes * linalg.raise_to_floor(scatters / sizes, floor), previous
             )
             share = linalg.floor_shares(covariances, floor)[0][..., -1:, None]
@@ -96,7 +95,7 @@ class Structure:
             shortfall = shortfall.max(axis=1, keepdims=True)
         return covariances * np.maximum(shortfall, 1)
 
-    def _unconstrained(self, counts: Array, scatters: Array, previous: Array) -> Array:
+    def _without_floor(self, counts: Array, scatters: Array, previous: Array) -> Array:
         if self.diagonal:
             return _along_axes(self.code[:2], counts, scatters, previous)
         k, d = scatters.shape[1:3]

@@ -23,7 +23,7 @@ SINGULAR = 1e-11
 _PROJECTION_ROUNDS = 20
 # A small cluster is plainly there if it has so many rows, and lies so many widths from every large one.
 FEWEST_ISOLATED, ISOLATION = 3, 4.0
-# A row gains about so many nats from having shaped its own component's covariance. Beyond that, EM cannot move it.
+# With more covariance parameters for each row, overfitting locks every row into the component where it starts.
 MOST_PARAMETERS_PER_ROW = 3
 
 
@@ -155,7 +155,11 @@ class MultivariateNormal(Component):
         if not self.structure.diagonal:
             singular |= linalg.unexplained_shares(covariances).min(axis=-1) < SINGULAR
         too_few_rows = np.round(sizes) < self._rows_needed
-        return (singular & ~too_few_rows, too_few_rows & False) if self.prior else (singular, too_few_rows)
+        return (
+            (singular & ~too_few_rows, np.zeros_like(too_few_rows))
+            if self.prior
+            else (singular, too_few_rows)
+        )
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
         singular, too_few_rows = self._collapses(statistics, parameters)

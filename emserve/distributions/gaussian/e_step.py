@@ -1,4 +1,4 @@
-"""The E-step of K normal components on one block: the right form for each start, and any missing cells."""
+"""The E-step of K normal components on one block: the right form for each run, and any missing cells."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +11,10 @@ from emserve.distributions.gaussian.missing import ConditionalGaussian, MissingP
 from emserve.numerics import linalg
 from emserve.numerics.arrays import Array, Statistics, Sums
 
-# A feature form's relative error is about eps × κ, with κ = |μ|ᵀ|Σ⁻¹||μ| for centred columns.
-MAX_CANCELLATION = 2e4
+# An expanded form's relative error is about eps × κ, with κ = |μ|ᵀ|Σ⁻¹||μ| for centred columns.
+MAX_ERROR_AMPLIFICATION = 2e4
 
-Prepared = list[tuple[Array | slice, Normals]]  # which starts, and their components
+Prepared = list[tuple[Array | slice, Normals]]  # which runs, and their components
 
 
 @dataclass(frozen=True)
@@ -42,23 +42,21 @@ def has_too_many_features(k: int, d: int) -> bool:
 def prepare(means: Array, covariances: Array, log_weights: Array) -> Prepared:
     """`covariances` are covariances [S, K, d, d], or variances [S, K, d]."""
     if covariances.ndim == 3:
-        centred = ~((means**2 / covariances).sum(axis=-1).max(axis=-1) <= MAX_CANCELLATION)
+        centred = ~((means**2 / covariances).sum(axis=-1).max(axis=-1) <= MAX_ERROR_AMPLIFICATION)
         return [
-            (starts, kernels.diagonal_normals(means[starts], covariances[starts], log_weights[starts], form))
-            for starts, form in _by_form(centred)
+            (runs, kernels.diagonal_normals(means[runs], covariances[runs], log_weights[runs], form))
+            for runs, form in _by_form(centred)
         ]
     whitening, log_dets = linalg.whitening(covariances)
     reach = np.matvec(abs(whitening), abs(means))
-    cancellation = np.vecdot(reach, reach).max(axis=-1)
-    centred = ~(cancellation <= MAX_CANCELLATION) | has_too_many_features(*means.shape[1:])
+    amplification = np.vecdot(reach, reach).max(axis=-1)
+    centred = ~(amplification <= MAX_ERROR_AMPLIFICATION) | has_too_many_features(*means.shape[1:])
     return [
         (
-            starts,
-            kernels.full_normals(
-                means[starts], whitening[starts], log_dets[starts], log_weights[starts], form
-            ),
+            runs,
+            kernels.full_normals(means[runs], whitening[runs], log_dets[runs], log_weights[runs], form),
         )
-        for starts, form in _by_form(centred)
+        for runs, form in _by_form(centred)
     ]
 
 
@@ -69,7 +67,7 @@ def _by_form(centred: Array) -> list[tuple[Array | slice, bool]]:
 
 
 class Evaluation:
-    """The components of every start on one block. Arrays [S, K, n] are in the block's own row order."""
+    """The components of every run on one block. Arrays [S, K, n] are in the block's own row order."""
 
     def __init__(self, prepared: Prepared, block: NormalBlock) -> None:
         self._prepared, self._block = prepared, block
@@ -82,7 +80,7 @@ class Evaluation:
     def _gather(self, pieces: list[Array]) -> Array:
         if len(pieces) == 1:
             return pieces[0]
-        return np.concatenate(pieces)[np.argsort(np.concatenate([starts for starts, _ in self._prepared]))]
+        return np.concatenate(pieces)[np.argsort(np.concatenate([runs for runs, _ in self._prepared]))]
 
     def _unsorted(self, pieces: list[Array]) -> Array:
         missing = self._block.missing
@@ -119,18 +117,18 @@ class Evaluation:
                 weights if responsibilities is None else responsibilities.take(missing.order, axis=-1)
             )
         pieces = []
-        for (starts, normals), form, conditional in zip(
+        for (runs, normals), form, conditional in zip(
             self._prepared, self._forms, self._conditionals, strict=True
         ):
-            counts, first, second = form.moments(weights[starts])
+            counts, first, second = form.moments(weights[runs])
             if conditional and responsibilities is not None:
-                conditional.correct_moments(first, second, weights[starts], responsibilities[starts])
+                conditional.correct_moments(first, second, weights[runs], responsibilities[runs])
             pieces.append((counts, first, second, np.full(len(counts), float(normals.centred))))
         counts, first, second, centred = (self._gather(list(piece)) for piece in zip(*pieces, strict=True))
         return {"counts": counts, "first": first, "second": second, "centred": centred}
 
     def conditional_means(self, probabilities: Array) -> Array:
-        """[d, n] each missing cell's mean under one start, given its row's posterior [K, n]."""
+        """[d, n] each missing cell's mean under one run, given its row's posterior [K, n]."""
         normals, conditional, missing = self._prepared[0][1], self._conditionals[0], self._block.missing
         if not (conditional and missing):
             return normals.means[0].T @ probabilities

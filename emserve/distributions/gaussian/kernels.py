@@ -1,9 +1,9 @@
 """The four ways to get log-densities and moments from a block of filled rows x [d, n].
 
-A feature form writes the log-density as a linear function of [1, x, products of x], so one matrix product
+An expanded form writes the log-density as a linear function of [1, x, products of x], so one matrix product
 serves all components, and another gives their moments. It cancels when a component is tight and far from
 the centre, and has too many features when d is large. A centred form then subtracts each mean first.
-Moments are Σ w, Σ w y and Σ w y yᵀ (or its diagonal), where y is x in a feature form and x − μ in a centred one.
+Moments are Σ w, Σ w y and Σ w y yᵀ (or its diagonal), where y is x in an expanded form and x − μ in a centred one.
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ Moments = tuple[Array, Array, Array]
 
 @dataclass(frozen=True)
 class Normals:
-    """The components of some starts, ready for one form."""
+    """The components of some runs, ready for one form."""
 
     centred: bool
     means: Array  # [S, K, d]
@@ -98,34 +98,34 @@ class FullCentred:
     NEGLIGIBLE = 1e-24
     PANEL = 32
     WIDE = 2**15  # numbers per component from which it pays to go through the components one by one
-    MOST_HELD = 2**22  # offsets of one start; beyond this, each component's are made when needed
+    MOST_HELD = 2**22  # deviations of one run; beyond this, each component's are made when needed
 
     def __init__(self, normals: Normals, x: Array, observed: Array | None) -> None:
         self._normals, self._x, self._observed = normals, x, observed
         self._held: Array | None = None
         if normals.means.shape[1] * x.size <= self.MOST_HELD:
-            self._held = self._offsets()
+            self._held = self._deviations()
 
-    def _offsets(self, index: tuple[int, ...] = (), rows: Array | None = None) -> Array:
+    def _deviations(self, index: tuple[int, ...] = (), rows: Array | None = None) -> Array:
         """x − μ, [S, K, d, n], or [d, n] of the indexed component. With `rows`, it is a copy."""
         if self._held is not None:
             return self._held[index] if rows is None else self._held[index].take(rows, axis=-1)
         means = self._normals.means[index]
-        offsets = (self._x if rows is None else self._x.take(rows, axis=1)) - means[..., None]
+        deviations = (self._x if rows is None else self._x.take(rows, axis=1)) - means[..., None]
         if self._observed is not None:
-            offsets *= self._observed if rows is None else self._observed.take(rows, axis=1)
-        return offsets
+            deviations *= self._observed if rows is None else self._observed.take(rows, axis=1)
+        return deviations
 
     def _components(self) -> Iterator[tuple[int, ...]]:
         for index in np.ndindex(self._normals.means.shape[:2]):
             cancellation.check()
             yield index
 
-    def _distances(self, whitening: Array, offsets: Array) -> Array:
-        whitened = np.empty_like(offsets)
+    def _distances(self, whitening: Array, deviations: Array) -> Array:
+        whitened = np.empty_like(deviations)
         for top in range(0, len(self._x), self.PANEL):  # the whitening is triangular
             panel, left = slice(top, top + self.PANEL), slice(top + self.PANEL)
-            np.matmul(whitening[..., panel, left], offsets[..., left, :], out=whitened[..., panel, :])
+            np.matmul(whitening[..., panel, left], deviations[..., left, :], out=whitened[..., panel, :])
         return np.einsum("...dn,...dn->...n", whitened, whitened)
 
     def log_densities(self) -> Array:
@@ -136,30 +136,30 @@ class FullCentred:
         else:
             log_densities = np.empty(normals.means.shape[:2] + self._x.shape[1:])
             for index in self._components():
-                log_densities[index] = self._distances(normals.whitening[index], self._offsets(index))
+                log_densities[index] = self._distances(normals.whitening[index], self._deviations(index))
         log_densities *= -0.5
         log_densities += (normals.log_normalizers + normals.log_weights)[..., None]
         return log_densities
 
     def moments(self, weights: Array) -> Moments:
         means, counts = self._normals.means, weights.sum(axis=-1)
-        if (offsets := self._held) is not None and self._x.size < self.WIDE:
-            second = linalg.symmetric((offsets * weights[:, :, None]) @ offsets.mT)
-            return counts, np.matvec(offsets, weights), second
+        if (deviations := self._held) is not None and self._x.size < self.WIDE:
+            second = linalg.symmetric((deviations * weights[:, :, None]) @ deviations.mT)
+            return counts, np.matvec(deviations, weights), second
         first, second = np.empty(means.shape), np.empty(means.shape + means.shape[-1:])
         for index in self._components():
             rows = np.flatnonzero(~(weights[index] < self.NEGLIGIBLE * weights[index].max()))
             roots = np.sqrt(weights[index][rows])
-            scaled = self._offsets(index, rows)
+            scaled = self._deviations(index, rows)
             scaled *= roots
             first[index], second[index] = np.dot(scaled, roots), np.dot(scaled, scaled.T)
         return counts, first, second
 
     def gradient(self, column: int, rows: Array) -> Array:
-        return np.vecmat(self._normals.precisions[:, :, column], self._offsets(rows=rows))
+        return np.vecmat(self._normals.precisions[:, :, column], self._deviations(rows=rows))
 
     def weigh(self, weights: Array, column: int, rows: Array) -> Array:
-        return np.matvec(self._offsets(rows=rows), weights)
+        return np.matvec(self._deviations(rows=rows), weights)
 
 
 class DiagonalExpanded:
@@ -198,8 +198,8 @@ class DiagonalCentred:
     def __init__(self, normals: Normals, x: Array, observed: Array | None) -> None:
         self._normals = normals
         self._observed = np.ones_like(x) if observed is None else observed.astype(float)
-        self._offsets = (x - normals.means[..., None]) * self._observed
-        self._squares = self._offsets**2
+        self._deviations = (x - normals.means[..., None]) * self._observed
+        self._squares = self._deviations**2
 
     def log_densities(self) -> Array:
         normals = self._normals
@@ -209,6 +209,6 @@ class DiagonalCentred:
     def moments(self, weights: Array) -> Moments:
         return (
             weights @ self._observed.T,
-            np.matvec(self._offsets, weights),
+            np.matvec(self._deviations, weights),
             np.matvec(self._squares, weights),
         )

@@ -84,7 +84,7 @@ def _invert(blocks: Array) -> tuple[Array, Array]:
 
 
 class ConditionalGaussian:
-    """The missing cells' conditional distribution under each start and component."""
+    """The missing cells' conditional distribution under each run and component."""
 
     def __init__(self, missing: MissingPatterns, precisions: Array, filled: FilledRows) -> None:
         self._missing, self._filled = missing, filled
@@ -129,7 +129,7 @@ class ConditionalGaussian:
 
     def correct_moments(self, first: Array, second: Array, weights: Array, responsibilities: Array) -> None:
         """Add the missing cells' share to Σ w y [S, K, d] and Σ (w y yᵀ + r C) [S, K, d, d], in place."""
-        starts, components, d, _ = self._shape
+        runs, components, d, _ = self._shape
         weighted, entries, places = [], [], []
         for group, means, covariances in zip(
             self._missing.groups, self._means, self._covariances, strict=True
@@ -138,9 +138,9 @@ class ConditionalGaussian:
             products = np.add.reduceat(weighted[-1][:, :, None] * means[:, :, :, None], group.firsts, axis=-1)
             shares = np.add.reduceat(responsibilities[..., group.rows], group.firsts, axis=-1)
             products += covariances * shares[:, :, None, None]
-            entries.append(products.reshape(starts * components, -1))
+            entries.append(products.reshape(runs * components, -1))
             places.append((group.patterns[:, None] * d + group.patterns[None]).ravel())
-        everywhere = np.concatenate(places) + d * d * np.arange(starts * components)[:, None]
+        everywhere = np.concatenate(places) + d * d * np.arange(runs * components)[:, None]
         summed = np.bincount(everywhere.ravel(), np.concatenate(entries, axis=1).ravel(), second.size)
         second += summed.reshape(second.shape)
 

@@ -26,7 +26,7 @@ class Squarem(Accelerator):
             path = [each.theta[ready] for each in (before.current, runs.current, runs.em_update)]
             points[ready], length = squarem_step(specs, path, max_length[ready])
             slowness[ready] = np.fmin(np.fmax(length, 0.95 * slowness[ready]), MAX_SLOWNESS)
-            # A step at the limit doubles it. If the step is refused, the limit falls to a quarter of the step.
+            # A step at the limit doubles it, and a refusal divides it by 8.
             max_length[ready] = np.minimum(
                 max_length[ready] * (1 + (length >= max_length[ready])), MAX_SLOWNESS
             )

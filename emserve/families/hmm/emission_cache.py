@@ -71,13 +71,13 @@ def _distinct_rows(rows: Rows, emission: Component) -> tuple[Array, Array] | Non
 
 def _relative(semiring: type[Semiring], scores: Array, out: Array) -> Array:
     """Puts densities [S, K, n] into `out` as shares of each row's highest. Gives the logarithm [S, n] of that."""
-    peaks = scores.max(axis=1)
+    log_maxima = scores.max(axis=1)
     if semiring is ScaledSumProduct:
-        scores -= peaks[:, None]
+        scores -= log_maxima[:, None]
         np.exp(np.maximum(scores, ScaledSumProduct.LEAST_LOG_DENSITY, out=scores), out=out)
     else:
-        np.subtract(scores, peaks[:, None], out=out)
-    return peaks
+        np.subtract(scores, log_maxima[:, None], out=out)
+    return log_maxima
 
 
 class EmissionCache(ABC):
@@ -88,7 +88,7 @@ class EmissionCache(ABC):
 
     @abstractmethod
     def densities(self, semiring: type[Semiring], log_initial: Array) -> tuple[Array, Array]:
-        """Relative densities [S, K, n], with `log_initial` [S, K, sequences or 1] in the first rows, and peaks."""
+        """Relative densities [S, K, n], with `log_initial` [S, K, sequences or 1] in the first rows, and log_maxima."""
 
     @abstractmethod
     def accumulate_chunk(self, number: int, posterior: Array) -> Sums:
@@ -104,7 +104,7 @@ class _RowByRow(EmissionCache):
         chain, (size, k, _) = self._chain, log_initial.shape
         first_index, n = chain.sequences.first_index, len(chain.weights)
         log_initial = np.broadcast_to(log_initial, (size, k, len(first_index)))
-        densities, peaks = np.empty((size, k, n)), np.empty((size, n))
+        densities, log_maxima = np.empty((size, k, n)), np.empty((size, n))
         self._kept: dict[int, Accumulate] = {}
 
         def fill(number: int) -> None:
@@ -114,10 +114,10 @@ class _RowByRow(EmissionCache):
                 self._kept[number] = accumulate
             if len(inside := chain.beginning_in(chunk)):
                 scores[..., first_index[inside] - chunk.start] += log_initial[..., inside]
-            peaks[:, chunk] = _relative(semiring, scores, densities[..., chunk])
+            log_maxima[:, chunk] = _relative(semiring, scores, densities[..., chunk])
 
         list(parallel_map(fill, list(range(len(chain.chunks)))))
-        return densities, peaks
+        return densities, log_maxima
 
     def accumulate_chunk(self, number: int, posterior: Array) -> Sums:
         accumulate = (
@@ -134,11 +134,11 @@ class _ByDistinctRow(EmissionCache):
         codes, first_index = self._emitted.codes, self._chain.sequences.first_index
         scores, self._accumulate = self._emission.log_density(self._prepared, self._emitted.distinct)
         firsts = scores.take(codes[first_index], axis=-1) + log_initial
-        peaks = _relative(semiring, scores, scores).take(codes, axis=-1)
+        log_maxima = _relative(semiring, scores, scores).take(codes, axis=-1)
         densities = scores.take(codes, axis=-1)
-        peaks[:, first_index] = _relative(semiring, firsts, firsts)
+        log_maxima[:, first_index] = _relative(semiring, firsts, firsts)
         densities[..., first_index] = firsts
-        return densities, peaks
+        return densities, log_maxima
 
     def accumulate_chunk(self, number: int, posterior: Array) -> Sums:
         order, codes, starts = self._emitted.groups[number]

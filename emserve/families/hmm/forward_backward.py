@@ -18,8 +18,8 @@ from emserve.numerics.arrays import LOG_TINY, Array, Sums, weigh_rows
 from emserve.numerics.reduction import add_sums
 from emserve.numerics.threads import parallel_map
 
-# A sweep is thousands of short calls: two at once would spend their time handing the GIL back and forth.
-_SWEEPING = threading.Lock()
+# A recursion is thousands of short calls: two at once would spend their time handing the GIL back and forth.
+_RECURSING = threading.Lock()
 NEGLIGIBLE = 1e-14  # a share of the posterior that paths through floored transitions may take
 
 
@@ -43,7 +43,7 @@ def forward_backward(
     semiring: Semiring,
     chain: Chain,
     densities: Array,
-    peaks: Array,
+    log_maxima: Array,
     accumulate_chunk: Callable[[int, Array, Array], Sums],
 ) -> tuple[Sums, Array]:
     """The E-step's sums, and [S] whether they are inexact.
@@ -52,7 +52,7 @@ def forward_backward(
     [S, K, K], unless the transitions vary.
     """
     sequences = chain.sequences
-    with _SWEEPING:
+    with _RECURSING:
         forward, backward = pass_messages(semiring, densities, sequences)
     pairs_of = _scaled_pairs if isinstance(semiring, ScaledSumProduct) else _logarithmic_pairs
 
@@ -61,12 +61,12 @@ def forward_backward(
         following, weights = sequences.following[chunk], chain.weights[chunk]
         before, after = forward.values[..., chunk], backward.values.take(following, axis=-1)
         last = following == len(chain.weights)
-        posterior, pairs, leaked = pairs_of(semiring.at(chunk), before, after, weights, last)
+        posterior, pairs, floored_mass = pairs_of(semiring.at(chunk), before, after, weights, last)
         first_index = sequences.first_index[chain.beginning_in(chunk)] - chunk.start
         return {
-            "log_likelihood": np.vecdot(peaks[:, chunk] + forward.log_scales[:, chunk], weights),
+            "log_likelihood": np.vecdot(log_maxima[:, chunk] + forward.log_scales[:, chunk], weights),
             "initial_counts": posterior.take(first_index, axis=-1).sum(axis=-1),
-            "leaked": leaked,
+            "floored_mass": floored_mass,
             **accumulate_chunk(number, posterior, pairs),
         }
 
@@ -75,7 +75,7 @@ def forward_backward(
         semiring.plus.reduce(forward.values.take(sequences.segment_ends, axis=-1), axis=1)
     )
     sums["log_likelihood"] += np.vecdot(left_over, chain.weights[sequences.segment_ends])
-    return sums, sums.pop("leaked") > NEGLIGIBLE * chain.weights[sequences.first_index].max()
+    return sums, sums.pop("floored_mass") > NEGLIGIBLE * chain.weights[sequences.first_index].max()
 
 
 def _scaled_pairs(
@@ -94,11 +94,11 @@ def _scaled_pairs(
         # A lone start goes by the product that lets other threads run meanwhile.
         pairs = weigh_rows(before, after[0]) if len(after) == 1 else before @ after.mT
     pairs *= semiring.matrices
-    leaked = np.zeros(len(pairs))
+    floored_mass = np.zeros(len(pairs))
     if (floored := semiring.matrices <= ScaledSumProduct.LEAST_TRANSITION).any():
-        leaked = np.where(floored, pairs, 0).reshape(len(pairs), -1).sum(axis=1)
+        floored_mass = np.where(floored, pairs, 0).reshape(len(pairs), -1).sum(axis=1)
         pairs[floored] = 0
-    return posterior, pairs, leaked
+    return posterior, pairs, floored_mass
 
 
 def _logarithmic_pairs(
@@ -115,7 +115,7 @@ def _logarithmic_pairs(
         return (np.exp(before[:, [state]] + logs[:, state, :, None] + after) * onward).sum(axis=-1)
 
     pairs = np.stack([pairs_from(state) for state in range(before.shape[1])], axis=1)
-    # A state that cannot be reached keeps a trace of every row, so that its estimates stay finite.
+    # A state that cannot be reached keeps a tiny share of every row, so that its estimates stay finite.
     return np.exp(np.maximum(posterior, LOG_TINY)) * weights, pairs, np.zeros(len(pairs))
 
 

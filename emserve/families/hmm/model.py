@@ -124,7 +124,7 @@ class HiddenMarkov(Composition):
         cache, initial = cache_for(self.emission, emitting, chain, block.emitted), parameters["initial"]
         with np.errstate(all="ignore"):  # which also restores the size of the buffer
             np.setbufsize(UNBUFFERED)
-            densities, peaks = cache.densities(semiring, np.log(initial)[..., None])
+            densities, log_maxima = cache.densities(semiring, np.log(initial)[..., None])
             logs, accumulators = transitions.along_chain(transitions.own(parameters), block.leaving)
 
             def accumulate_chunk(number: int, posterior: Array, pairs: Array) -> Sums:
@@ -132,7 +132,9 @@ class HiddenMarkov(Composition):
                     accumulators[number](pairs)
                 )
 
-            sums, inexact = forward_backward(semiring.of(logs), chain, densities, peaks, accumulate_chunk)
+            sums, inexact = forward_backward(
+                semiring.of(logs), chain, densities, log_maxima, accumulate_chunk
+            )
         sums["initial_counts"] *= initial > 0
         return cache.finish(sums), inexact
 

@@ -14,19 +14,16 @@ import numpy as np
 from emserve.numerics.arrays import Array
 
 Steps = list[tuple[int, int]]  # where each step's rows start and stop
-Joins = list[
-    tuple[Array, Array]
-]  # the rounds of a prefix scan: senders, and the earlier ones that they take in
+Joins = list[tuple[Array, Array]]  # rounds of a prefix scan: senders, and the earlier ones that they take in
 
-FEWEST_CUT = 24  # steps
-ENOUGH_SEQUENCES = 40  # with this many sequences abreast, cutting them saves nothing
+MAX_UNSEGMENTED_LENGTH = 24  # steps
+ENOUGH_SEQUENCES = 40  # from so many side by side, transfer matrices do not pay
 SHORTEST_SEGMENT = 192  # in which a chain can be expected to forget where it began
 # A transfer matrix costs K times as much as a message. Up to these sizes the interpreter costs more still.
 DIRECT_STATES, DIRECT_NUMBERS = 12, 300_000
-STEPS_PER_STATE = (
-    8  # of a segment: with few states, joining many segments is cheaper than stepping along them
-)
-MOST_CUT_STATES = 64  # beyond this, one step of one sequence is work enough for a call
+# With few states, joining many segments is cheaper than stepping along them.
+STEPS_PER_STATE = 8  # of a segment
+MAX_SEGMENTED_STATES = 64  # beyond this, one step of one sequence is work enough for a call
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,9 @@ class PackedSequences:
     segment_ends: Array  # [segments]
     forward: Boundaries
     backward: Boundaries
-    use_filter_forgetting: bool  # whether the segments are long enough for that to be likely, and to pay
+    use_filter_forgetting: (
+        bool  # whether the segments are long enough for the filter to forget how it entered them
+    )
 
     @cached_property
     def preceding(self) -> Array:
@@ -69,7 +68,7 @@ class PackedSequences:
 def pack_sequences(lengths: Array, k: int) -> PackedSequences:
     """The layout depends only on the data and the number of states, so results repeat to the bit."""
     n, ends = int(lengths.sum()), np.cumsum(lengths)
-    segment, use_filter_forgetting = _cutting(n, int(lengths.max()), k)
+    segment, use_filter_forgetting = _segment_length(n, int(lengths.max()), k)
     n_segments = -(-lengths // segment)
     last_segments = np.cumsum(n_segments) - 1
     segment_lengths = np.full(last_segments[-1] + 1, segment)
@@ -118,9 +117,9 @@ def _scan(ranks: Array, rounds: Steps) -> tuple[Joins, Joins]:
     return up, down
 
 
-def _cutting(n: int, longest: int, k: int) -> tuple[int, bool]:
+def _segment_length(n: int, longest: int, k: int) -> tuple[int, bool]:
     """The length of a segment, and whether to try forgetting."""
-    if longest <= FEWEST_CUT or k > MOST_CUT_STATES:
+    if longest <= MAX_UNSEGMENTED_LENGTH or k > MAX_SEGMENTED_STATES:
         return longest, False
     if n < ENOUGH_SEQUENCES * longest and k <= DIRECT_STATES and n * k * k <= DIRECT_NUMBERS:
         return min(round(longest**0.5), STEPS_PER_STATE * k), False

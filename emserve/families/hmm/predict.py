@@ -51,11 +51,11 @@ def _states(model: "HiddenMarkov", parameters: Parameters, steps: Rows, path: bo
     block, emitting = model.pack_steps(steps), model.prepare_rows(parameters)
     sequences = block.chain.sequences
     cache = cache_for(model.emission, emitting, block.chain, block.emitted)
-    log_densities, peaks = cache.densities(LogSumProduct, log_entering(model, parameters, steps)[None])
+    log_densities, log_maxima = cache.densities(LogSumProduct, log_entering(model, parameters, steps)[None])
     del cache
     logs, _ = model.transitions.along_chain(model.transitions.own(parameters), block.leaving)
     # A row whose density overflows must not take the others with it, so that the refusal can name it.
-    broken = ~np.isfinite(peaks[0])
+    broken = ~np.isfinite(log_maxima[0])
     log_densities[..., broken] = 0
     fields = {"label": paths.viterbi(MaxProduct(logs), log_densities, sequences)} if path else {}
     found = infer_states(LogSumProduct(logs), log_densities, sequences)
@@ -69,7 +69,7 @@ def _states(model: "HiddenMarkov", parameters: Parameters, steps: Rows, path: bo
         "filtered_probabilities": sequences.in_row_order(
             np.exp(found.log_filtered, out=found.log_filtered).T
         ),
-        "log_density": sequences.in_row_order(found.log_density + peaks[0]),
+        "log_density": sequences.in_row_order(found.log_density + log_maxima[0]),
         carried.LOG_FILTERED: last,
     }
     if steps.covariates is not None:

@@ -3,7 +3,7 @@
 A segment of a long sequence needs the message that enters it. Most chains soon forget their past, so all segments
 run from a blank message, and then again from their neighbours' until the two runs agree. Where that takes too
 long (a sticky chain, weak emissions, an absorbing state), each segment's K × K transfer matrix gives the message
-exactly. Every start takes its own route, whatever the rest of its batch needs.
+exactly. Every run takes its own route, whatever the rest of its batch needs.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from emserve.families.hmm.semirings import Semiring
 from emserve.numerics import cancellation
 from emserve.numerics.arrays import Array
 
-AGREED = 1e-12  # in every state's log-probability, however small the probability
+MESSAGE_TOL = 1e-12  # in every state's log-probability, however small the probability
 STRIDE = 16  # steps between comparisons, which therefore fall on messages just rescaled
 
 Direction = tuple[Semiring, Boundaries]
@@ -53,14 +53,14 @@ def pass_messages(
     unsettled = np.full(len(densities), not sequences.use_filter_forgetting)
     for (each, boundaries), out in zip(directions, found, strict=True):
         if not unsettled.all():
-            leaving = _sweep(each, densities, boundaries.steps, blank, out.values, out.log_scales)
+            leaving = _recurse(each, densities, boundaries.steps, blank, out.values, out.log_scales)
             unsettled[_rerun(each, boundaries, densities, leaving, out, np.flatnonzero(~unsettled))] = True
     if unsettled.all():
-        _sweep_exactly(directions, densities, blank, found)
+        _recurse_exactly(directions, densities, blank, found)
     elif unsettled.any():
         densities = densities[unsettled]
         redone = [Messages.empty(semiring, densities) for _ in directions]
-        _sweep_exactly(
+        _recurse_exactly(
             [(each.take(unsettled), boundaries) for each, boundaries in directions],
             densities,
             blank[unsettled],
@@ -71,7 +71,7 @@ def pass_messages(
     return found
 
 
-def _sweep(
+def _recurse(
     semiring: Semiring,
     densities: Array,
     steps: Steps,
@@ -101,39 +101,39 @@ def _handed_on(semiring: Semiring, boundaries: Boundaries, leaving: Array) -> Ar
 
 
 def _rerun(
-    semiring: Semiring, boundaries: Boundaries, densities: Array, leaving: Array, out: Messages, starts: Array
+    semiring: Semiring, boundaries: Boundaries, densities: Array, leaving: Array, out: Messages, runs: Array
 ) -> list[int]:
-    """Mend `out` for the given starts, which left the segments with `leaving`. Gives those that it gave up on."""
-    length, state = len(boundaries.steps), leaving[starts]
+    """Mend `out` for the given runs, which left the segments with `leaving`. Gives those that it gave up on."""
+    length, state = len(boundaries.steps), leaving[runs]
     patience = length * (1 + densities.shape[1] / 3)  # about what transfer matrices would cost, in steps
     done, given_up = 0, []
-    while len(starts):
+    while len(runs):
         if done % length == 0:
             state = _handed_on(semiring, boundaries, state)
         steps = boundaries.steps[done % length :][:STRIDE]
         done += len(steps)
         low, high = min(steps)[0], max(steps)[1]
-        values, log_scales = np.empty((*state.shape[:2], high - low)), np.zeros((len(starts), high - low))
+        values, log_scales = np.empty((*state.shape[:2], high - low)), np.zeros((len(runs), high - low))
         local = [(start - low, stop - low) for start, stop in steps]
-        here = semiring.at(slice(low, high)).take(starts)
-        state = _sweep(here, densities[starts, :, low:high], local, state, values, log_scales)
+        here = semiring.at(slice(low, high)).take(runs)
+        state = _recurse(here, densities[runs, :, low:high], local, state, values, log_scales)
 
-        new, old = values[..., slice(*local[-1])], out.values[starts, :, slice(*steps[-1])]
+        new, old = values[..., slice(*local[-1])], out.values[runs, :, slice(*steps[-1])]
         gaps = np.where(new == old, 0, abs(semiring.log(semiring.over(new, old)))).max(axis=1)
-        out.values[starts, :, low:high], out.log_scales[starts, low:high] = values, log_scales
-        going = gaps.max(axis=1) > AGREED
+        out.values[runs, :, low:high], out.log_scales[runs, low:high] = values, log_scales
+        going = gaps.max(axis=1) > MESSAGE_TOL
         if done > 3 * STRIDE:
             # Gaps shrink geometrically, and the slowest segment takes about twice as long as the typical one.
             typical = np.sort(gaps, axis=1)[:, gaps.shape[1] // 2]
-            hopeless = going & ((typical > AGREED ** min(2 * done / patience, 1)) | (done > patience))
-            given_up += starts[hopeless].tolist()
+            hopeless = going & ((typical > MESSAGE_TOL ** min(2 * done / patience, 1)) | (done > patience))
+            given_up += runs[hopeless].tolist()
             going &= ~hopeless
         if not going.all():
-            starts, state = starts[going], state[going]
+            runs, state = runs[going], state[going]
     return given_up
 
 
-def _sweep_exactly(
+def _recurse_exactly(
     directions: Sequence[Direction], densities: Array, blank: Array, found: list[Messages]
 ) -> None:
     semiring, boundaries = directions[0]
@@ -143,7 +143,7 @@ def _sweep_exactly(
         if transfers is not None:
             entering[..., boundaries.receivers] = _boundary_messages(semiring, boundaries, transfers)
             transfers = transfers.swapaxes(1, 2)
-        _sweep(semiring, densities, boundaries.steps, entering, out.values, out.log_scales)
+        _recurse(semiring, densities, boundaries.steps, entering, out.values, out.log_scales)
 
 
 def _transfers(semiring: Semiring, densities: Array, steps: Steps) -> Array:

@@ -1,6 +1,6 @@
-"""A row's observed cells, reduced to m = min(d, K) readings of unit noise:  ỹ = Z x + η,  η ~ N(0, I).
+"""A row's observed cells, reduced to m = min(d, K) observations of unit noise:  ỹ = Z x + η,  η ~ N(0, I).
 
-With W the whitener of R over the observed cells and W C = U Z, the readings are ỹ = Uᵀ W y. The rest of W y says
+With W the whitener of R over the observed cells and W C = U Z, they are ỹ = Uᵀ W y. The rest of W y says
 nothing of the state. Matrices of size d are thus needed once for each pattern of missing cells, not for each step.
 """
 
@@ -58,7 +58,7 @@ def series_of(rows: Rows) -> Series:
 
 
 class CollapsedObservations:
-    """Arrays are [patterns, S, …] or [n, S, …]. Readings are measured from `level` [S, d]."""
+    """Arrays are [patterns, S, …] or [n, S, …]. Cells are measured from `level` [S, d]."""
 
     def __init__(self, series: Series, matrix: Array, covariance: Array, level: Array) -> None:
         self._series = series
@@ -70,11 +70,13 @@ class CollapsedObservations:
         whitened = self.apply(
             self.whiteners, series.cells[:, None] - rounded - (level - rounded).astype(float)
         )
-        self.readings = self.apply(self.bases.mT, whitened)
-        self.rest = whitened - self.apply(self.bases, self.readings)
+        self.reduced = self.apply(self.bases.mT, whitened)
+        self.residual = whitened - self.apply(self.bases, self.reduced)
         normalizers = log_determinants + LOG_2PI * series.patterns.sum(axis=1, keepdims=True)
         # [n, S] the part of each row's log-density that no state changes
-        self.log_rest = -(normalizers[series.pattern] + np.vecdot(self.rest, self.rest)) / 2
+        self.residual_log_density = (
+            -(normalizers[series.pattern] + np.vecdot(self.residual, self.residual)) / 2
+        )
 
     def apply(self, matrices: Array, vectors: Array) -> Array:
         """Each row's vector times its pattern's matrix, without ever holding a d × d matrix for every row."""

@@ -10,12 +10,12 @@ from emserve.families.state_space.m_step import EQUATIONS, OBSERVATION, Equation
 from emserve.numerics import linalg
 from emserve.numerics.arrays import Array, Parameters, Statistics
 
-# Shares of a covariance's diagonal: one that lets a matrix on its floor be factored, and one that keeps a probe
+# Shares of a covariance's diagonal: one that lets a matrix on its floor be factored, and one that keeps a trial point
 # as far from singular as Q and H need.
-FACTORABLE, REGULAR = 1e-13, 1e-10
+CHOLESKY_JITTER, TRIAL_JITTER = 1e-13, 1e-10
 # The information on a factor vanishes with it, though the curvature of ℓ does not. This stands in for it.
 BOUNDARY_CURVATURE = 0.3
-FAINTEST = 1e-12  # share of a noise that the data is taken to reveal, even of an unobservable state
+MIN_OBSERVED_SHARE = 1e-12  # share of a noise that the data is taken to reveal, even of an unobservable state
 
 
 class StateSpaceGradient(Lbfgs):
@@ -32,7 +32,7 @@ class StateSpaceGradient(Lbfgs):
         for equation in EQUATIONS:
             fit, covariance = Regression.named(equation, statistics), parameters[equation.covariance]
             identity, count = np.eye(covariance.shape[-1]), np.maximum(fit.count, 1e-300)
-            root = linalg.cholesky(covariance * (1 + FACTORABLE * identity) - self._floor_of(equation))
+            root = linalg.cholesky(covariance * (1 + CHOLESKY_JITTER * identity) - self._floor_of(equation))
             unwhiten = linalg.inverse(fit.factor).mT
             whitened_root = unwhiten.mT @ root
             position[equation.covariance] = root
@@ -43,12 +43,15 @@ class StateSpaceGradient(Lbfgs):
             slopes = unwhiten @ (fit.cross + fit.count * fit.noise * fit.centre.mT)
             gradient[equation.coefficients] = slopes.reshape(parameters[equation.coefficients].shape)
             # EM steps as if the noise were observed. The information is only the share that the data reveals.
-            revealed = fit.variance_reduction / count + FAINTEST * identity
-            rows = fit.factor @ linalg.inverse(revealed) @ fit.factor.mT
+            observed_share = fit.variance_reduction / count + MIN_OBSERVED_SHARE * identity
+            rows = fit.factor @ linalg.inverse(observed_share) @ fit.factor.mT
             columns = (
                 2
                 * count
-                * (linalg.diagonal(whitened_root.mT @ revealed @ whitened_root)[:, None] + BOUNDARY_CURVATURE)
+                * (
+                    linalg.diagonal(whitened_root.mT @ observed_share @ whitened_root)[:, None]
+                    + BOUNDARY_CURVATURE
+                )
             )
             metrics.append((equation, fit, rows, columns))
 
@@ -66,7 +69,7 @@ class StateSpaceGradient(Lbfgs):
         parameters = dict(position)
         for equation in EQUATIONS:
             root = position[equation.covariance]
-            excess = root @ root.mT * (1 + REGULAR * np.eye(root.shape[-1]))
+            excess = root @ root.mT * (1 + TRIAL_JITTER * np.eye(root.shape[-1]))
             parameters[equation.covariance] = excess + self._floor_of(equation)
         return parameters
 

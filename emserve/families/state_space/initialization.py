@@ -1,6 +1,6 @@
 """Starting points. The next few rows stand in for the state, and the model is regressed on that stand-in.
 
-A short window gives a restless state and little noise, a long one a smooth state and much noise. Columns are in
+A short window gives a quickly moving state and little noise, a long one a smooth state and much noise. Columns are in
 units of their `scale`, the error of a one-step forecast.
 """
 
@@ -85,23 +85,23 @@ class StateSpaceInitializer(Initializer):
         windows = self._cells[places].reshape(len(places), -1)
         whole = self._left >= min(width - 1, self._left.max() // 2)
         if self._given.keys() & {"transition_matrix", "observation_matrix"}:
-            states, units, A, C = self._in_given_basis(windows, width, rng)
+            states, variances, A, C = self._in_given_basis(windows, width, rng)
         else:
-            states, units = self._principal_states(windows, whole, start), np.ones(k)
+            states, variances = self._principal_states(windows, whole, start), np.ones(k)
             A, C = 0.9 * np.eye(k), np.ones((d, k))
 
         moving = np.flatnonzero(whole[1:] & (self._left[:-1] > 0))
         if "transition_matrix" not in self._given:
-            A = _regress(states[moving + 1], states[moving], A, units)
+            A = _regress(states[moving + 1], states[moving], A, variances)
         if "observation_matrix" not in self._given:
-            C = _regress(self._cells[whole], states[whole], C, units)
-        Q = _covariance(states[moving + 1] - states[moving] @ A.T, 0.01 * units)
+            C = _regress(self._cells[whole], states[whole], C, variances)
+        Q = _covariance(states[moving + 1] - states[moving] @ A.T, 0.01 * variances)
         R = _covariance(self._cells[whole] - states[whole] @ C.T, np.full(d, 0.1))
         if start.number:
             shrinking = 10 ** rng.uniform(-1, 0.3, k)
             Q = Q * linalg.outer(shrinking, shrinking)
         first = states[self._firsts].mean(axis=0)
-        P = _covariance(states[self._firsts] - first, units)
+        P = _covariance(states[self._firsts] - first, variances)
         if "transition_covariance" in self._given and self._given.keys().isdisjoint(
             {"transition_matrix", "observation_matrix"}
         ):
@@ -134,17 +134,23 @@ class StateSpaceInitializer(Initializer):
         C = np.eye(d, k) + rng.uniform(0.1, 0.6, (d, k))
         if "observation_matrix" in self._given:
             C = self._given["observation_matrix"] / self._scales[:, None]
-        views = np.concatenate([C @ np.linalg.matrix_power(A, lag) for lag in range(max(width, k))])
-        views = np.nan_to_num(views).clip(-1e100, 1e100)
-        observability = (views[: k * d] ** 2).sum(axis=0) / k
-        units = 1 / np.where(observability > 0, observability, 1)
-        states = windows @ np.linalg.pinv(views[: width * d] * np.sqrt(units), rtol=1e-6).T * np.sqrt(units)
-        return states, units, A, C
+        observability_matrix = np.concatenate(
+            [C @ np.linalg.matrix_power(A, lag) for lag in range(max(width, k))]
+        )
+        observability_matrix = np.nan_to_num(observability_matrix).clip(-1e100, 1e100)
+        observability = (observability_matrix[: k * d] ** 2).sum(axis=0) / k
+        variances = 1 / np.where(observability > 0, observability, 1)
+        states = (
+            windows
+            @ np.linalg.pinv(observability_matrix[: width * d] * np.sqrt(variances), rtol=1e-6).T
+            * np.sqrt(variances)
+        )
+        return states, variances, A, C
 
 
-def _regress(targets: Array, states: Array, guess: Array, units: Array) -> Array:
+def _regress(targets: Array, states: Array, guess: Array, variances: Array) -> Array:
     """Least squares, with a faint pull towards the guess for whatever the rows leave open."""
-    k, spreads = len(units), np.sqrt(units)
+    k, spreads = len(variances), np.sqrt(variances)
     misses = np.r_[targets - states @ guess.T, np.zeros((k, len(guess)))]
     return guess + np.linalg.lstsq(np.r_[states / spreads, RIDGE * np.eye(k)], misses)[0].T / spreads
 

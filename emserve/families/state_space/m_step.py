@@ -43,7 +43,7 @@ class Regression:
     centre: Array  # [S, K, 1] the mean of E[x]
     scatter: Array  # Σ E[(x − centre) (x − centre)ᵀ]
     cross: Array  # Σ E[e (x − centre)ᵀ]
-    solver: Array  # the inverse of `scatter`
+    scatter_inverse: Array  # the inverse of `scatter`
 
     @classmethod
     def of(cls, sums: Sums, coefficients: Array, covariance: Array, origin: Array) -> "Regression":
@@ -64,7 +64,7 @@ class Regression:
             scatter=scatter,
             cross=sums["cross"] - count * noise * offset.mT,
             # Where x is a constant, or never occurs, `cross` is 0 and any matrix will do.
-            solver=linalg.inverse(
+            scatter_inverse=linalg.inverse(
                 choose(scatter.any(axis=(1, 2)), scatter, np.eye(scatter.shape[-1]) + 0 * scatter)
             ),
         )
@@ -75,11 +75,11 @@ class Regression:
 
     def solve(self, centred: Array, mean: Array) -> Array:
         """(centred + n · mean · centreᵀ) (Σ E[x xᵀ])⁻¹, by Sherman–Morrison, which never forms that sum."""
-        slopes, solved_centre = centred @ self.solver, self.solver @ self.centre
+        slopes, solved_centre = centred @ self.scatter_inverse, self.scatter_inverse @ self.centre
         constant = ~self.scatter.any(axis=(1, 2), keepdims=True)
-        damping = np.where(constant, 0, 1 / self.count) + self.centre.mT @ solved_centre
+        denominator = np.where(constant, 0, 1 / self.count) + self.centre.mT @ solved_centre
         return np.where(
-            self.count > 0, slopes + (mean - slopes @ self.centre) * solved_centre.mT / damping, 0
+            self.count > 0, slopes + (mean - slopes @ self.centre) * solved_centre.mT / denominator, 0
         )
 
     def likeliest_coefficients(self) -> Array:

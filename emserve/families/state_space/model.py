@@ -27,11 +27,11 @@ from emserve.numerics.missing import expected_patterns
 from emserve.search.family import Family, Forecast, Initializer
 
 # R's floor, as a share of the variance of a one-step forecast. It is higher where the first state can be fitted
-# exactly, since that one row would then pay for R's collapse.
+# exactly, since that row's density then grows without bound as R → 0.
 FLOOR_SHARE, FIXED_INITIAL_FLOOR_SHARE = 1e-6, 1e-3
 MOST_ROUNDING = 0.1  # the share that rounding may claim, as a count that seldom changes is not that noisy
 AT_FLOOR = 2.0  # times the floor: a converged run ends near it, not always on it
-COLLAPSED = 0.25  # of one dimension of noise, which the data lacks and only the floor supplies
+MAX_NOISE_DEFICIT = 0.25  # Σ (1 − estimated variance / floor), over the directions at the floor
 DRIFTING = 0.01  # of the first state's variance, which the data explains: the slope of ℓ in the state's units
 
 _DRIFTING_UNITS = Notice(
@@ -64,7 +64,7 @@ class StateSpaceModel(Family):
     ) -> None:
         d = len(variables)
         self.variables, self.n_components = variables, k
-        self._single, self._basis_is_free = single_sequence, not fixed
+        self._single, self._basis_is_free = single_sequence, fixed <= {OBSERVATION.covariance}
         self.fixed = fixed | {"initial_covariance"} if single_sequence else fixed
         # Rescaling the state then shrinks the held initial covariance at will, and ℓ is highest at the limit.
         self._fixed_initial_state = single_sequence and fixed.isdisjoint(SETS_UNITS)
@@ -109,7 +109,7 @@ class StateSpaceModel(Family):
         }
 
     def prepare(self, parameters: Parameters) -> System:
-        """The origin is the first state, had its row been the columns' means."""
+        """The origin is E[x₁ | y₁ = the columns' means]."""
         C, mean, P = (
             parameters[name] for name in ("observation_matrix", "initial_mean", "initial_covariance")
         )
@@ -170,7 +170,7 @@ class StateSpaceModel(Family):
         )
         return transition + observation + initial
 
-    def _collapses(self, statistics: Statistics, parameters: Parameters) -> dict[str, Array]:
+    def _degeneracies(self, statistics: Statistics, parameters: Parameters) -> dict[str, Array]:
         """[S] for each way in which R can rest on its floor, from the gravest. The last is not degenerate."""
         free = OBSERVATION.covariance not in self.fixed
         fit = Regression.named(OBSERVATION, statistics)
@@ -180,7 +180,7 @@ class StateSpaceModel(Family):
         # Each direction fitted exactly at the first row lacks that one row's noise.
         n = np.maximum(fit.count[:, 0, 0], 2)
         lacking = np.maximum(2 - 1 / np.maximum(shares, 0.5) - 1 / n[:, None], 0).sum(axis=1)
-        # A mode whose memory is worth less than BIC asks for one more state is noise under another name.
+        # An eigenvalue λ of A with n λ² < 4 ln n gains less than BIC asks of a state, so that mode is white noise.
         memory = abs(
             np.linalg.eigvals(np.nan_to_num(parameters["transition_matrix"], posinf=0, neginf=0))
         ).min(axis=1)
@@ -190,14 +190,14 @@ class StateSpaceModel(Family):
             & ("transition_matrix" not in self.fixed)
         )
         return {
-            "no_noise": flat & (lacking > COLLAPSED),
+            "no_noise": flat & (lacking > MAX_NOISE_DEFICIT),
             "noise_in_state": flat & is_white_noise,
             "noise_at_floor": flat,
         }
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
-        collapses = self._collapses(statistics, parameters)
-        return collapses["no_noise"] | collapses["noise_in_state"]
+        degeneracies = self._degeneracies(statistics, parameters)
+        return degeneracies["no_noise"] | degeneracies["noise_in_state"]
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         notices = self._floor_notices(statistics, parameters)
@@ -216,7 +216,7 @@ class StateSpaceModel(Family):
         return notices
 
     def _floor_notices(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
-        codes = [code for code, found in self._collapses(statistics, parameters).items() if found[0]]
+        codes = [code for code, found in self._degeneracies(statistics, parameters).items() if found[0]]
         if not codes:
             return []
         shares, directions = (

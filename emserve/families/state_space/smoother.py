@@ -30,9 +30,8 @@ class Smoother:
     def __init__(self, system: System, series: Series) -> None:
         self._system, self._series = system, series
         parameters = system.parameters
-        self._origin = system.origin.astype(
-            np.longdouble
-        )  # rounding its products would shift every row alike
+        # Rounding its products would shift every row alike.
+        self._origin = system.origin.astype(np.longdouble)
         C = parameters["observation_matrix"]
         self._collapsed = CollapsedObservations(
             series, C, parameters["observation_covariance"], np.matvec(C, self._origin)
@@ -40,7 +39,7 @@ class Smoother:
         self._Z = self._collapsed.loadings[series.pattern]
         self._filter_covariances(parameters["transition_matrix"], parameters["transition_covariance"])
         self._filter_means(parameters["transition_matrix"])
-        self._settle_first_states()
+        self._infer_first_states()
         self._smooth()
 
     def _filter_covariances(self, A: Array, Q: Array) -> None:
@@ -55,37 +54,41 @@ class Smoother:
         self._P = P = (times(times(A, np.roll(filtered, 1, axis=0)), A.mT) + Q) * series.follows
         PZ = times(P, self._Z.mT)
         self._F = I_m + times(self._Z, PZ)
-        self._Fi = parallel_scan.inverse(self._F)
-        self._update = times(PZ, self._Fi)
-        self._K = times(A, self._update) * series.precedes
+        self._F_inv = parallel_scan.inverse(self._F)
+        self._filter_gain = times(PZ, self._F_inv)
+        self._K = times(A, self._filter_gain) * series.precedes
         self._L = A * series.precedes - times(self._K, self._Z)
 
     def _filter_means(self, A: Array) -> None:
         """Predicted states a and innovations v. Column 0 is their value at γ = 0; the others, their slopes in γ."""
-        system, series, readings = self._system, self._series, self._collapsed.readings
+        system, series, reduced = self._system, self._series, self._collapsed.reduced
         k = A.shape[-1]
-        inputs = np.zeros((*readings.shape[:2], k, 1 + k))
+        inputs = np.zeros((*reduced.shape[:2], k, 1 + k))
         drift = (np.matvec(A, self._origin) - self._origin).astype(float)
-        inputs[1:, ..., :1] = times(self._K[:-1], readings[:-1, ..., None]) + drift[..., None]
+        inputs[1:, ..., :1] = times(self._K[:-1], reduced[:-1, ..., None]) + drift[..., None]
         inputs[series.firsts, ..., 0] = system.first_mean - system.origin
         inputs[series.firsts, ..., 1:] = system.first_factor
         self._a = parallel_scan.linear(np.roll(self._L, 1, axis=0), inputs)
         self._v = -times(self._Z, self._a)
-        self._v[..., 0] += readings
+        self._v[..., 0] += reduced
 
-    def _settle_first_states(self) -> None:
+    def _infer_first_states(self) -> None:
         """γ given each whole sequence. From here on, column 0 is a posterior mean, and the products of the
         other columns are what γ's uncertainty adds to a covariance."""
         series = self._series
-        self._evidence = times(self._v[..., 1:].mT, times(self._Fi, self._v))  # [n, S, K, 1 + K]
-        evidence = np.add.reduceat(self._evidence, series.firsts)
-        k = evidence.shape[-2]
-        whitener, self._log_narrowing = linalg.whitening(np.eye(k) + evidence[..., 1:])
+        self._gamma_information = times(self._v[..., 1:].mT, times(self._F_inv, self._v))  # [n, S, K, 1 + K]
+        information = np.add.reduceat(self._gamma_information, series.firsts)
+        k = information.shape[-2]
+        whitener, self._log_det_gamma_precision = linalg.whitening(np.eye(k) + information[..., 1:])
         spread = whitener.mT @ whitener
-        self._gamma = -np.matvec(spread, evidence[..., 0])
-        self._gamma_variance_reduction = linalg.symmetric(spread @ evidence[..., 1:])  # I − Var γ
-        self._mixing = np.zeros((*evidence.shape[:2], 1 + k, 1 + k))
-        self._mixing[..., 0, 0], self._mixing[..., 1:, 0], self._mixing[..., 1:, 1:] = (
+        self._gamma = -np.matvec(spread, information[..., 0])
+        self._gamma_variance_reduction = linalg.symmetric(spread @ information[..., 1:])  # I − Var γ
+        self._gamma_transform = np.zeros((*information.shape[:2], 1 + k, 1 + k))
+        (
+            self._gamma_transform[..., 0, 0],
+            self._gamma_transform[..., 1:, 0],
+            self._gamma_transform[..., 1:, 1:],
+        ) = (
             1,
             self._gamma,
             whitener.mT,
@@ -94,12 +97,14 @@ class Smoother:
     def _smooth(self) -> None:
         """r and N: the slope and curvature of the later rows' log-density in the noise that follows each row."""
         series, Z, L, P = self._series, self._Z, self._L, self._P
-        mixing = self._mixing[series.sequence] if len(series.firsts) > 1 else self._mixing
-        self._innovations = self._v @ mixing
-        self._weighed = times(self._Fi, self._innovations)
-        r = parallel_scan.linear(L.mT[::-1], times(Z.mT, self._weighed)[::-1])[::-1]
-        self._N_before = parallel_scan.quadratic(L[::-1], times(Z.mT, times(self._Fi, Z))[::-1])[::-1]
-        self._x = self._a @ mixing + times(P, r)
+        transform = (
+            self._gamma_transform[series.sequence] if len(series.firsts) > 1 else self._gamma_transform
+        )
+        self._innovations = self._v @ transform
+        self._F_inv_v = times(self._F_inv, self._innovations)
+        r = parallel_scan.linear(L.mT[::-1], times(Z.mT, self._F_inv_v)[::-1])[::-1]
+        self._N_before = parallel_scan.quadratic(L[::-1], times(Z.mT, times(self._F_inv, Z))[::-1])[::-1]
+        self._x = self._a @ transform + times(P, r)
         self._r, self._N = (np.roll(each, -1, axis=0) * series.precedes for each in (r, self._N_before))
 
     def states(self) -> tuple[Array, Array]:
@@ -108,46 +113,51 @@ class Smoother:
         covariances = self._P - times(self._P, times(self._N_before, self._P)) + times(spread, spread.mT)
         return self._x[..., 0] + self._system.origin, linalg.symmetric(covariances)
 
-    def _scores(self) -> tuple[Array, Array]:
-        """The readings' smoothed noise [n, S, m, 1 + K], and u = R⁻¹ E[ε] [n, S, d]."""
+    def _observation_noise(self) -> tuple[Array, Array]:
+        """The reduced observations' smoothed noise [n, S, m, 1 + K], and u = R⁻¹ E[ε] [n, S, d]."""
         collapsed = self._collapsed
-        noise = self._weighed - times(self._K.mT, self._r)
+        noise = self._F_inv_v - times(self._K.mT, self._r)
         return noise, collapsed.apply(
-            collapsed.whiteners.mT, collapsed.rest + collapsed.apply(collapsed.bases, noise[..., 0])
+            collapsed.whiteners.mT, collapsed.residual + collapsed.apply(collapsed.bases, noise[..., 0])
         )
 
     def cells(self) -> Array:
         """[n, S, d] each cell's posterior mean: its signal, and the noise that it shares with observed cells."""
         parameters = self._system.parameters
         signal = np.matvec(parameters["observation_matrix"], self._x[..., 0] + self._system.origin)
-        return signal + np.matvec(parameters["observation_covariance"], self._scores()[1])
+        return signal + np.matvec(parameters["observation_covariance"], self._observation_noise()[1])
+
+    def _earlier_information(self) -> Array:
+        """What the rows before each say of γ."""
+        follows = self._series.follows
+        return parallel_scan.linear(follows, np.roll(self._gamma_information, 1, axis=0) * follows)
 
     def predicted_states(self) -> Array:
         """[n, S, K] each state's mean given the rows before it."""
-        follows, k = self._series.follows, self._P.shape[-1]
-        earlier = parallel_scan.linear(follows, np.roll(self._evidence, 1, axis=0) * follows)
+        k = self._P.shape[-1]
+        earlier = self._earlier_information()
         gamma = -np.matvec(linalg.inverse(np.eye(k) + earlier[..., 1:]), earlier[..., 0])
         return self._a[..., 0] + np.matvec(self._a[..., 1:], gamma) + self._system.origin
 
     def log_densities(self) -> Array:
         """[n, S] of each row given those before it, which are also all that it may know of γ."""
-        follows, k = self._series.follows, self._P.shape[-1]
-        earlier = parallel_scan.linear(follows, np.roll(self._evidence, 1, axis=0) * follows)
+        k = self._P.shape[-1]
+        earlier = self._earlier_information()
         whitener = linalg.whitening(np.eye(k) + earlier[..., 1:])[0]
         spread = self._v[..., 1:] @ whitener.mT
         innovations = self._v[..., 0] - np.matvec(spread, np.matvec(whitener, earlier[..., 0]))
         whitener, log_determinants = linalg.whitening(self._F + spread @ spread.mT)
         return (
-            self._collapsed.log_rest
+            self._collapsed.residual_log_density
             - (log_determinants + (np.matvec(whitener, innovations) ** 2).sum(axis=-1)) / 2
         )
 
     def _log_likelihood(self) -> Array:
         series, F = self._series, self._F
-        misfit = np.log(F[..., 0, 0]) if F.shape[-1] == 1 else linalg.log_determinant(F)
-        misfit += (self._innovations[..., 0] * self._weighed[..., 0]).sum(axis=-1)
-        first = self._log_narrowing + np.vecdot(self._gamma, self._gamma)
-        rows = _total(series.weights, self._collapsed.log_rest - misfit / 2)
+        deviance = np.log(F[..., 0, 0]) if F.shape[-1] == 1 else linalg.log_determinant(F)
+        deviance += (self._innovations[..., 0] * self._F_inv_v[..., 0]).sum(axis=-1)
+        first = self._log_det_gamma_precision + np.vecdot(self._gamma, self._gamma)
+        rows = _total(series.weights, self._collapsed.residual_log_density - deviance / 2)
         return rows - _total(series.weights[series.firsts], first) / 2
 
     def sums(self) -> tuple[Array, Sums, Sums, Sums]:
@@ -166,23 +176,23 @@ class Smoother:
         )
         transition["cross"] += root @ _total(weights, times(r[..., 1:], spread.mT) - NLP)
 
-        noise, scores = self._scores()
+        noise, u = self._observation_noise()
         root = linalg.cholesky(parameters["observation_covariance"]).mT
-        observation = _regression_sums(series.weights, np.matvec(root, scores), means, moments)
+        observation = _regression_sums(series.weights, np.matvec(root, u), means, moments)
         by_row = series.weights[:, None, None, None]
         posterior_variance = (
             np.eye(K.shape[-1])
-            - self._Fi
+            - self._F_inv
             - times(K.mT, times(N, K))
             + times(noise[..., 1:], noise[..., 1:].mT)
         )
-        cross = times(noise[..., 1:], spread.mT) - self._update.mT + times(K.mT, NLP)
+        cross = times(noise[..., 1:], spread.mT) - self._filter_gain.mT + times(K.mT, NLP)
         cells = root @ collapsed.whiteners.mT
-        readings = cells @ collapsed.bases
+        reduced = cells @ collapsed.bases
         variance_reduction = series.totals_by_pattern(by_row) * (cells @ cells.mT)
-        variance_reduction -= readings @ series.totals_by_pattern(by_row * posterior_variance) @ readings.mT
+        variance_reduction -= reduced @ series.totals_by_pattern(by_row * posterior_variance) @ reduced.mT
         observation["variance_reduction"] = variance_reduction.sum(axis=0)
-        observation["cross"] += (readings @ series.totals_by_pattern(by_row * cross)).sum(axis=0)
+        observation["cross"] += (reduced @ series.totals_by_pattern(by_row * cross)).sum(axis=0)
 
         weights, zeros = series.weights[series.firsts], np.zeros((*self._gamma.shape[:2], 1))
         first = _regression_sums(weights, self._gamma, zeros, zeros[..., None])
@@ -191,9 +201,9 @@ class Smoother:
 
 
 def _total(weights: Array, values: Array) -> Array:
-    """Over the first axis of [n, S, …], one start at a time, so that its bits do not depend on the batch."""
-    by_start = np.ascontiguousarray(values.swapaxes(0, 1)).reshape(values.shape[1], len(values), -1)
-    return (weights @ by_start).reshape(values.shape[1:])
+    """Over the first axis of [n, S, …], one run at a time, so that its bits do not depend on the batch."""
+    by_run = np.ascontiguousarray(values.swapaxes(0, 1)).reshape(values.shape[1], len(values), -1)
+    return (weights @ by_run).reshape(values.shape[1:])
 
 
 def _regression_sums(weights: Array, noise: Array, means: Array, moments: Array) -> Sums:
