@@ -39,9 +39,9 @@ class Refinement:
     purpose: Literal["traced", "screened", "replicate"]
     number: int  # of the candidate, or of the replicate
     optima: Optima | None = None  # from screening; without any other, the starts are fresh
-    theta_0: Array | None = None  # an earlier estimate, for want of optima
     n_starts: int = 0  # that were screened
     n_reaching: tuple[int, ...] = ()  # how many of them reached each optimum
+    theta_0: Array | None = None  # an earlier estimate, for want of optima
     first_run: int = 0
     pruning_threshold: float = -np.inf  # the log-likelihood below which this candidate cannot win
     stage: Literal["new", "run", "describe", "done"] = "new"
