@@ -26,6 +26,7 @@ OTHER_FIGURES = (
     "classification_entropy",
     "smallest_share",
     "n_starts_at_best",
+    "likelihood_ratio_test",
     "degenerate",
     "small_sample_penalty",
 )
@@ -72,6 +73,9 @@ def record_result(context: FitContext, state: FitState, subfit: Subfit) -> tuple
             standing, gain=result.gain, fitted=result.theta if traced else None, rare_rows=result.rare_rows
         )
         state = replace(state, n=result.n)
+        if context.plan.options.likelihood_ratio_test:
+            others = (each for each in state.candidates if each.candidate != work.candidate)
+            state = replace(state, candidates=(*others, replace(result, rare_rows=None)))
     state = _with_standings(state, [standing])
     if traced and result and (not state.best or result.rank <= state.best.rank):
         state = replace(state, best=result, leader=progress.leading_row(work))
@@ -135,7 +139,7 @@ def schedule_next(
 def _analyse(context: FitContext, state: FitState, out_of_time: bool) -> tuple[FitState, Records]:
     """Hand out more pieces of the current analysis, or else end this stage and enter the next."""
     if state.stage == "search":
-        best, records = _with_search_warnings(context, state), Records()
+        best, others = _with_search_warnings(context, state), []
     else:
         analysis = ANALYSES[state.stage]
         n_known = analysis.n_pieces(context, state)
@@ -145,14 +149,15 @@ def _analyse(context: FitContext, state: FitState, out_of_time: bool) -> tuple[F
             subfits = tuple(Subfit(place, piece) for place, piece in enumerate(pieces))
             return replace(state, subfits=subfits, n_pieces=last, n_pieces_known=n_known), Records()
         results = [result for _, result in sorted(state.results, key=lambda pair: pair[0])]
-        best, records = analysis.finish(context, state, results), analysis.records(context, state, results)
+        best, others = analysis.finish(context, state, results), analysis.others(context, state)
     family = context.family(best.candidate)
     asked = [name for name, analysis in ANALYSES.items() if analysis.n_passes(context.plan, family)]
     stages = ["search", *asked, "done"]
     state = replace(state, stage=stages[stages.index(state.stage) + 1], best=best, n_pieces=0, results=())
-    if state.stage == "done":
-        records += Records(candidates=[_candidate_record(context, best.number, best.candidate, best)])
-    return state, records
+    changed = [each for each in others if each.number != best.number] + [best] * (state.stage == "done")
+    return state, Records(
+        candidates=[_candidate_record(context, each.number, each.candidate, each) for each in changed]
+    )
 
 
 def _with_round(context: FitContext, state: FitState, round_: list[Work]) -> FitState:

@@ -32,7 +32,10 @@ class Design:
     def _clusters(self) -> Units:
         table, column = self.source.table, self._column or ""
         codes = {column: table.columns[table.places([column])[0]].missing_codes}
-        return number_units(table, Layout((), group_column=column, missing_codes=codes), "cluster", None)
+        try:
+            return number_units(table, Layout((), group_column=column, missing_codes=codes), "cluster", None)
+        except InvalidRequest as error:
+            raise InvalidRequest(error.code, error.detail, field="options.cluster_column") from None
 
     def _cluster_of(self, rows: Rows, start: int) -> Array:
         return self._clusters.of_rows[self.source.table_rows(start, start + len(rows))]

@@ -16,6 +16,7 @@ from emserve.search.family import Family
 
 N_PROBES = 24
 ROUNDING = 1e-13
+NOTICEABLE = 0.2  # of a standard error
 ON_FLAT = 3e-3  # a number with this share of its gradient along a flat direction is not identified
 
 
@@ -85,13 +86,20 @@ class DeltaMethod:
         return (self._shown(self._theta[0] + move) != self._values) & ~self._jacobian.any(axis=1)
 
     def not_identified(self, inverse: Inverse) -> Array:
+        """[N] the numbers that change along a flat direction. By either measure alone, some would pass for fixed."""
         scaled = self._jacobian / inverse.sizes
-        return np.linalg.norm(scaled @ inverse.flat.T, axis=1) > ON_FLAT * np.linalg.norm(scaled, axis=1)
+        lies_along = np.linalg.norm(scaled @ inverse.flat.T, axis=1) > ON_FLAT * np.linalg.norm(
+            scaled, axis=1
+        )
+        moved = np.linalg.norm(self._jacobian @ inverse.flat_moves.T, axis=1)
+        return lies_along | (moved > NOTICEABLE * self._errors(inverse.covariance))
+
+    def _errors(self, covariance: Array) -> Array:
+        return np.sqrt(np.maximum(np.vecdot(self._jacobian @ covariance, self._jacobian), 0))
 
     def uncertainty(self, covariance: Array, quantile: float, undefined: Array) -> Uncertainty:
         """A probability's interval is symmetric in its logit, and a positive number's in its logarithm."""
-        errors = np.sqrt(np.maximum(np.vecdot(self._jacobian @ covariance, self._jacobian), 0))
-        errors[undefined] = np.nan
+        errors = np.where(undefined, np.nan, self._errors(covariance))
         x, margins = self._values[:, None], quantile * errors[:, None] * [-1, 1]
         lowest, highest = self._ranges()[..., None]
         is_positive = (lowest >= 0) & (x > 0) & (margins != 0)

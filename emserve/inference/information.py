@@ -129,6 +129,7 @@ class Inverse:
     covariance: Array  # [p, p] of φ, with whatever is not identified held where it is
     sizes: Array  # [p] of one step along each coordinate, in standard errors with nothing latent
     flat: Array  # [m, p] orthonormal directions of φ × sizes, along which the data says nothing
+    flat_moves: Array  # [m, p] the same as φ, long enough to change some parameter by its own size
     remaining_gain: float  # in the objective, by a Newton step
 
 
@@ -158,8 +159,10 @@ def invert(objective: Objective, coordinates: Coordinates, steps: Steps, informa
             identified[weak] &= abs(ratios - 1) < 0.3
     # Under separation there is some curvature, but the objective goes on rising on one side.
     errors = 1 / np.sqrt(np.where(identified, values, np.inf))
-    if len(wide := np.flatnonzero(errors * abs(directions * steps.lengths).max(axis=1) > UNBOUNDED)):
+    reach = abs(directions * steps.lengths).max(axis=1, initial=0)  # in units of the parameters' sizes
+    if len(wide := np.flatnonzero(errors * reach > UNBOUNDED)):
         identified[wide] &= ~(losses(wide, errors[wide]) < 10 * NO_LOSS).any(axis=0)
     roots = directions[identified] * errors[identified, None]
     remaining = float(((slopes * errors)[identified] ** 2).sum() / 2)
-    return Inverse(roots.T @ roots, sizes, vectors.T[~identified], remaining)
+    moves = directions[~identified] / reach[~identified, None]
+    return Inverse(roots.T @ roots, sizes, vectors.T[~identified], moves, remaining)

@@ -3,6 +3,7 @@
 from emserve.fitting.analyses.base import Analysis
 from emserve.fitting.analyses.bootstrap import Bootstrap
 from emserve.fitting.analyses.calibration import CrossValidation
+from emserve.fitting.analyses.likelihood_ratio import LikelihoodRatioTest
 from emserve.fitting.analyses.standard_errors import StandardErrors
 
 ANALYSES: dict[str, Analysis] = {
@@ -11,5 +12,6 @@ ANALYSES: dict[str, Analysis] = {
         Bootstrap(),
         StandardErrors(),
         CrossValidation(),
+        LikelihoodRatioTest(),
     ]
 }

@@ -12,7 +12,6 @@ from emserve.em.state import Stop
 from emserve.fitting.context import FitContext
 from emserve.fitting.e_step import Reweighting
 from emserve.fitting.plan import Plan
-from emserve.fitting.records import Records
 from emserve.fitting.result import CandidateResult
 from emserve.fitting.state import FitState, Piece
 from emserve.numerics.arrays import Array
@@ -43,9 +42,9 @@ class Analysis(ABC):
     def finish(self, context: FitContext, state: FitState, results: list[Any]) -> CandidateResult:
         """The winner, with what was found. `results` are in order, less those that failed or ran out of time."""
 
-    def records(self, context: FitContext, state: FitState, results: list[Any]) -> Records:
-        """What it found about the other candidates."""
-        return Records()
+    def others(self, context: FitContext, state: FitState) -> list[CandidateResult]:
+        """Those of `state.candidates` about which it found something, with that."""
+        return []
 
 
 def refit_step(context: FitContext, piece: Piece, reweighting: Reweighting) -> Refinement:

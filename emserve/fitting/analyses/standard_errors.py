@@ -5,6 +5,7 @@ for the others; take the derivatives; invert the information. A piece's value na
 """
 
 from dataclasses import asdict, replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from emserve.search.family import Family
 from emserve.search.refinement import Pass
 
 PIECE_COST, MOST_PIECES = 3e8, 16  # nanoseconds; pieces of one task
+Q_COST, LEAST_PASS = 70, 6e5  # nanoseconds: for each number in θ; however few the rows
 AXES_AT_ONCE = 8
 FAR_FROM_MAXIMUM = 0.5  # a gain in ℓ still to come: the estimates are then about a standard error off
 LISTED = 6
@@ -48,16 +50,18 @@ class StandardErrors(Analysis):
     name = "standard errors"
 
     def n_passes(self, plan: Plan, family: Family) -> float:
-        return {None: 0, "information": 3, "sandwich": 7}[plan.options.standard_errors] * (
-            family.n_parameters + 1
-        )
+        if plan.options.standard_errors is None:
+            return 0
+        one_pass = max(pass_cost(family, int(plan.profile["n"]) if plan.profile else 1), LEAST_PASS)
+        each = 7 if plan.options.standard_errors == "sandwich" else 3
+        return each * (family.n_parameters + 1) + _cost_of_differences(family) / one_pass
 
     def _tasks(self, context: FitContext, state: FitState) -> list[tuple[str, int, int]]:
         """Of the rounds that can have begun: each piece's task, its share of it, and the number of shares."""
         family = context.family(state.winner.candidate)
         if family.n_parameters > MOST_PARAMETERS:
             return []
-        cost = 2 * family.n_parameters * (pass_cost(family, context.n_rows) + 20 * family.n_parameters**2)
+        cost = 2 * family.n_parameters * pass_cost(family, context.n_rows) + _cost_of_differences(family)
         n_shares, tasks = int(np.clip(cost / PIECE_COST, 1, MOST_PIECES)), []
         derivatives = ["information", "scores"][: 1 + (context.plan.options.standard_errors == "sandwich")]
         for names, count in (
@@ -117,6 +121,11 @@ class StandardErrors(Analysis):
                 notices.append(Notice(code, detail))
         best = replace(best, notices=best.notices + notices)
         return with_uncertainty(context.family(best.candidate), best, Uncertainty(errors, intervals))
+
+
+def _cost_of_differences(family: Family) -> float:
+    """Nanoseconds: Q is evaluated four times for each pair of parameters."""
+    return 2 * family.n_parameters**2 * Q_COST * sum(prod(spec.shape) for spec in family.specs.values())
 
 
 class _Tasks:

@@ -1,6 +1,9 @@
 """Refuses, while the fit is planned, an analysis that could not be made or would mean nothing."""
 
+import numpy as np
+
 from emserve.blocks.source import Source
+from emserve.em.parameters import placeholder
 from emserve.errors import InvalidRequest
 from emserve.inference.design import Design
 from emserve.schemas.requests import Options
@@ -8,6 +11,7 @@ from emserve.search.selection import Candidate, Grid
 from emserve.specs.base import ModelSpec
 from emserve.specs.layout import Layout
 
+MOST_SIMULATED_ROWS = 1_000_000
 MOST_PARAMETERS = 2000  # the work grows with their cube
 
 
@@ -24,6 +28,8 @@ def check_analyses(spec: ModelSpec, layout: Layout, options: Options, grid: Grid
             raise _refusal("bootstrap", f"No bootstrap is possible: {why_not}")
     if options.standard_errors:
         _check_standard_errors(spec, layout, options, grid)
+    if options.likelihood_ratio_test:
+        _check_likelihood_ratio_test(spec, layout, options, grid, design)
     if options.cluster_column is not None:
         if not (options.bootstrap or options.standard_errors):
             detail = (
@@ -52,6 +58,39 @@ def _check_standard_errors(spec: ModelSpec, layout: Layout, options: Options, gr
     )
     if fewest.n_parameters > MOST_PARAMETERS:
         raise refusal(too_many_parameters(fewest.n_parameters))
+
+
+def _check_likelihood_ratio_test(
+    spec: ModelSpec, layout: Layout, options: Options, grid: Grid, design: Design
+) -> None:
+    objections = {
+        "under a prior. Set model.prior to 'none'": spec.prior not in ("auto", "none"),
+        "with sampling weights, since a replicate cannot follow their design": spec.weight_type == "sampling",
+        "with clusters, since the model simulates independent rows": options.cluster_column is not None,
+        "with censoring, since the model does not say when a row is censored": getattr(
+            spec, "event_columns", None
+        ),
+        "with options.fixed, whose values belong to one size": options.fixed,
+        "without a smaller model to test against. Ask for more components": grid.sizes[-1]
+        <= max(len(layout.classes or ()), 1),
+    }
+    if layout.weight_column is not None and spec.weight_type == "frequency":
+        weights = [(rows.weights.sum(), (rows.weights % 1).any()) for _, rows in design.blocks()]
+        total = sum(total for total, _ in weights)
+        objections["with weights that are not whole numbers of rows"] = any(
+            fractional for _, fractional in weights
+        )
+        objections[f"with weights that stand for {total:,.0f} rows, each of which would be simulated"] = (
+            total > max(MOST_SIMULATED_ROWS, 10 * design.source.n_rows)
+        )
+    for reason, applies in objections.items():
+        if applies:
+            raise _refusal("likelihood_ratio_test", f"No likelihood-ratio test is possible {reason}")
+    family = spec.for_candidate(Candidate(grid.sizes[0], grid.structures[0])).build(layout, frozenset())
+    try:  # a plug-in distribution may have no way to draw
+        family.simulate(placeholder(family.specs), design.source.sample(64, 1), np.random.default_rng(0))
+    except InvalidRequest as error:
+        raise InvalidRequest(error.code, error.detail, field="options.likelihood_ratio_test") from None
 
 
 def too_many_parameters(n_parameters: int) -> str:
