@@ -14,7 +14,8 @@ from emserve.search.standing import Standing
 
 MOST_EARLY_ATTEMPTS, MOST_ATTEMPTS = 3, 6
 EARLY_ROWS = 40  # more would draw components to mere outliers
-DEGENERACY = ("degenerate_component", "degenerate_run", "heywood_case", "noise_at_floor", "classes_switched")
+# Not a Heywood case or swapped classes, which rank as degenerate, but which a prior should not hide.
+COLLAPSES = ("degenerate_component", "degenerate_run", "no_noise", "noise_in_state")
 
 
 def early_attempt(context: FitContext, state: FitState) -> FitState | None:
@@ -63,10 +64,8 @@ def _causes_for_a_prior(context: FitContext, state: FitState, best: CandidateRes
     if few_votes := tuple(notice for notice in best.notices if notice.code == "few_votes"):
         return few_votes
     if best.score.degenerate:
-        found = [notice for notice in best.notices if notice.code in DEGENERACY]
-        return tuple(replace(each, detail=f"By maximum likelihood: {each.detail}") for each in found[:1]) or (
-            Notice("degenerate_run", "By maximum likelihood, every run was degenerate."),
-        )
+        found = [notice for notice in best.notices if notice.code in COLLAPSES]
+        return tuple(replace(each, detail=f"By maximum likelihood: {each.detail}") for each in found[:1])
     if not (context.sample_is_whole or context.attempt.rare_rows):
         return ()
     for each in state.standings:

@@ -15,10 +15,11 @@ VERSIONS = sorted(path.parent for path in Path(__file__).parent.glob("v*/expecte
 
 
 def assert_holds(found, stored, place=""):
-    """Later versions may add fields, and other machines may round differently."""
+    """Later versions may add fields and warnings, and other machines may round differently."""
     if isinstance(stored, dict):
         for name, value in stored.items():
-            assert_holds(found[name], value, f"{place}.{name}")
+            kept = [each for each in found[name] if each in value] if name == "warnings" else found[name]
+            assert_holds(kept, value, f"{place}.{name}")
     elif isinstance(stored, list):
         for index, pair in enumerate(zip(found, stored, strict=True)):
             assert_holds(*pair, f"{place}[{index}]")
