@@ -8,15 +8,15 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
-from sqlalchemy import Engine, Row, Select, exists, select
+from sqlalchemy import Engine, Row, Select, delete, exists, select
 
 from emserve.errors import Conflict, NotFound
 from emserve.store.database import now, reading, writing
 from emserve.store.datasets import remove_if_unused
 from emserve.store.ownership import known_datasets, require_own_storage
-from emserve.store.schema import aliases, datasets, fits
+from emserve.store.schema import aliases, datasets, deleted_datasets, fits
 from emserve.store.transitions import remove_fit
-from emserve.tables.datasets import delete_dataset, stored_keys
+from emserve.tables.datasets import delete_dataset, mark_recorded, recorded_keys, stored_keys
 from emserve.tables.storage import Storage
 
 logger = logging.getLogger(__name__)
@@ -54,15 +54,29 @@ def apply_retention(engine: Engine, storage: Storage, age: timedelta) -> None:
 
 
 def sweep_orphans(engine: Engine, storage: Storage) -> None:
-    """Delete the files of uploads and deletions that were cut short."""
+    """Delete the files of uploads and deletions that were cut short, and never those that a database lost."""
     require_own_storage(engine, storage)
+    # In this order: a mark is written after its row, and a deletion is recorded as the row goes.
+    recorded, owned = recorded_keys(storage), known_datasets(engine)
     with reading(engine) as connection:
         cutoff = now(connection) - ORPHAN_AGE
-    owned = known_datasets(engine)
-    for key, written_at in list(stored_keys(storage)):
-        if key.startswith("ds_") and written_at < cutoff and key not in owned:
-            delete_dataset(storage, key)
-            logger.warning("Deleted files that belong to no data set", extra={"dataset_id": key})
+        deleted = set(connection.scalars(select(deleted_datasets.c.id)))
+    stored = {key: time for key, time in stored_keys(storage) if key.startswith("ds_")}
+    for key in (owned & stored.keys()) - recorded - deleted:
+        mark_recorded(storage, key)
+    abandoned = {key for key, written_at in stored.items() if written_at < cutoff} - owned - recorded
+    for key in abandoned | (deleted & (stored.keys() | recorded)):
+        delete_dataset(storage, key)
+        logger.warning("Deleted files that belong to no data set", extra={"dataset_id": key})
+    for key in deleted:
+        with writing(engine) as connection:
+            connection.execute(delete(deleted_datasets).where(deleted_datasets.c.id == key))
+    if lost := sorted((recorded & stored.keys()) - owned - deleted):
+        logger.warning(
+            "The storage has data sets that the database has lost, as after restoring an older backup. They are "
+            "kept. Restore a newer backup, or have them deleted with: emserve migrate --adopt-storage",
+            extra={"count": len(lost), "dataset_ids": lost[:20]},
+        )
 
 
 def sweep_scratch(scratch_dir: Path) -> None:

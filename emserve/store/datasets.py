@@ -7,8 +7,8 @@ from typing import Any
 from sqlalchemy import Connection, Engine, Row, delete, insert, select, update
 
 from emserve.errors import Conflict, NotFound
-from emserve.store.database import now, writing
-from emserve.store.schema import UNFINISHED, datasets, fits
+from emserve.store.database import now, upsert, writing
+from emserve.store.schema import UNFINISHED, datasets, deleted_datasets, fits
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def remove_dataset(engine: Engine, project: str, dataset_id: str) -> None:
                 "dataset_in_use",
                 f"Fit {fit_id} still needs data set {dataset_id}. Wait for it to end, or cancel it.",
             )
-        connection.execute(delete(datasets).where(datasets.c.id == dataset_id))
+        record_deletion(connection, dataset_id)
 
 
 def remove_if_unused(connection: Connection, project: str, dataset_id: str, *, only_inline: bool) -> bool:
@@ -55,8 +55,14 @@ def remove_if_unused(connection: Connection, project: str, dataset_id: str, *, o
     dataset = _lock(connection, project, dataset_id)
     if dataset is None or (only_inline and not dataset.inline) or _a_fit_on(connection, project, dataset_id):
         return False
-    connection.execute(delete(datasets).where(datasets.c.id == dataset_id))
+    record_deletion(connection, dataset_id)
     return True
+
+
+def record_deletion(connection: Connection, dataset_id: str) -> None:
+    """Remove the row, and allow the sweep to delete whatever is left of the files."""
+    connection.execute(delete(datasets).where(datasets.c.id == dataset_id))
+    connection.execute(upsert(connection, deleted_datasets).on_conflict_do_nothing(), {"id": dataset_id})
 
 
 def require_dataset(connection: Connection, project: str, dataset_id: str) -> None:

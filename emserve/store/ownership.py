@@ -1,11 +1,12 @@
 """Storage belongs to one database. To any other, all its data sets would look like orphans."""
 
-from sqlalchemy import Engine, select
+from sqlalchemy import Engine, func, select
 
 from emserve.errors import Unavailable
-from emserve.store.database import reading
+from emserve.store.database import reading, writing
+from emserve.store.datasets import record_deletion
 from emserve.store.schema import datasets, deployment
-from emserve.tables.datasets import stored_keys
+from emserve.tables.datasets import mark_recorded, recorded_keys, stored_keys
 from emserve.tables.storage import Storage
 
 
@@ -14,7 +15,8 @@ def require_own_storage(engine: Engine, storage: Storage) -> None:
     database_id = _database_id(engine)
     if storage.owner() == database_id:
         return
-    stored = {key for key, _ in stored_keys(storage) if key.startswith("ds_")}
+    written_at = {key: time for key, time in stored_keys(storage) if key.startswith("ds_")}
+    stored = set(written_at)
     known = known_datasets(engine)
     owner = storage.owner()  # again: another process may have adopted it, and begun an upload
     is_new = not (owner or stored or known)
@@ -28,10 +30,19 @@ def require_own_storage(engine: Engine, storage: Storage) -> None:
             "the storage that go together, or correct EMSERVE_DATABASE_URL and EMSERVE_STORAGE_URL. To pair these "
             "two, and have the unknown data sets deleted, run: emserve migrate --adopt-storage",
         )
-    adopt_storage(engine, storage)
+    with reading(engine) as connection:
+        newest = connection.scalar(select(func.max(datasets.c.created_at)))
+    for key in stored - known:  # version 0.1.0 left no marks, and this database may be an older backup
+        if newest and written_at[key] > newest:
+            mark_recorded(storage, key)
+    storage.set_owner(database_id)
 
 
 def adopt_storage(engine: Engine, storage: Storage) -> None:
+    """Whatever it holds. The data sets that the database does not know count as deleted."""
+    for key in recorded_keys(storage) - known_datasets(engine):
+        with writing(engine) as connection:
+            record_deletion(connection, key)
     storage.set_owner(_database_id(engine))
 
 

@@ -13,7 +13,7 @@ from sqlalchemy import Row
 from emserve.errors import InvalidRequest
 from emserve.store.datasets import NewDataset, add_dataset
 from emserve.store.schema import new_id
-from emserve.tables.datasets import ingest_file
+from emserve.tables.datasets import ingest_file, mark_recorded
 from emserve.tables.options import ReadOptions
 from emserve.tables.storage import storage_errors
 from emserve_service.backend import HEAVY_BYTES, Caller
@@ -43,6 +43,7 @@ def _ingest(caller: Caller, path: Path, options: ReadOptions) -> Row[Any]:
         dataset_id, options.name, stored.n_rows, stored.columns, stored.warnings, stored.content_hash
     )
     add_dataset(backend.engine, caller.project.name, dataset)
+    mark_recorded(backend.storage, dataset_id)
     return caller.project.dataset(dataset_id)
 
 

@@ -1,8 +1,9 @@
 """Retention, and the sweeps of what killed processes leave behind."""
 
 import os
+import sqlite3
 import time
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from emserve.limits import Limits
 from emserve.store import schema
 from emserve.store.cleanup import sweep_orphans, sweep_scratch
 from emserve.store.database import now, writing
-from emserve.store.datasets import NewDataset, add_dataset
+from emserve.store.datasets import NewDataset, add_dataset, remove_dataset
+from emserve.store.ownership import adopt_storage
 from emserve.tables.datasets import ingest_table, stored_keys
 from emserve.tables.inline import inline_table
 from emserve.tables.storage import Storage
@@ -109,6 +111,42 @@ def test_without_its_database_the_service_does_not_start_until_it_adopts_the_sto
     assert stack.run("migrate", "--adopt-storage").returncode == 0
     sweep_orphans(stack.engine, storage)
     assert keys_in(storage) == set()
+
+
+def test_an_older_backup_sweeps_what_was_deleted_and_nothing_that_came_after_it(make_stack, caplog):
+    stack = make_stack().start(workers=0)
+    storage = Storage(stack.settings.storage)
+    older, deleted = (stack.upload(fits.clusters_csv(10))["id"] for _ in range(2))
+    remove_dataset(stack.engine, "default", deleted)  # and the process dies before the files go
+    with (
+        closing(sqlite3.connect(stack.settings.data_dir / "emserve.db")) as live,
+        closing(sqlite3.connect(":memory:")) as backup,
+    ):
+        live.backup(backup)
+        newer = {stack.upload(fits.clusters_csv(10))["id"]}
+        newer.add(stack.get(f"/v1/fits/{stack.submit(demo_request())}")["dataset_id"])
+        stack.kill_all()
+        backup.backup(live)
+    backdate(*Path(stack.settings.storage).glob("ds_*/*"))
+    sweep_orphans(stack.engine, storage)
+    assert keys_in(storage) == {older, *newer}
+    assert set(caplog.records[-1].dataset_ids) == newer
+    adopt_storage(stack.engine, storage)
+    sweep_orphans(stack.engine, storage)
+    assert keys_in(storage) == {older}
+
+
+def test_an_older_backup_spares_the_newer_data_sets_of_the_first_release(make_stack):
+    stack = make_stack()
+    storage = Storage(stack.settings.storage)
+    add_dataset(stack.engine, "default", NewDataset("ds_older", None, 2, [], []))
+    with writing(stack.engine) as connection:
+        connection.execute(update(schema.datasets).values(created_at=now(connection) - timedelta(days=3)))
+    for key in ("ds_older", "ds_newer"):
+        storage.put(f"{key}/data.parquet", b"")
+        backdate(Path(stack.settings.storage, key, "data.parquet"))
+    sweep_orphans(stack.engine, storage)
+    assert keys_in(storage) == {"ds_older", "ds_newer"}
 
 
 def test_only_old_scratch_files_are_swept(tmp_path):
