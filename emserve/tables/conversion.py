@@ -15,7 +15,7 @@ from emserve.tables.columns import Column, quoted, refuse_repeated_names
 from emserve.tables.converter import Converter
 from emserve.tables.inference import TypeInference
 from emserve.tables.options import ReadOptions
-from emserve.tables.profile import Profile
+from emserve.tables.profile import Profile, limit_levels
 from emserve.tables.source import MIXED, Source, enforce_columns, no_rows
 
 FEW_LEVELS = 100  # with more, a column is free text, where near-repeats are expected
@@ -68,7 +68,7 @@ class Conversion:
         self._refuse_unknown_columns()
         self._name_at = self._names()
         self._mark_text_columns()
-        if source.delimiter == "," and self._options.decimal is None:
+        if source.delimiter in (",", "\t") and self._options.decimal is None:
             self._mark_choices()
         numeric = [inference for inference in self._inferences if is_numeric(inference.arrow_type())]
         self._decimals = {inference.own_decimal() for inference in numeric} - {None}
@@ -111,7 +111,9 @@ class Conversion:
                 continue
             row, cell = inference.examples["choices"]
             doubt = f"Column {quoted(name)} has {quoted(cell)} in row {row}, a decimal or a list of choices."
-            if not are_choices:
+            if self._source.delimiter == "\t" and not are_choices:
+                return
+            if self._source.delimiter == "\t" or not are_choices:  # tabs often go with decimal commas
                 detail = f"{doubt} Such cells are read as decimals. For lists, upload with text={name[:60]}."
                 self._warnings.append(Notice("decimal_comma", detail))
                 return
@@ -182,6 +184,7 @@ class Conversion:
                 else:
                     arrays.append(pa.nulls(batch.num_rows, converter.type))
                 self._profiles[place].add(arrays[-1])
+            limit_levels(self._profiles.values())
             first_row += batch.num_rows
             yield pa.Table.from_arrays(arrays, schema=self.schema)
 

@@ -66,6 +66,8 @@ _SPELLINGS = [
     r"q(?P<quarter>[1-4])(?:[-/ ]| ?')(?P<year>[12]\d{3}|\d\d)",
     r"(?P<quarter>[1-4])(?:q|(?:st|nd|rd|th) quarter) ?(?P<year>[12]\d{3}|\d\d)",
 ]
+# As `date`, C's ctime and git write it: Tue Mar  5 10:00:00 UTC 2024, with any offset after the year.
+_YEAR_LAST = r"^([a-z ]+?) +(\d\d?) (\d\d:\d\d:\d\d(?: [a-z]+| [-+]\d{4})?) (\d{4})"
 # A quick test that spares most text the spellings above.
 DATE_LIKE = (
     r"(?i)^(?:\d+[-/.]\d+[-/.]\d|\d{4}[-/]\d|\d+[-/]\d{4}|[01]\d\.(?:19|20)\d\d$|\d{4}[-/: ]?[mqkt]\d"
@@ -83,6 +85,7 @@ def parse_dates(text: pa.Array, day_first: bool) -> pa.Array:
     dates = pa.nulls(len(text), TIMESTAMP)
     text = pc.replace_substring(text, "\u00a0", " ")
     text = pc.utf8_lower(keep_where(matches(text, DATE_LIKE), text))
+    text = pc.replace_substring_regex(text, _YEAR_LAST, r"\1 \2 \4 \3")
     for spelling in _SPELLINGS:
         if text.null_count == len(text):
             break

@@ -117,7 +117,8 @@ def _text_source(path: Path, folder: Path, options: ReadOptions, limits: Limits)
     if _BINARY.search(text[:4096]):
         raise unreadable(
             "The file is not in a format that can be read",
-            "Send CSV, xlsx, xls, ods, Parquet, JSON, JSON Lines, SPSS, Stata, ARFF or .npy",
+            "Send CSV, xlsx, xls, ods, Parquet, JSON, JSON Lines, SPSS, Stata, ARFF or .npy, "
+            "or name the encoding of its text, as in encoding=utf-16-le",
         )
     if _ARFF.match(text):
         return json_lines_source(*rewrite("arff", path, folder, options, limits), limits)

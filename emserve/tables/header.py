@@ -1,7 +1,7 @@
 """Which of a grid's first rows name its columns, and where its data starts. The rules, in order:
 
 1. Remarks (`# …`, `% …`, `// …`) and export details (`Rows,272`) are not part of the table.
-2. The data starts at the first row with values in the columns that hold values further down.
+2. The data starts at the first row that has numbers and dates in the columns that hold them further down.
 3. The fullest row of words above it names the columns. What is above that is a title.
 4. Rows under the names that are unlike their columns (questions, choices) belong to the header, and so
    does all down to a row of annotations (`[kg]`, `m/s`, `{"id": 1}`).
@@ -15,7 +15,7 @@ from itertools import dropwhile, zip_longest
 
 from emserve.errors import InvalidRequest, Notice
 from emserve.tables.columns import quoted
-from emserve.tables.dates import DATE_LIKE
+from emserve.tables.dates import DATE_LIKE, TIME_OF_DAY
 from emserve.tables.inference import MARKS, MISSING_WORDS, PADDING
 from emserve.tables.numbers import AMOUNT, HAS_UNIT, INFINITY, NUMBER
 from emserve.tables.source import no_rows
@@ -27,18 +27,10 @@ MAX_TITLE_ROWS = 30
 MAX_HEADING_ROWS = 3  # under the names
 REMARK_SIGNS = ("#", "%", "//")
 
-_VALUES = [
-    re.compile(pattern)
-    for pattern in (
-        *NUMBER.values(),
-        f"(?=.*(?:{HAS_UNIT})){AMOUNT}",
-        INFINITY,
-        "(?i)^(?:true|false)$",
-        rf"(?i)(?=\W*\d|\w+\W+\d){DATE_LIKE[4:]}[\w:.,+/()\s-]*$",
-        r"(?i)^\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?$",
-    )
-]
-_MARKS = re.compile(MARKS)
+_KINDS = {
+    "number": [*NUMBER.values(), f"(?=.*(?:{HAS_UNIT})){AMOUNT}", INFINITY, "(?i)^(?:true|false)$"],
+    "time": [rf"(?i)(?=\W*\d|(?:\w+\W+){{1,2}}\d){DATE_LIKE[4:]}[\w:.,+/()\s-]*$", TIME_OF_DAY],
+}
 _SERIAL_NUMBER = re.compile(r"\d{6,}(?:\.0)?|\d[.,]\d+E\+\d\d")  # also as a spreadsheet shortens it
 _ANNOTATION = re.compile(
     r"[\[({].*[\])}]|[%$€£]|°\w?|[kcmµn]?(?:m|g|s|[lL]|Hz|Pa|W|V)(?:/\w+|[²³])?|min|h|USD|EUR"
@@ -46,18 +38,23 @@ _ANNOTATION = re.compile(
 _NO_NAME = re.compile(r"#.|% |//|sep=|```|.*:$")
 
 
+@lru_cache(maxsize=4096)
+def _kind(cell: str) -> str:
+    """A key of _KINDS, "word", or "" for a missing value."""
+    if not cell or cell in MISSING_WORDS or re.match(MARKS, cell):
+        return ""
+    return next(
+        (kind for kind, forms in _KINDS.items() if any(re.match(form, cell) for form in forms)), "word"
+    )
+
+
 def is_value(cell: str) -> bool:
     """A number, a date, a time or a boolean: something that does not look like a column's name."""
-    return len(cell) < 50 and _is_short_value(cell)
-
-
-@lru_cache(maxsize=4096)
-def _is_short_value(cell: str) -> bool:
-    return any(pattern.match(cell) for pattern in _VALUES)
+    return len(cell) < 50 and _kind(cell) in _KINDS
 
 
 def _is_word(cell: str) -> bool:
-    return bool(cell) and not is_value(cell) and cell not in MISSING_WORDS and not _MARKS.match(cell)
+    return len(cell) >= 50 or _kind(cell) == "word"
 
 
 def is_remark(line: str) -> bool:
@@ -89,7 +86,7 @@ def find_header(first_rows: list[Row], given: range | None) -> Header:
     if not any(rows):
         raise no_rows()
     if given is None:
-        return _detect(_Head(rows))
+        return _detect(_Head(rows, max(map(len, first_rows[len(rows) // 2 :]))))
     if given and (given.stop > len(rows) or not rows[given.start]):
         raise InvalidRequest(
             "bad_header_row",
@@ -168,8 +165,8 @@ def _without_digits(cell: str) -> str:
 class _Head:
     """The first rows. Their lower half is surely data, and shows which columns hold values."""
 
-    def __init__(self, rows: list[Row]) -> None:
-        self.rows = rows
+    def __init__(self, rows: list[Row], width: int) -> None:
+        self.rows, self.width = rows, width  # with the empty cells at the data's right
         numbers = [number for number, row in enumerate(rows) if row]
         self.start = next((number for number in numbers if not is_remark(",".join(rows[number]))), numbers[0])
         filled = [row for row in rows[self.start :] if row]
@@ -177,16 +174,17 @@ class _Head:
         lower = list(dropwhile(_is_annotation, lower)) or lower
         self.columns = [list(filter(None, cells)) for cells in zip_longest(*lower, fillvalue="")]
         self.n_used = sum(map(bool, self.columns))
-        self.valued = [
-            place
-            for place, cells in enumerate(self.columns)
-            if sum(map(is_value, cells[-20:])) > sum(map(_is_word, cells[-20:]))
-        ]
+        self.valued: dict[int, set[str]] = {}  # the kinds of values, by column
+        for place, cells in enumerate(self.columns):
+            if len(values := list(filter(is_value, cells[-20:]))) > sum(map(_is_word, cells[-20:])):
+                self.valued[place] = set(map(_kind, values))
 
     def _counts(self, row: Row) -> tuple[int, int]:
-        """The values and the words that the row has in the columns of values."""
-        cells = [row[place] for place in self.valued if place < len(row)]
-        return sum(map(is_value, cells)), sum(map(_is_word, cells))
+        """In the columns of values, the row's cells that are of their column's kind, and its words."""
+        cells = [(row[place], kinds) for place, kinds in self.valued.items() if place < len(row)]
+        n_words = sum(_is_word(cell) for cell, _ in cells)
+        # Beside words, a date among numbers describes the file. Alone, it is data: 2020 may precede 2020 Q1.
+        return sum(is_value(cell) and (not n_words or _kind(cell) in kinds) for cell, kinds in cells), n_words
 
     def _is_data(self, row: Row) -> bool:
         n_values, n_words = self._counts(row)
@@ -224,7 +222,7 @@ class _Head:
         """Signs are words in columns of values. Right under the names, one may be a mistyped cell."""
         row, above = self.rows[number], self.rows[number - 1]
         n_values, n_words = self._counts(row)
-        if not (row and self._lacks_identifier(row)):
+        if not self._lacks_identifier(row):
             words = {row[place] for place in self.valued if place < len(row) and _is_word(row[place])}
             return not n_values and len(words) >= n_signs
         # A survey's choices: they name the columns that have no name, or are unlike the answers.
@@ -242,7 +240,7 @@ class _Head:
         """Whether the first column numbers the rows, as in a survey's export, and this row has no number."""
         first = self.columns[0]
         counts_rows = 1 < len(first) == len(set(first)) and all(map(str.isdigit, first))
-        return not row[0] and bool(first) and (counts_rows or all(map(_SERIAL_NUMBER.fullmatch, first)))
+        return row[:1] == [""] and bool(first) and (counts_rows or all(map(_SERIAL_NUMBER.fullmatch, first)))
 
     def find_names(self) -> tuple[int | None, int]:
         """The row of names if there is one, and the first row of values."""
@@ -259,53 +257,56 @@ class _Head:
         return None, next(number for number in range(top, len(rows)) if rows[number])
 
     def _start(self) -> int:
-        """The first row that may be the table's. The last remark may hold the names, if it fits the columns."""
+        """The first row that may be the table's."""
         rows, start = self.rows, self.start
-        if start and len(rows[start - 1]) == len(self.columns) and not self._counts(rows[start])[1]:
-            return start - 1
+        # The last remark holds the names if it fits the columns, or else their units, under the names.
+        while start and len(rows[start - 1]) == len(self.columns) and not self._counts(rows[self.start])[1]:
+            start -= 1
+            if not any(len(cell) > 2 and _ANNOTATION.fullmatch(cell) for cell in rows[start]):
+                break
         # Export details can look like values. They end at names that follow a gap, or are wider than they are.
-        for number in range(start + 1, min(len(rows) - 1, start + MAX_TITLE_ROWS)):
+        for number in range(self.start + 1, min(len(rows) - 1, self.start + MAX_TITLE_ROWS)):
             above, row = rows[start:number], rows[number]
-            if above[-1] and (all(map(is_value, above[-1])) or self._counts(above[-1])[0] > 1):
+            if above[-1] and all(map(is_value, above[-1])):
                 break
             n_values, n_words = self._counts(row)
-            if _is_annotation(row):
+            is_full = len(set(row) - {""}) >= self.n_used - (self.n_used > 2)
+            if n_values or not n_words or not is_full or _is_annotation(row):
                 continue
-            if n_words > 0 == n_values and len(set(row) - {""}) >= self.n_used - (self.n_used > 2):
-                n_like_data = sum(map(self._is_data, above))
-                is_after_gap = not above[-1] and (len(self.valued) > 1 or n_like_data < 3)
-                if is_after_gap or (n_like_data and max(map(len, above)) < len(row)):
-                    start = number
+            like_data = list(filter(self._is_data, above))
+            n_alike = sum(len(other) == len(row) for other in like_data)
+            is_after_gap = not above[-1] and n_alike < (1 if len(self.valued) > 1 else 3)
+            if is_after_gap or (like_data and max(map(len, above)) < len(row)):
+                start = number
         return start
 
     def _fullest(self, start: int, top: int) -> int | None:
         """The best row of names above the values."""
         rows = self.rows
         worded = [number for number in range(start, top) if self._counts(rows[number])[1]]
-
+        is_named = {n: not (_is_annotation(rows[n]) or _NO_NAME.match(rows[n][0])) for n in worded}
         n_wide = sum(self._is_wide(rows[number]) and not _NO_NAME.match(rows[number][0]) for number in worded)
 
         def merit(number: int) -> tuple[int, ...]:
-            row = rows[number]
-            is_names = self._is_wide(row) and not _is_annotation(row) and not _NO_NAME.match(row[0])
-            has_values = any(map(is_value, row))
-            is_names &= not (has_values and len(row) > len(self.columns))  # as a logger describes itself
+            row, has_words = rows[number], self._counts(rows[number])[1] > 1
             # Of equally full rows the first holds the names, but a title may be as wide as a narrow table.
-            may_follow_title = self.n_used < 4 and n_wide < 3 and self._counts(row)[1] > 1
+            may_follow_title = has_words and self.n_used < 4 and n_wide < 3 and number >= self.start
             order = number if may_follow_title else -number
-            return is_names, len(set(row) - {""}), not has_values, order
+            has_values = any(map(is_value, row))
+            is_logger = has_values and len(row) > len(self.columns)  # which describes itself first
+            is_names = self._is_wide(row) and is_named[number] and not is_logger
+            return is_names, has_words and len(row) <= self.width, len(set(row) - {""}), not has_values, order
 
         # Questions above their choices: neither row need be full, and only the first names the identifier.
-        last = top - 2
-        if last in worded and self._lacks_identifier(rows[last + 1] or ["x"]) and self._is_heading(last + 1):
-            row = rows[last]
-            if row[0] and _n_filled(row) > 1 and not any(map(is_value, row)) and not _NO_NAME.match(row[0]):
-                return last
+        if is_named.get(top - 2) and self._lacks_identifier(rows[top - 1]) and self._is_heading(top - 1):
+            row = rows[top - 2]
+            if row[0] and _n_filled(row) > 1 and not any(map(is_value, row)):
+                return top - 2
         if (best := max(worded, key=merit, default=None)) is None:
             return None
         row = rows[best]
         # An index has no name, and R gives it no cell either.
-        is_short_by_index = _n_filled(row) == self.n_used - 1 and (not row[0] or " " not in row[0])
+        is_short_by_index = _n_filled(row) == self.n_used - 1 and " " not in row[0]
         return best if self._is_wide(row) or is_short_by_index else None
 
     def _names_above_text(self, start: int) -> tuple[int | None, int]:

@@ -1,7 +1,10 @@
 """Parquet files, in batches whose size is bounded however well the file is compressed."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import accumulate, chain
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,12 +23,23 @@ from emserve.tables.source import (
 )
 
 _FAILURES = (pa.ArrowException, OSError, ValueError)
+COLUMNS_AT_ONCE = 128  # each holds a buffer, a page and a dictionary: up to about 2 MB
+INDEX_EXPANSION = 4  # the index takes this many times the memory of another file that is read whole
 
 
 def parquet_source(path: Path, limits: Limits) -> Source:
+    with path.open("rb") as raw:
+        raw.seek(max(path.stat().st_size - 8, 0))
+        index_bytes = int.from_bytes(raw.read(4), "little") * (raw.read() == b"PAR1")
+    subject = f"{INDEX_EXPANSION} times the size in bytes of the Parquet file's index, which is read whole,"
+    hint = "Write the file with larger row groups, or send CSV"
+    limits.enforce("max_whole_file_bytes", INDEX_EXPANSION * index_bytes, subject, hint)
+    metadata = None
+
     def opened(read_dictionary: list[str] | None = None) -> pq.ParquetFile:
         return pq.ParquetFile(
             path,
+            metadata=metadata,
             pre_buffer=False,
             buffer_size=MIB // 4,  # one row group may hold the whole file
             read_dictionary=read_dictionary,
@@ -57,22 +71,55 @@ def parquet_source(path: Path, limits: Limits) -> Source:
     batch_rows = min(row_group_rows(width) // 4, 1 + BATCH_BYTES // stored_row_bytes)
     # A long string that many rows repeat is stored once. It stays so until the rows are cut into parts.
     texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
-    names = schema.names
-    is_selectable = len(set(names)) == len(names) and not any("." in name for name in names)
+    # A field of lists or structs is stored as several columns, its leaves.
+    edges = list(accumulate(map(_n_leaves, schema.types), initial=0))
 
     def tables(places: list[int]) -> Iterator[pa.Table]:
-        n_bytes, wanted = 0, [names[place] for place in places] if is_selectable else None
+        n_bytes, wanted = 0, [range(edges[place], edges[place + 1]) for place in places]
         try:
             with opened(texts) as file:
-                for batch in file.iter_batches(batch_rows, columns=wanted, use_threads=False):
+                for batch in _batches(file, wanted, batch_rows):
                     batch.validate(full=True)
-                    for part in _decoded(batch if wanted else batch.select(places)):
+                    for part in _decoded(batch):
                         enforce_unpacked_bytes(n_bytes := n_bytes + part.nbytes, limits)
                         yield part
         except _FAILURES as error:
+            if getattr(error, "errno", None):  # of our disk, and not of the file
+                raise
             raise _damaged(error) from None
 
     return typed_source(schema, tables, limits)
+
+
+def _n_leaves(kind: pa.DataType) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    return sum(_n_leaves(kind.field(place).type) for place in range(kind.num_fields)) or 1
+
+
+def _batches(file: pq.ParquetFile, leaves: list[range], n_rows: int) -> Iterator[pa.RecordBatch]:
+    """Of the fields with these leaves. A wide row group is read in bands of columns, which wait on disk."""
+
+    def read(groups: range, first: int = 0, n_fields: int = len(leaves)) -> Iterator[pa.RecordBatch]:
+        columns = list(chain(*leaves[first : first + n_fields]))
+        yield from file.reader.iter_batches(n_rows, groups, columns, use_threads=False)
+
+    for group in range(file.num_row_groups):
+        groups, stored = range(group, group + 1), file.metadata.row_group(group)
+        if len(leaves) <= COLUMNS_AT_ONCE or stored.total_byte_size <= BATCH_BYTES or not stored.num_rows:
+            yield from read(groups)
+            continue
+        with ExitStack() as files:
+            bands = []
+            for first in range(0, len(leaves), COLUMNS_AT_ONCE):
+                spool, batches = files.enter_context(TemporaryFile()), read(groups, first, COLUMNS_AT_ONCE)
+                with pa.ipc.new_stream(spool, (head := next(batches)).schema) as writer:
+                    for batch in chain([head], batches):
+                        writer.write_batch(batch)
+                spool.seek(0)
+                bands.append(pa.ipc.open_stream(spool))
+            schema = pa.schema([field for band in bands for field in band.schema])
+            for parts in zip(*bands, strict=True):
+                yield pa.record_batch([cells for part in parts for cells in part.columns], schema=schema)
 
 
 def _decoded(batch: pa.RecordBatch) -> Iterator[pa.Table]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from emserve.tables.numbers import EXACT_INTEGERS, PLAIN_NUMBER
 
 MAX_NUMBER_LEVELS = 50
 MAX_LEVEL_BYTES = 4 * MIB  # free text is no set of levels, however few its rows
+MAX_TABLE_LEVEL_BYTES = 96 * MIB
+STRING_BYTES = 100  # that Python and JSON add to each level
 MIN_COUNTED_ROWS = 4  # 1, 2, 3 may as well be data
 
 _IS_NUMBER = re.compile(PLAIN_NUMBER).match
@@ -64,6 +67,17 @@ class Profile:
             self.squares += np.square(values - mean).sum() + before * share * shift * shift
             self.mean += shift * share
 
+    @property
+    def has_levels(self) -> bool:
+        return self.distinct is not None and (self.is_whole or len(self.distinct) <= MAX_NUMBER_LEVELS)
+
+    @property
+    def level_bytes(self) -> int:
+        """The memory that its distinct values take, once they are listed."""
+        if self.distinct is None:
+            return 0
+        return int(self.distinct.nbytes + self.has_levels * STRING_BYTES * len(self.distinct))
+
     def _type(self) -> ColumnType:
         if pa.types.is_floating(self.kind):
             # pandas, numpy and spreadsheets keep counts as floats: the values decide, not the file's format.
@@ -89,6 +103,14 @@ class Profile:
                 figures.update(levels=levels, n_distinct=len(levels))
         counts_rows = self.counts_rows and self.n_values >= MIN_COUNTED_ROWS
         return Column(name=name, type=kind, n_missing=self.n_missing, is_row_number=counts_rows, **figures)
+
+
+def limit_levels(profiles: Iterable[Profile]) -> None:
+    """Where a table's levels take too much memory together, measurements give theirs up, then the largest."""
+    n_bytes = 0
+    for profile in sorted(profiles, key=lambda profile: (not profile.has_levels, profile.level_bytes)):
+        if (n_bytes := n_bytes + profile.level_bytes) > MAX_TABLE_LEVEL_BYTES:
+            profile.distinct = None
 
 
 def _numbers_first(level: str) -> tuple[bool, float, str]:

@@ -69,7 +69,7 @@ def _fault(cause: str, number: int | None) -> Unavailable:
     )
 
 
-def _lost(name: str, state: str) -> EmserveError:
+def lost_file(name: str, state: str) -> EmserveError:
     logger.error("A stored file is %s", state, extra={"file": name})
     return EmserveError(
         f"dataset_{state}",
@@ -108,7 +108,7 @@ class Storage:
                 # Arrow reports a wrong checksum or a broken page as a plain OSError with no number.
                 is_damage = type(error) is OSError and error.errno is None
                 if is_damage or not isinstance(error, OSError | MemoryError):
-                    raise _lost(name, "damaged") from error
+                    raise lost_file(name, "damaged") from error
                 raise
 
     def _open(self, name: str) -> pa.NativeFile:
@@ -118,7 +118,7 @@ class Storage:
             # With the owner's id gone too, the whole storage is away, as a volume that is not mounted is.
             # Asking for it also brings out S3's code, which the reply to a HEAD lacks.
             if self.owner() and isinstance(error, FileNotFoundError):
-                raise _lost(name, "missing") from error
+                raise lost_file(name, "missing") from error
             raise
 
     def owner(self) -> str | None:

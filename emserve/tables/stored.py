@@ -1,13 +1,16 @@
 """The stored form of a data set: KEY/data.parquet, and KEY/sample.parquet if it has more rows than a sample.
 
+Parquet's index takes about 1 KB of memory for each column of each row group. So that it stays small, the rows of a
+very large table go on in data.parquet.1, data.parquet.2, …
+
 Columns are stored as x0, x1, … because Parquet reads a dot in a name as a path. Their names are in `Column`.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cached_property
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
+from itertools import accumulate, chain, count, islice, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -18,35 +21,43 @@ from emserve.tables.columns import Column
 from emserve.tables.conversion import Conversion
 from emserve.tables.hashing import ContentHash
 from emserve.tables.source import position_names, rebatch
-from emserve.tables.storage import Storage
+from emserve.tables.storage import Storage, lost_file
 from emserve.tables.table import SAMPLE_ROWS, Table, sample_places
 
 DATA, SAMPLE = "data.parquet", "sample.parquet"
+CHUNKS_PER_FILE = 2**15  # columns × row groups
 
 
 def store(conversion: Conversion, storage: Storage, key: str) -> str:
     """All or nothing. Gives the hash of the content."""
     digest = ContentHash(len(conversion.schema))
 
-    def written(write: Callable[[pa.Table], None]) -> Iterator[pa.Table]:
-        for table in rebatch(conversion.batches()):
-            write(table)
-            digest.add(table)
-            yield table
+    def written() -> Generator[pa.Table]:
+        tables, n_groups = rebatch(conversion.batches()), max(CHUNKS_PER_FILE // len(conversion.schema), 1)
+        for number, first in enumerate(tables):
+            with _writing(storage, f"{key}/{_data_file(number)}", conversion.schema) as write:
+                for table in chain([first], islice(tables, n_groups - 1)):
+                    write(table)
+                    digest.add(table)
+                    yield table
 
     try:
-        with _writing(storage, f"{key}/{DATA}", conversion.schema) as write:
+        with closing(written()) as tables:
             if conversion.n_rows <= SAMPLE_ROWS:
-                deque(written(write), maxlen=0)
+                deque(tables, maxlen=0)
             else:  # side by side, since a wide table's sample is too large to hold
                 with _writing(storage, f"{key}/{SAMPLE}", conversion.schema) as write_sample:
-                    for table in rebatch(_rows_at(sample_places(conversion.n_rows), written(write))):
+                    for table in rebatch(_rows_at(sample_places(conversion.n_rows), tables)):
                         write_sample(table)
     except BaseException:
         with suppress(Unavailable):  # what cannot be deleted now is left to the sweep of orphans
             storage.delete(key)
         raise
     return digest.hexdigest(conversion.columns)
+
+
+def _data_file(number: int) -> str:
+    return f"{DATA}.{number}" if number else DATA
 
 
 def _rows_at(places: np.ndarray, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -83,31 +94,51 @@ class StoredTable(Table):
     def __init__(self, storage: Storage, key: str, n_rows: int, columns: list[Column]) -> None:
         self._storage, self._key, self._columns = storage, key, columns
         self.names, self.n_rows = [column.name for column in columns], n_rows
+        self._edges: dict[str, np.ndarray] = {}
+
+        @lru_cache(maxsize=3)
+        def footer(part: str) -> pq.FileMetaData:
+            with storage.reading(f"{key}/{part}") as file:
+                return pq.read_metadata(file)
+
+        self._footer = footer
 
     @property
     def columns(self) -> list[Column]:
         return self._columns
 
-    @cached_property
-    def _footer(self) -> tuple[pq.FileMetaData, np.ndarray]:
-        """With the first row of each row group, and then the number of rows."""
-        with self._storage.reading(f"{self._key}/{DATA}") as file:
-            metadata = pq.read_metadata(file)
-            sizes = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-            if sum(sizes) != self.n_rows:
-                raise pa.ArrowInvalid("The footer has another number of rows.")
-        return metadata, np.array([0, *accumulate(sizes)])
+    def _files(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each file, with the first row of each of its row groups and then the row after its last."""
+        first = 0
+        for part in map(_data_file, count()):
+            if part not in self._edges:
+                footer = self._footer(part)
+                sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+                if not 0 < sum(sizes) == footer.num_rows <= self.n_rows - first:
+                    raise lost_file(f"{self._key}/{part}", "damaged")
+                self._edges[part] = np.array(list(accumulate(sizes, initial=first)))
+            yield part, self._edges[part]
+            if (first := self._edges[part][-1]) == self.n_rows:
+                return
 
     def read(self, names: Sequence[str], start: int = 0, stop: int | None = None) -> pa.Table:
         start, stop, _ = slice(start, stop).indices(self.n_rows)
-        metadata, edges = self._footer
-        first, last = np.searchsorted(edges, start, "right") - 1, np.searchsorted(edges, stop)
-        table = self._read(DATA, names, metadata, range(first, last) if stop > start else [])
-        return table.slice(min(start - edges[first], table.num_rows), max(stop - start, 0))
+        if stop <= start:
+            return self._read(DATA, names, [])
+        tables = []
+        for part, edges in self._files():
+            if start < edges[-1]:
+                end = min(stop, edges[-1])
+                first, last = np.searchsorted(edges, start, "right") - 1, np.searchsorted(edges, end)
+                table = self._read(part, names, range(first, last))
+                tables.append(table.slice(start - edges[first], end - start))
+                if (start := end) == stop:
+                    break
+        return pa.concat_tables(tables)
 
     def row_groups(self, names: Sequence[str]) -> Iterator[pa.Table]:
         """Unlike batches, these are of bounded size however long the cells are."""
-        return (self.read(names, start, stop) for start, stop in pairwise(self._footer[1]))
+        return (self.read(names, *rows) for _, edges in self._files() for rows in pairwise(edges))
 
     def content_hash(self) -> str:
         """Reads every row."""
@@ -119,20 +150,10 @@ class StoredTable(Table):
     def sample(self, names: Sequence[str]) -> pa.Table:
         if self.n_rows <= SAMPLE_ROWS:
             return self.read(names)
-        return self._read(SAMPLE, names, self._sample_footer)
+        return self._read(SAMPLE, names)
 
-    @cached_property
-    def _sample_footer(self) -> pq.FileMetaData:
-        with self._storage.reading(f"{self._key}/{SAMPLE}") as file:
-            return pq.read_metadata(file)
-
-    def _read(
-        self,
-        part: str,
-        names: Sequence[str],
-        footer: pq.FileMetaData,
-        groups: Sequence[int] | None = None,
-    ) -> pa.Table:
+    def _read(self, part: str, names: Sequence[str], groups: Sequence[int] | None = None) -> pa.Table:
+        footer = self._footer(part)
         stored_names = [f"x{place}" for place in self.places(names)]
         with self._storage.reading(f"{self._key}/{part}") as file:
             # Buffering joins neighbouring columns into one request.

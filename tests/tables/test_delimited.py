@@ -45,6 +45,8 @@ SAVED = {
     "other remarks": "% free to use, as is\n// and so on\n" * 70 + PLAIN,
     "a logger's header": "TOA5,mast,CR1000,7,Std.32,CPU:a.CR1\n"
     + PLAIN.replace("n\nK", "n\nTS,euros,count\n,Avg,\nK"),
+    "a table of details above": "lat,lon,height,zone\n52.5,13.4,38,GMT\n\n" + PLAIN,
+    "a title of many cells": "Prices, by town, by shop, in euros, as paid\n" + PLAIN,
     "some trailing delimiters": PLAIN.replace(",20\n", ",20,,\n"),
     "gzip": gzip.compress(PLAIN.encode("utf-16")),
 }
@@ -96,6 +98,16 @@ def test_one_table_however_it_was_saved(upload, content):
         (
             '"a","b","c","d"\nx,oops\ny,1\nz,2\nw,3\n',
             {"a": list("xyzw"), "b": [None, 1, 2, 3], "c": [None] * 4, "d": [None] * 4},
+        ),
+        ("# day wind\n# dy m/s\n1 2\n3 4\n", {"day": [1, 3], "wind": [2, 4]}),
+        ("# from our own lab\n# a b c d\n1 2 3 4\n", {"a": [1], "b": [2], "c": [3], "d": [4]}),
+        (
+            "Title,CPI\nUnit,Index\nReleased,17-07-2024\nNotes,\n" + "1988 JAN,4\n" * 5,
+            {"Title": [date(1988, 1, 1)] * 5, "CPI": [4] * 5},
+        ),
+        (
+            "at,n\nTue Mar  5 01:00:00 CET 2024,1\nWed Mar 06 00:00:00 +0000 2024,2\nThu Mar 7 02:00:00 2024 +0200,3\n",
+            {"at": [date(2024, 3, day) for day in (5, 6, 7)], "n": [1, 2, 3]},
         ),
         ("% a b\n1 2\n3 4\n", {"a": [1, 3], "b": [2, 4]}),
         ("% done,n\n1,2\n3,4\n", {"% done": [1, 3], "n": [2, 4]}),
@@ -153,6 +165,7 @@ def test_what_is_left_out_or_named_for_the_user_gets_a_warning(upload):
     assert upload(SAVED["title"]).codes == ["title_skipped"]
     assert upload(SAVED["units"]).codes == ["units_skipped"]
     assert upload(SAVED["total"]).codes == ["total_row"]
+    assert upload("age\tticked\n20\t1,2\n30\t1,10\n").codes == ["decimal_comma"]
     assert upload("1,2\n,\n3,4\n").codes == ["no_header", "empty_rows"]
 
 

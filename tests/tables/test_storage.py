@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import obstore
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from emserve.errors import EmserveError, InvalidRequest, Unavailable
@@ -193,3 +194,36 @@ def test_a_sample_read_in_parts_is_the_whole_one(storage, monkeypatch):
     assert sample_rows(table, table.names, np.flatnonzero(kept)) == whole.filter(kept)
     parts = ColumnSamples(table, kept)
     assert (parts.select(table.names), parts.num_rows) == (whole.filter(kept), kept.sum())
+
+
+def test_a_table_in_several_files_reads_as_one(storage, monkeypatch, tmp_path):
+    whole = stored(storage, key="ds_whole")
+    monkeypatch.setattr("emserve.tables.stored.CHUNKS_PER_FILE", 2 * len(NAMES))
+    table, edge = stored(storage), 2 * ROW_GROUP_ROWS
+    for ends in [(edge + 5, None), (edge - 1, edge + 1), (0, edge), (edge, edge), (0, None)]:
+        assert table.read(["a", "row"], *ends) == TABLE.read(["a", "row"], *ends)
+    assert table.sample(["a"]) == TABLE.sample(["a"])
+    assert table.content_hash() == whole.content_hash()
+    storage.set_owner("db_1")
+    (tmp_path / "storage/ds_1/data.parquet.1").unlink()
+    with pytest.raises(EmserveError, match=r"data\.parquet\.1 is missing"):
+        table.read(["a"])
+
+
+def test_the_levels_of_all_columns_share_one_budget(upload, monkeypatch):
+    monkeypatch.setattr("emserve.tables.profile.MAX_TABLE_LEVEL_BYTES", 8000)
+    uploaded = upload("x,id,k\n" + "".join(f"{n}.5,{n},k{n % 60}\n" for n in range(300)))
+    assert [column.n_distinct for column in uploaded.columns.values()] == [None, None, 60]
+
+
+def test_wide_parquet_is_read_in_bands_and_its_index_is_limited(upload, refusal, monkeypatch):
+    columns = {"n": range(50), "s": [{"a": 1, "b": [2]}] * 50, "e": [[n, 0.5] for n in range(50)]}
+    columns |= {"a.b": [f"k{n % 7}" for n in range(50)], "last": [None, True] * 25}
+    pq.write_table(pa.table(columns), sink := pa.BufferOutputStream(), row_group_size=20)
+    content = sink.getvalue().to_pybytes()
+    at_once = upload(content).cells
+    monkeypatch.setattr("emserve.tables.parquet_source.COLUMNS_AT_ONCE", 3)
+    monkeypatch.setattr("emserve.tables.parquet_source.BATCH_BYTES", 300)
+    assert upload(content).cells == at_once
+    assert [at_once[name] for name in ("e[0]", "a.b")] == [list(range(50)), columns["a.b"]]
+    assert "larger row groups" in refusal(content, limits=Limits(max_whole_file_bytes=1000)).detail
