@@ -9,7 +9,7 @@ import emserve
 from benchmarks.report import report
 from benchmarks.timing import running_service, upload
 
-DATA_SETS, FRESH_ROWS, LARGE_ROWS, CALLS = 10, 5000, 100_000, 300
+DATA_SETS, FRESH_ROWS, LARGE_ROWS, CALLS = 10, 2000, 100_000, 300
 
 
 def normal_rows(rng, d):
@@ -28,7 +28,7 @@ def clusters(n, d, k=3):
 
 
 def false_alarms():
-    cases = [(500, 20, 0, 0), (150, 6, 0, 0), (500, 10, 0.15, 0.15), (500, 10, 0, 0.15)]
+    cases = [(500, 20, 0, 0), (150, 6, 0, 0), (500, 20, 0.15, 0.15), (150, 6, 0, 0.15)]
     for n, d, missing, missing_later in cases:
         p_values = []
         for seed in range(DATA_SETS):

@@ -70,7 +70,7 @@ def fit(
     """Fit a model to a table, and show what it found."""
     if local and (url or name or metadata or not wait):
         raise typer.BadParameter(
-            "--url, --name, --metadata and --no-wait are for a service.", param_hint="--local"
+            "flags for a service are --url, --name, --metadata and --no-wait.", param_hint="--local"
         )
     if output and not wait:
         raise typer.BadParameter("with --no-wait there is no model to write yet.", param_hint="--output")
