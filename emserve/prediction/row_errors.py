@@ -172,7 +172,7 @@ def _strays(column: Column, cells: pa.ChunkedArray, first_row: int, codes: Seque
     if not stray or (stray.is_only_word and stray.value in codes):
         return
     rows, listed = first_row + 1 + np.arange(len(cells)), stray.rows or [stray.row]
-    example = f"which the file has as {'' if stray.is_only_word else 'a word such as '}{quoted(stray.value)}"
+    example = f"where the data had {'' if stray.is_only_word else 'a word such as '}{quoted(stray.value)}"
     yield Fault(np.isin(rows, listed), "stray_value", example)
     if stray.count != len(listed):
         problem = (
