@@ -308,6 +308,13 @@ def test_levels_on_an_axis_are_in_their_natural_order(stack):
         assert chart["data"][-1]["y"][:3] == pytest.approx([0, 1, 2], abs=0.02)
 
 
+def test_the_table_of_sizes_has_the_likelihood_ratio_test(stack, faithful):
+    options = {"n_starts": 1, "likelihood_ratio_test": 3}
+    fit = stack.fit(request_on(faithful, options, n_components=[1, 2], covariance="full"))
+    table = page_text(stack, f"/fits/{fit['id']}").partition('id="enumeration"')[2].partition("</table>")[0]
+    assert "BLRT p" in table and re.findall(r">([^<>]*)</td>\s*</tr>", table) == ["–", "0.250"]
+
+
 def test_the_list_is_filtered_and_paged(stack):
     dataset = stack.upload(FAITHFUL)
     made = [stack.submit(request_on(dataset, name=f"paged-{n % 2}", n_components=1)) for n in range(27)]
