@@ -1,4 +1,4 @@
-"""The demonstration: Old Faithful by textbook EM, from a start poor enough that the climb can be seen."""
+"""The demonstration: Old Faithful by textbook EM, from a start poor enough that its progress can be seen."""
 
 from typing import Any
 

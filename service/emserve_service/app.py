@@ -25,7 +25,7 @@ from emserve_service.routes import aliases, datasets, families, fits, judging, m
 
 DESCRIPTION = (
     "Expectation-Maximization as a service. Upload a table, submit a fit, follow its evidence lower bound "
-    "as it climbs, then predict with the result. Errors are `application/problem+json`."
+    "as it runs, then predict with the result. Errors are `application/problem+json`."
 )
 EXPOSED_HEADERS = [
     "Content-Disposition",

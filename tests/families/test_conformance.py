@@ -237,7 +237,7 @@ def test_fitting_a_sample_recovers_the_parameters(name):
         return abs(ours - theirs).max()
 
     assert distance(refit.parameters) < case.recovery_tolerance
-    # The test would be empty if a guess, with no climbing, passed it too.
+    # The test would be empty if a guess, with no EM, passed it too.
     guesses = Bench(refit.plan, refit.table).starts(3)
     assert max(distance(family.export(arrays.take(guesses, [n]))) for n in range(3)) > case.recovery_tolerance
 
