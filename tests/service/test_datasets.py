@@ -5,6 +5,7 @@ from sqlalchemy import update
 
 from emserve.schemas.responses import Dataset
 from emserve.store.database import writing
+from emserve.store.datasets import NewDataset, add_dataset, remove_dataset
 from emserve.store.queries import Project
 from emserve.store.schema import datasets
 from tests.servers import wait_until
@@ -101,3 +102,15 @@ def test_an_upload_that_is_cut_off_leaves_nothing(api):
     wait_until(lambda: '"status": 499' in api.log())
     assert stored_files(api) == before
     assert "cut-off" not in [dataset["name"] for dataset in api.items("/v1/datasets")]
+
+
+def test_a_page_of_bulky_data_sets_ends_early_and_the_next_goes_on(api):
+    columns = [{"name": "k", "type": "text", "levels": ["a"] * 300_000}]
+    ids = [f"ds_bulky{number}" for number in range(4)]
+    for dataset_id in reversed(ids):
+        add_dataset(api.engine, "default", NewDataset(dataset_id, None, 1, columns, [], "hash"))
+    first = api.get("/v1/datasets")
+    second = api.get("/v1/datasets", cursor=first["next_cursor"])
+    for dataset_id in ids:
+        remove_dataset(api.engine, "default", dataset_id)
+    assert [[item["id"] for item in page["items"]] for page in (first, second)] == [ids[:2], ids[2:]]

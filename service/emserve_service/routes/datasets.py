@@ -1,5 +1,6 @@
 """Data sets."""
 
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Annotated, Any
 
@@ -24,6 +25,8 @@ router = api_router("Data sets")
 pager: Pager[int] = Pager(int, attrgetter("seq"))
 
 CELLS_HASHED_IN_A_LIST = 100_000
+VALUES_IN_A_LIST = 500_000  # a column counts as 20, and each of its levels as one
+FETCHED_AT_ONCE = 3
 
 FILE = {"type": "string", "format": "binary"}
 UPLOAD = {
@@ -56,13 +59,26 @@ async def upload_dataset(
 
 @router.get("/v1/datasets", response_model=Page[Dataset])
 def list_datasets(caller: CurrentCaller, limit: Limit = 100, cursor: Cursor = None) -> Response:
-    """Newest first."""
+    """Newest first. A page of very wide data sets ends before `limit`."""
 
     def view(dataset: Row[Any]) -> dict[str, Any]:
         is_small = dataset.n_rows * len(dataset.columns) <= CELLS_HASHED_IN_A_LIST
         return _hashed_view(caller, dataset) if is_small else dataset_view(dataset)
 
-    return reply(pager.page(caller.project.datasets(pager.key(cursor), limit + 1), limit, view))
+    rows: list[Row[Any]] = []
+    n_values = 0
+    for dataset in _newest_first(caller, pager.key(cursor)):
+        rows.append(dataset)
+        if len(rows) > limit or n_values > VALUES_IN_A_LIST:
+            return reply(pager.page(rows, len(rows) - 1, view))
+        n_values += sum(20 + len(column["levels"] or ()) for column in dataset.columns)
+    return reply(pager.page(rows, limit, view))
+
+
+def _newest_first(caller: Caller, before: int | None) -> Iterator[Row[Any]]:
+    while rows := caller.project.datasets(before, FETCHED_AT_ONCE):
+        yield from rows
+        before = rows[-1].seq
 
 
 @router.get("/v1/datasets/{dataset_id}", response_model=Dataset)
