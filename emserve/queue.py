@@ -74,13 +74,15 @@ class Queue:
             return False
         return True
 
-    def check(self) -> None:
-        """Refuse a broker that will never work as it is set up. One that is merely down may come back."""
+    def check(self) -> bool:
+        """Whether it answers. One that will never work as it is set up is refused, and one that is down is not."""
         try:
             self.prepare() if self._file else self._declare()
         except Exception as error:
             if fault := self._lasting_fault(error):
                 raise EmserveError("bad_broker", fault) from None
+            return False
+        return True
 
     def _lasting_fault(self, error: BaseException) -> str | None:
         causes = [error]

@@ -42,6 +42,8 @@ def _check_url(*schemes: str) -> AfterValidator:
     def check(url: SecretStr) -> SecretStr:
         if not url.get_secret_value().startswith(schemes):
             raise ValueError(f"must start with one of {', '.join(schemes)}")
+        if re.search(r"sqlite:///(?::memory:)?(?:\?|$)", url.get_secret_value()):
+            raise ValueError("must name a file, since several processes share it")
         if (port := PORT.match(url.get_secret_value())) and not (
             port[1].isdecimal() and int(port[1]) < 2**16
         ):

@@ -103,9 +103,10 @@ def open_database(settings: Settings, *, create: bool = False) -> Engine:
 
 def check_broker_and_storage(settings: Settings, engine: Engine, *, stores: bool) -> None:
     """An outage stops nothing, since fits wait and predictions are served. `stores`: it takes uploads."""
+    with _one_line():
+        has_broker = Queue(settings).check()
     try:
         with _one_line():
-            Queue(settings).check()
             storage = Storage(settings.storage)
             if stores:
                 storage.check_writable()
@@ -115,6 +116,11 @@ def check_broker_and_storage(settings: Settings, engine: Engine, *, stores: bool
             raise
         cause = str(error.__cause__).partition("\n")[0]
         logger.warning("Starting without storage", extra={"cause": cause})
+    if not has_broker:  # a server that speaks TLS where the address does not, or the reverse, is silent too
+        logger.warning(
+            "Starting without Redis, which does not answer. If it is up, check EMSERVE_BROKER_URL: "
+            "a server with TLS needs rediss://, and one without it redis://."
+        )
 
 
 def check_exposure(address: str, settings: Settings, engine: Engine) -> None:

@@ -100,6 +100,12 @@ def test_ports(name):
         Settings(**{name: f"{scheme}://{address}"})
 
 
+@pytest.mark.parametrize("url", ["sqlite:///", "sqlite:///:memory:"])
+def test_a_database_in_memory(url):
+    with pytest.raises(ValidationError, match="must name a file"):
+        Settings(database_url=url)
+
+
 def test_fits_run_behind_pgbouncer_on_a_database_with_other_defaults(make_stack, postgres):
     url = postgres.new_database()
     execute(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET DateStyle = 'German, DMY'")
@@ -111,7 +117,7 @@ def test_fits_run_behind_pgbouncer_on_a_database_with_other_defaults(make_stack,
         stack.kill_all()
 
 
-def test_a_redis_that_can_never_work_is_refused_and_one_that_is_down_is_not(start):
+def test_a_redis_that_can_never_work_is_refused_and_one_that_is_down_is_not(start, caplog):
     with require(lambda: Redis("--requirepass", "right")) as redis:
         right = redis.url.replace("//", "//:right@")
         assert start(broker_url=right) is None
@@ -119,7 +125,9 @@ def test_a_redis_that_can_never_work_is_refused_and_one_that_is_down_is_not(star
         assert "refuses the user or password" in start(broker_url=right.replace("right", "hunter2"))
         assert "'db'" in start(broker_url=right.removesuffix("/0") + "?db=3")
         assert "out of range" in start(broker_url=right.removesuffix("0") + "99")
+        assert "Starting without Redis" not in caplog.text
     assert start(broker_url=right) is None
+    assert "Starting without Redis" in caplog.text
     assert "'db'" in start(broker_url=right.removesuffix("/0") + "?db=3")
 
 
