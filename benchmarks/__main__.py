@@ -13,6 +13,8 @@ USUAL = [
     "covariates",
     "hmm",
     "state_space",
+    "standard_errors",
+    "likelihood_ratio",
     "production",
     "load",
     "large_requests",
