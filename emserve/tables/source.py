@@ -14,6 +14,7 @@ from emserve.limits import MIB, Limits
 ROW_GROUP_ROWS = 65_536
 ROW_GROUP_CELLS = 2**21
 BATCH_BYTES = 64 * MIB
+MAX_HELD_ARRAYS = 2**15  # each takes several hundred bytes, however few its cells
 MAX_LINE_CHARACTERS = 4 * MIB
 
 # Marks a field of strings in which some cells were numbers or booleans: JSON lets a column mix them.
@@ -49,6 +50,8 @@ def rebatch(tables: Iterable[pa.Table], n_columns: int | None = None) -> Iterato
             if n_rows == size or n_bytes >= BATCH_BYTES:
                 yield pa.concat_tables(held)
                 held, n_rows, n_bytes = [], 0, 0
+            elif len(held) * part.num_columns > MAX_HELD_ARRAYS:
+                held = [pa.concat_tables(held).combine_chunks()]
     if held:
         yield pa.concat_tables(held)
 

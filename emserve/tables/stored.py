@@ -20,7 +20,7 @@ from emserve.errors import Unavailable
 from emserve.tables.columns import Column
 from emserve.tables.conversion import Conversion
 from emserve.tables.hashing import ContentHash
-from emserve.tables.source import position_names, rebatch
+from emserve.tables.source import ROW_GROUP_CELLS, position_names, rebatch
 from emserve.tables.storage import Storage, lost_file
 from emserve.tables.table import SAMPLE_ROWS, Table, sample_places
 
@@ -40,6 +40,8 @@ def store(conversion: Conversion, storage: Storage, key: str) -> str:
                     write(table)
                     digest.add(table)
                     yield table
+                    if table.num_rows * table.num_columns > ROW_GROUP_CELLS:  # only in a very wide table
+                        pa.default_memory_pool().release_unused()
 
     try:
         with closing(written()) as tables:
