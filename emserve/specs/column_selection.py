@@ -21,7 +21,6 @@ from emserve.tables.samples import ColumnSamples
 from emserve.tables.table import SAMPLE_ROWS, Table
 
 NUMERIC = ("number", "integer")
-STRONG_SKEW = 2.0
 FEW_VALUES = 30
 MAX_CODED_VALUES = 12  # integers with no more values than this are taken for categories
 MAX_DEFAULT_LEVELS = 50
@@ -56,6 +55,7 @@ class ColumnSelector:
         self.table, self.limits = table, limits
         self.init = init  # the parameters given, whose levels and classes come first
         self.notices: list[Notice] = []
+        self.gaussian_names: set[str] = set()  # of the columns that could take a transform
         self._roles: dict[str, str] = {}
         self._set_aside: set[str] = set()
         self.sample = ColumnSamples(table)
@@ -194,27 +194,13 @@ class ColumnSelector:
             first_row += batch.num_rows
 
     def gaussian(self, columns: Sequence[Column], transforms: dict[str, Transform]) -> tuple[Variable, ...]:
-        """Variables for bell-shaped components, with advice where a column is far from that shape."""
+        """Variables for bell-shaped components."""
         for name in transforms.keys() - {column.name for column in columns}:
             raise bad_column(
                 name, "has a transform, but is not a Gaussian column of the model", "model.transforms"
             )
         variables = tuple(self.numeric(column, transforms.get(column.name)) for column in columns)
-        for variable, column in zip(variables, columns, strict=True):
-            if (
-                variable.transform
-                or (column.minimum or 0) < 0
-                or (column.n_distinct or FEW_VALUES) < FEW_VALUES
-            ):
-                continue
-            scores = self.sample_of(variable, column) / variable.scale
-            if len(scores) and (scores * scores * scores).mean() > STRONG_SKEW:
-                advice = "log" if column.minimum else "log1p"
-                self.warn(
-                    "skewed_column",
-                    f"Column {quoted(column.name)} is strongly skewed, and components will be spent on its "
-                    f"tail. Consider the transform '{advice}' in model.transforms.",
-                )
+        self.gaussian_names.update(variable.name for variable in variables)
         return variables
 
     def levels(self, column: Column, known: Sequence[str] = ()) -> tuple[str, ...]:

@@ -40,7 +40,7 @@ DistributionName = (
 )
 N_QUANTILES = 41
 
-# Counts this near to 0 heap up there, where a Gaussian would collapse. Other integers (ages, grams) are
+# Counts this small are often 0, where a Gaussian would collapse. Other integers (ages, grams) are
 # Gaussian, since a Poisson ties the variance to the mean, and classes would be spent on making up for that.
 MAX_COUNT_MEAN = 20
 

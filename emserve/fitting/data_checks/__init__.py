@@ -16,6 +16,7 @@ from emserve.specs.layout import Layout
 RULES: list[Callable[[CheckedData], Iterator[Notice]]] = [
     cells.missing_codes,
     cells.far_cells,
+    cells.skewed_columns,
     structure.matrix_as_rows,
     structure.dummy_coding,
     structure.binary_items,

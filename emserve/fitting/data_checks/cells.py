@@ -1,7 +1,7 @@
-"""Cells that do not belong in their column: codes for a missing value, and lone far values.
+"""Cells that do not belong in their column: codes for a missing value, lone far values, and long tails.
 
-Both lie at a column's end, beyond a gap. The gap is measured in units of `_tail_scale`: under an exponential
-tail, a gap of g such units has a chance of about exp(−g), so a long tail is not taken for a fault.
+The first two lie at a column's end, beyond a gap. The gap is measured in units of `_tail_scale`: under an
+exponential tail, a gap of g such units has a chance of about exp(−g), so a long tail is not taken for a fault.
 """
 
 import re
@@ -27,6 +27,7 @@ FEWEST_REPEATS = 3
 CODE_GAP = 8.0  # in tail scales, summed over the cells that hold the code
 MOST_FAR_CELLS = 3  # at one end; more may be a cluster
 FAR_GAP = 15.0  # in tail scales
+STRONG_SKEW = 2.0
 
 # Nines, which may end in 6, 7 or 8; other repeated digits; small negative numbers; the limits of integer types.
 _CODE = re.compile(
@@ -41,7 +42,7 @@ def missing_codes(data: CheckedData) -> Iterator[Notice]:
     for variable, column in _used_columns(data):
         for codes in _column_codes(data, variable, column):
             holders[codes].append(column)
-            data.has_code.add(column.name)
+            data.reported.add(column.name)
     if (name := data.layout.label_column) and (codes := _codes_among_names(data.columns[name])):
         holders[codes].append(data.columns[name])
 
@@ -83,7 +84,7 @@ def _codes_at_end(cells: Array, sign: int) -> tuple[float, ...]:
     for count in range(min(max(n_like_codes, recurs), len(starts) - 1), 0, -1):
         n_cells, innermost, others = starts[count - 1], values[count - 1], values[count:]
         rest, gap = sign * cells[n_cells:], abs(innermost - others[0])
-        # A scale of answers has no holes, but a design such as 1, 3, 9 has ever wider ones.
+        # A scale of answers has no gaps, but a design such as 1, 3, 9 has ever wider ones.
         step = abs(np.diff(others[:4])).max()
         excess = gap - (step if step == 1 else 4 * step)
         is_apart = n_cells * excess > CODE_GAP * max(_tail_scale(rest), step)
@@ -126,15 +127,16 @@ def _codes_among_names(column: Column) -> tuple[float, ...]:
 
 
 def far_cells(data: CheckedData) -> Iterator[Notice]:
-    found = (
+    found = [
         (variable, column, value)
         for variable, column in _used_columns(data)
         if column.type in NUMERIC
-        and column.name not in data.has_code
+        and column.name not in data.reported
         and not _expects_far_cells(data, variable)
         for value in _far_value(data, variable, column)
-    )
-    for variable, column, value in islice(found, MOST_WARNINGS):
+    ]
+    data.reported.update(column.name for _, column, _ in found)
+    for variable, column, value in found[:MOST_WARNINGS]:
         if (row := data.first_row(column, value)) is None:
             continue
         low, high = np.nanquantile(data.numbers(column), [0.05, 0.95], method="nearest")
@@ -190,6 +192,26 @@ def _robust_model(data: CheckedData, variable: Variable) -> str:
         instead = ", in place of model.covariance" if data.setting("covariance") else ""
         return f" If it is real, give the column 'student_t' in model.distributions{instead}."
     return ""
+
+
+def skewed_columns(data: CheckedData) -> Iterator[Notice]:
+    for variable, column in zip(data.layout.variables, data.modelled, strict=True):
+        can_take_log = variable.name in data.gaussian_names and not variable.transform
+        has_many_values = (column.n_distinct or FEW_VALUES) >= FEW_VALUES
+        if (
+            not (can_take_log and has_many_values)
+            or (column.minimum or 0) < 0
+            or column.name in data.reported
+        ):
+            continue
+        cells = data.numbers(column)
+        scores = (cells[~np.isnan(cells)] - variable.centre) / variable.scale
+        if len(scores) and (scores * scores * scores).mean() > STRONG_SKEW:
+            detail = (
+                f"Column {quoted(column.name)} is strongly skewed, and components will be spent on its tail. "
+                f"Consider the transform '{'log' if column.minimum else 'log1p'}' in model.transforms."
+            )
+            yield Notice("skewed_column", detail)
 
 
 def _used_columns(data: CheckedData) -> Iterator[tuple[Variable, Column]]:

@@ -19,11 +19,11 @@ MOST_NAMED = 8
 class CheckedData:
     def __init__(self, spec: ModelSpec, layout: Layout, selector: ColumnSelector) -> None:
         self.spec, self.layout, self.table, self.sample = spec, layout, selector.table, selector.sample
-        self.init = selector.init
+        self.init, self.gaussian_names = selector.init, selector.gaussian_names
         self.columns = {column.name: column for column in self.table.columns}
         self.modelled = [self.columns[name] for name in layout.names]
-        # Filled by the rule on missing codes, so that a cell is reported once.
-        self.has_code: set[str] = set()
+        # The columns with a missing code or a far cell. Later rules skip them, as that cell would mislead them.
+        self.reported: set[str] = set()
 
     def setting(self, field: str) -> Any:
         """A field of the model; None in a family that lacks it."""
