@@ -34,7 +34,8 @@ class Axes:
 
 def find_axes(model: Parametric, theta: Array) -> Axes:
     """A spec without free parameters has none, and nor has a probability of exactly 0, which is structural."""
-    blocks, ends, groups, names = [], [np.empty((0, 2))], [], []
+    groups: list[int] = []
+    blocks, ends, names = [], [np.empty((0, 2))], []
     for name, value in unflatten(model.specs, theta).items():
         spec = model.specs[name]
         if name in model.fixed or not spec.n_free:

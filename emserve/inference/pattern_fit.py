@@ -9,6 +9,7 @@ from scipy.special import chdtrc
 from emserve.em.data import Variable
 from emserve.errors import Notice
 from emserve.inference.training import Training, listed
+from emserve.numerics.arrays import Array
 
 MOST_CELLS = 2**53
 FEWEST_EXPECTED = 5  # rows in a cell
@@ -31,7 +32,8 @@ def pattern_fit(training: Training, notices: list[Notice]) -> dict[str, Any] | N
             Notice("sparse_table", "The answers form too many patterns for G² or X² to mean anything.")
         )
         return None
-    keys, counts, log_densities = np.empty(0, int), np.empty(0), np.empty(0)
+    counts: Array = np.empty(0)
+    keys, log_densities = np.empty(0, int), np.empty(0)
     for block in training.scored():
         used = block.weights > 0
         if np.isnan(values := block.rows.values[:, used]).any():

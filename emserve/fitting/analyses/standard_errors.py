@@ -62,7 +62,8 @@ class StandardErrors(Analysis):
         if family.n_parameters > MOST_PARAMETERS:
             return []
         cost = 2 * family.n_parameters * pass_cost(family, context.n_rows) + _cost_of_differences(family)
-        n_shares, tasks = int(np.clip(cost / PIECE_COST, 1, MOST_PIECES)), []
+        n_shares = int(np.clip(cost / PIECE_COST, 1, MOST_PIECES))
+        tasks: list[tuple[str, int, int]] = []
         derivatives = ["information", "scores"][: 1 + (context.plan.options.standard_errors == "sandwich")]
         for names, count in (
             (["boundaries"], n_shares),
