@@ -61,6 +61,8 @@ def next_attempt(context: FitContext, state: FitState) -> tuple[FitState, Record
 
 
 def _causes_for_a_prior(context: FitContext, state: FitState, best: CandidateResult) -> tuple[Notice, ...]:
+    if context.options.em.tol == 0 or (context.options.init and best.figures["stop_reason"] == "max_iter"):
+        return ()  # so many steps were asked for, and they end at no optimum to judge
     if few_votes := tuple(notice for notice in best.notices if notice.code == "few_votes"):
         return few_votes
     if best.score.degenerate:

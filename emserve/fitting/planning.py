@@ -114,7 +114,7 @@ def _certain_degeneracy(
     spec: ModelSpec, layout: Layout, grid: Grid, options: Options, n_rows: int
 ) -> tuple[Notice, ...]:
     """Where the data cannot give every component enough rows, a search without a prior would be wasted."""
-    if spec.prior != "auto" or layout.weight_column:
+    if spec.prior != "auto" or layout.weight_column or options.init or options.tol == 0:
         return ()
     k, fixed = grid.sizes[0], frozenset(options.fixed)
     needed = min(

@@ -40,9 +40,9 @@ def as_arrays(parameters):
     return np.array(parameters["weights"]), np.array(parameters["means"]), np.array(covariances)
 
 
-@pytest.fixture(params=["features", "centred", "wide", "too wide to hold"])
+@pytest.fixture(params=["expanded", "centred", "wide", "too wide to hold"])
 def form(request, monkeypatch):
-    if request.param != "features":
+    if request.param != "expanded":
         monkeypatch.setattr(e_step, "MAX_ERROR_AMPLIFICATION", -1)
     if "wide" in request.param:
         monkeypatch.setattr(FullCentred, "WIDE", 0)

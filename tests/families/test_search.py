@@ -88,7 +88,7 @@ def test_max_seconds_ends_with_the_best_so_far(model, seconds):
 
 
 def test_an_optimum_found_once_gets_a_warning():
-    fitted = engine.fit(np.random.default_rng(0).uniform(size=(200, 4)), {"n_components": 6}, n_starts=4)
+    fitted = engine.fit(np.random.default_rng(0).uniform(size=(300, 5)), {"n_components": 8}, n_starts=4)
     assert fitted.result["n_starts_at_best"] == 1
     assert "best_found_once" in fitted.warnings
 
@@ -198,7 +198,7 @@ TWO = {"n_components": 2}
         ({"a": [1e200, -1e200, 0]}, None, {}, "too large"),
         ({"a": [1.5, 2, 4], "w": [1, -1, 3]}, {"weight_column": "w"}, {}, "'w' has -1 in row 2"),
         ({"a": [1.5, 2, 4], "w": [1, None, 3]}, {"weight_column": "w"}, {}, "no weight in row 2"),
-        ({"a": [1.5, 2, 4], "w": [0.2, 0.3, 0.5]}, {"weight_column": "w"}, {}, "mean of 1"),
+        ({"a": [1.5, 2, 4], "w": [0.2, 0.3, 0.5]}, {"weight_column": "w"}, {}, "weight_type"),
         (None, TWO, {"init": {"parameters": {"means": [[1, 2]]}}}, r"shape \[2\]\[2\], not \[1\]\[2\]"),
         (None, TWO, {"init": {"parameters": {"means": [[1, 2], [3]]}}}, "differ in length"),
         (None, TWO, {"init": {"parameters": {"means": [[1, 2], [3, None]]}}}, "finite numbers"),

@@ -19,6 +19,7 @@ FRIEND = "https://app.example"
 BODIES = {
     "predict": ONE_ROW,
     "impute": ONE_ROW,
+    "evaluate": ONE_ROW,
     "sample": {"n": 1},
     "forecast": {"steps": 1},
 }

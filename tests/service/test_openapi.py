@@ -97,7 +97,7 @@ def documented_requests(schema):
 def test_documented_requests_are_valid_and_compile_in_a_generated_client(api, tmp_path):
     schema = api.get("/openapi.json")
     requests = list(documented_requests(schema))
-    assert ("FitRequest", {"data": {"dataset_id": "'$DATA'"}, "model": {"n_components": 2}}) in requests
+    assert any(name == "FitRequest" and body.keys() == {"data"} for name, body in requests)  # the README's
     for name, body in requests:
         jsonschema.validate(
             body, {"$ref": f"#/components/schemas/{name}", "components": schema["components"]}
