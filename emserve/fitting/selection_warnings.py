@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from emserve.errors import Notice
 from emserve.fitting.context import FitContext
+from emserve.fitting.overdispersion import overdispersion_warnings
 from emserve.fitting.result import CandidateResult
 from emserve.search.point_masses import FAR_BETTER
 from emserve.search.selection import Candidate, Score
@@ -27,6 +28,7 @@ def selection_warnings(
         yield PRIOR_USED
     if not best.score.degenerate:
         yield from _point_mass(context, standings, best)
+        yield from overdispersion_warnings(context, best)
 
     lowest = min(scores, key=lambda candidate: _raw(scores[candidate]))
     if _raw(scores[lowest]) < _raw(best.score) - 0.01:

@@ -15,12 +15,15 @@ N_LAGS = 1
 
 
 def residual_sums(family: Family, parameters: Parameters, rows: Rows, fields: dict[str, Array]) -> Sums:
-    """`lagged_sums` of the residuals. Empty for a family without one-step means."""
+    """`lagged_sums` of the residuals, and of the cells that have one. Empty for a family without one-step means."""
     if (means := family.one_step_means(parameters, rows, fields)) is None:
         return {}
     residuals = rows.values - means
     residuals[[variable.levels is not None for variable in family.variables]] = np.nan
-    return {"lagged_residuals": lagged_sums(residuals, rows, N_LAGS)}
+    return {
+        "lagged_residuals": lagged_sums(residuals, rows, N_LAGS),
+        "lagged_cells": lagged_sums(np.where(np.isnan(residuals), np.nan, rows.values), rows, N_LAGS),
+    }
 
 
 def lagged_sums(series: Array, rows: Rows, n_lags: int = 1) -> Array:
