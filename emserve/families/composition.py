@@ -42,6 +42,11 @@ class Composition(Family, Composite):
     def component_means(self, parameters: Parameters) -> Array:
         return self.emission.component_means(parameters)
 
+    def impute_in_classes(self, parameters: Parameters, rows: Rows, classes: Array) -> Array:
+        """As `impute`, if each row were known to be in the class given for it."""
+        certain = np.eye(self.n_components)[:, classes]
+        return self.emission.impute(parameters, self.emission.pack(rows), certain)
+
     def prepare_rows(self, parameters: Parameters) -> object:
         return self.row_factor.prepare(
             parameters, np.zeros((arrays.batch_size(parameters), self.n_components))
