@@ -88,7 +88,7 @@ class OfflineModel(Model):
 
     def _evaluate(self, payload: Payload, against: Model | str | None, resume: Resume) -> dict[str, Any]:
         other = against if isinstance(against, Model | None) else load(against)
-        if other and not isinstance(other, OfflineModel):
+        if other is not None and not isinstance(other, OfflineModel):
             other = OfflineModel(other._export())
         fitted = other._fitted if other else None
         found = evaluate(self._fitted, self._table(payload), fitted, resume)
