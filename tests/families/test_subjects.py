@@ -114,7 +114,11 @@ def test_a_mixed_model_reaches_the_maximum_in_a_few_passes(covariance, variance,
         )
 
     best = minimize(loss, [1, 0, 1, np.log(variance), 1, 2], options={"gtol": 1e-3})
-    assert fitted.log_likelihood == pytest.approx(-best.fun, abs=1e-4)
+    ours = fitted.parameters
+    (a, _), (b, c) = np.linalg.cholesky(ours["random_covariance"] + 1e-14 * np.eye(2))
+    at_ours = loss([a, b, c, np.log(ours["variances"][0]), *ours["coefficients"][0]])
+    assert fitted.log_likelihood == pytest.approx(-at_ours, abs=1e-4)
+    assert at_ours < best.fun + 1e-4
     assert fitted.result["n_passes"] < 25
     assert ("singular_random_covariance" in fitted.warnings) == is_singular == (abs(best.x[2]) < 1e-3)
     again = engine.fit(data, MIXED_MODEL, init={"parameters": fitted.parameters})
