@@ -38,7 +38,9 @@ def claim(engine, lease=60, cached=None):
 
 
 def advance(seconds=0.0, **rows):
-    records = SimpleNamespace(**{"iterations": [], "snapshots": [], "runs": [], "candidates": []} | rows)
+    records = SimpleNamespace(
+        **{"iterations": [], "snapshots": [], "runs": [], "candidates": []} | rows, supersede=False
+    )
     return Advance(b"state", records, {"fraction": 0.5}, seconds)
 
 
