@@ -43,5 +43,5 @@ with emserve.Client() as client:
         alarm = ", and beyond either regime" if today["p_value"][0] < 1e-4 else ""
         print(f"{date}: turbulent with probability {probability:.2f}{alarm}")
 
-    outlook = fit.forecast(5, resume=state)["sequences"][0]
-    print(f"The next day's 95% interval is {outlook['lower'][0, 0]:.1f}% to {outlook['upper'][0, 0]:.1f}%")
+    ahead = fit.forecast(5, resume=state)["sequences"][0]
+    print(f"The next day's 95% interval is {ahead['lower'][0, 0]:.1f}% to {ahead['upper'][0, 0]:.1f}%")

@@ -9,7 +9,6 @@ from emserve.numerics.arrays import Array
 
 MAX_SLOWNESS = 1e4  # the most that is believed of 1 / (1 − the rate of convergence)
 MIN_BELOW_TOL = 3  # iterations in a row, which span a whole cycle of the accelerator
-SAFETY = 2  # the estimate runs low where convergence is still slowing down
 RESOLUTION = 4e-15  # of the objective: a smaller gain is rounding
 
 
@@ -36,7 +35,7 @@ def stop_if_done(
         objective, plain, earlier = runs.current.objective, before.phase == Phase.EM, before.convergence
         gain, wanted, rounding = (
             objective - before.current.objective,
-            options.tol * size / SAFETY,
+            options.tol * size,
             RESOLUTION * abs(objective),
         )
         remaining = np.where(plain, remaining_gain(gain, earlier.gain, before.acceleration.slowness), gain)

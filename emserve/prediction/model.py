@@ -42,7 +42,7 @@ from emserve.specs.encoding import decode, fill_cells, selected_columns
 from emserve.specs.layout import Layout
 from emserve.tables.table import Table
 
-FORMAT, VERSION = "emserve-model", 1
+FORMAT, VERSION = "emserve-model", 2
 _parse_layout = TypeAdapter(Layout).validate_python
 
 
@@ -59,8 +59,10 @@ class FittedModel:
         """`limits` bound the memory of scoring, where a process serves many callers."""
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise InvalidRequest("not_a_model", "This is not a model exported by emserve.")
-        if (version := document.get("version")) != VERSION:
-            detail = f"The model has format version {version}, and this emserve reads {VERSION}. Upgrade it."
+        if (version := document.get("version")) not in range(1, VERSION + 1):
+            detail = (
+                f"The model has format version {version}, and this emserve reads up to {VERSION}. Upgrade it."
+            )
             raise InvalidRequest("model_too_new", detail)
         spec = parse_model(document["model"])
         self.document, self._limits = document, limits

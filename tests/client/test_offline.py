@@ -71,12 +71,12 @@ def test_an_array_means_the_same_columns_whatever_its_size(example, monkeypatch)
 
 
 def test_rows_with_missing_agree(example):
-    holes = example.frame.copy()
-    holes[example.offline._input_columns()[-1]] = holes[example.offline._input_columns()[-1]].mask(
-        holes.index % 3 == 1
+    incomplete = example.frame.copy()
+    incomplete[example.offline._input_columns()[-1]] = incomplete[example.offline._input_columns()[-1]].mask(
+        incomplete.index % 3 == 1
     )
-    assert isinstance(example.agree("predict", holes, **example.resume), emserve.Table)
-    example.agree("impute", holes, **example.resume)
+    assert isinstance(example.agree("predict", incomplete, **example.resume), emserve.Table)
+    example.agree("impute", incomplete, **example.resume)
 
 
 def test_samples_summaries_and_parameters_agree(example):

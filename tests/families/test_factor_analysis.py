@@ -9,12 +9,12 @@ from tests import engine
 from tests.families.cases.factor_analysis import LOADINGS
 
 
-def simulate(n=200, loadings=LOADINGS, noise=0.6, holes=0.0, seed=0):
+def simulate(n=200, loadings=LOADINGS, noise=0.6, missing=0.0, seed=0):
     rng = np.random.default_rng(seed)
     values = rng.normal(size=(n, loadings.shape[1])) @ loadings.T + noise * rng.normal(
         size=(n, len(loadings))
     )
-    values[rng.random(values.shape) < holes] = np.nan
+    values[rng.random(values.shape) < missing] = np.nan
     return values + 5
 
 
@@ -77,9 +77,9 @@ def textbook_step(values, parameters, isotropic):
 
 
 @pytest.mark.parametrize("noise", ["diagonal", "isotropic"])
-@pytest.mark.parametrize("holes", [0, 0.1])
-def test_the_trace_and_the_snapshots_match_dense_algebra(noise, holes):
-    values = simulate(40, holes=holes)
+@pytest.mark.parametrize("missing", [0, 0.1])
+def test_the_trace_and_the_snapshots_match_dense_algebra(noise, missing):
+    values = simulate(40, missing=missing)
     start = {"mean": [4.0] * 7, "loadings": (LOADINGS + 0.3).tolist(), "noise_variances": [1.0] * 7}
     fitted = fit(values, noise=noise, init={"parameters": start}, accelerate=False, tol=0, max_iter=2)
     assert len(fitted.trace) == 2
@@ -92,7 +92,7 @@ def test_the_trace_and_the_snapshots_match_dense_algebra(noise, holes):
 
 
 def test_scores_densities_and_imputations_are_the_dense_conditionals():
-    fitted, rows = fit(simulate(holes=0.1)), simulate(6, holes=0.3, seed=1)
+    fitted, rows = fit(simulate(missing=0.1)), simulate(6, missing=0.3, seed=1)
     rows[-1] = np.nan
     mean, loadings, _ = unpack(fitted.parameters)
     scores, _, densities = zip(*(condition(fitted.parameters, row) for row in rows[:-1]), strict=True)
@@ -112,7 +112,7 @@ def test_isotropic_noise_gives_the_principal_components():
 
 
 def test_loadings_have_one_rotation_and_sign_whatever_the_seed_or_units():
-    values, units = simulate(holes=0.1), 10.0 ** np.array([-10, 8, 0, 3, -3, 1, 2])
+    values, units = simulate(missing=0.1), 10.0 ** np.array([-10, 8, 0, 3, -3, 1, 2])
     plain, rescaled = fit(values), fit(values * units + 2e9 * (units == 1e3), seed=5)
     _, loadings, noise = unpack(plain.parameters)
     strengths = loadings.T / noise @ loadings
@@ -152,7 +152,7 @@ def test_bootstrap_errors_are_small_even_where_the_axes_are_ill_determined():
 def test_a_heywood_case_converges_quickly_and_names_its_column():
     rng = np.random.default_rng(0)
     white = np.linalg.qr(np.c_[np.ones(100), rng.normal(size=(100, 3))])[0][:, 1:] * 10
-    values = white @ np.linalg.cholesky([[1, 0.8, 0.8], [0.8, 1, 0.55], [0.8, 0.55, 1]]).T
+    values = white @ np.linalg.cmissingky([[1, 0.8, 0.8], [0.8, 1, 0.55], [0.8, 0.55, 1]]).T
     fitted = fit(values, k=1, n_starts=1)
     # At the boundary the factor is the first column, and the others are regressions on it.
     assert fitted.log_likelihood == pytest.approx(
@@ -200,7 +200,7 @@ def test_auto_finds_the_factors_and_tries_only_identified_models():
 
 def test_more_columns_than_rows_with_missing():
     truth = np.random.default_rng(1).normal(size=(600, 3))
-    fitted = fit(simulate(60, truth, holes=0.1), k=3, n_starts=1)
+    fitted = fit(simulate(60, truth, missing=0.1), k=3, n_starts=1)
     assert fitted.result["converged"] and fitted.result["n_passes"] < 100
     cosines = np.linalg.svd(np.linalg.qr(truth)[0].T @ np.linalg.qr(unpack(fitted.parameters)[1])[0])[1]
     assert cosines.min() > 0.98

@@ -10,6 +10,7 @@ from emserve.numerics.arrays import Array
 
 FIRST_MAX_LENGTH = 4.0
 MIN_USEFUL_LENGTH = 1.25  # a length of 1 is two steps of plain EM
+SLOWNESS_DECAY = 0.98  # at each step, as most steps see only the faster directions
 
 
 class Squarem(Accelerator):
@@ -25,7 +26,7 @@ class Squarem(Accelerator):
         if len(ready := np.flatnonzero(accepted & (before.phase == Phase.EM))):
             path = [each.theta[ready] for each in (before.current, runs.current, runs.em_update)]
             points[ready], length = squarem_step(specs, path, max_length[ready])
-            slowness[ready] = np.fmin(np.fmax(length, 0.95 * slowness[ready]), MAX_SLOWNESS)
+            slowness[ready] = np.fmin(np.fmax(length, SLOWNESS_DECAY * slowness[ready]), MAX_SLOWNESS)
             # A step at the limit doubles it, and a refusal divides it by 8.
             max_length[ready] = np.minimum(
                 max_length[ready] * (1 + (length >= max_length[ready])), MAX_SLOWNESS

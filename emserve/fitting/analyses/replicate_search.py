@@ -48,7 +48,7 @@ class ReplicateSearch:
     )
     round: int = 0  # 0 fits the smaller model
     runs: RunBatch | None = None
-    objectives: tuple[Array, ...] = ()  # the best after each round; −inf without a sound run
+    objectives: tuple[Array, ...] = ()  # the best after each round; −inf if every run is degenerate
     null_theta: Array | None = None
     best_theta: Array | None = None  # of this round's model
 
@@ -122,11 +122,11 @@ def step(context: FitContext, sets: SimulatedSets, search: ReplicateSearch) -> R
     if (runs.stop == Stop.RUNNING).all() and runs.passes[0] % 3:  # the accelerator's cycle
         return replace(search, runs=runs)
     objective = runs.current.objective
-    sound = ~is_degenerate(family, runs) & np.isfinite(objective)
-    going = _worth_going_on(search, runs, sound)
+    is_regular = ~is_degenerate(family, runs) & np.isfinite(objective)
+    going = _worth_going_on(search, runs, is_regular)
     assert search.best_theta is not None
     best, theta = search.objectives[-1].copy(), search.best_theta.copy()
-    for run in np.flatnonzero(~going & sound):
+    for run in np.flatnonzero(~going & is_regular):
         if objective[run] > best[place := runs.number[run]]:
             best[place], theta[place] = objective[run], runs.current.theta[run]
     search = replace(search, objectives=(*search.objectives[:-1], best), best_theta=theta)
@@ -136,7 +136,7 @@ def step(context: FitContext, sets: SimulatedSets, search: ReplicateSearch) -> R
     return replace(search, runs=None, round=search.round + 1, null_theta=null_theta)
 
 
-def _worth_going_on(search: ReplicateSearch, runs: RunBatch, sound: Array) -> Array:
+def _worth_going_on(search: ReplicateSearch, runs: RunBatch, is_regular: Array) -> Array:
     objective, places, going = runs.current.objective, runs.number, runs.stop == Stop.RUNNING
     gain, acceleration = runs.em_update.lower_bound - objective, runs.acceleration
     hoped = (
@@ -147,9 +147,9 @@ def _worth_going_on(search: ReplicateSearch, runs: RunBatch, sound: Array) -> Ar
     if search.round:
         needed = search.objectives[0][places] + search.observed / 2
         going &= (hoped > needed - search.first_reach / 2) | (runs.passes[0] < min(KEPT_AFTER))
-        going &= ~np.isin(places, places[sound & ~going & (objective >= needed)])
+        going &= ~np.isin(places, places[is_regular & ~going & (objective >= needed)])
     if kept := KEPT_AFTER.get(int(runs.passes[0])):
-        order = ranking(objective + 3 * gain, ~sound, places)
+        order = ranking(objective + 3 * gain, ~is_regular, places)
         order = order[np.argsort(places[order], kind="stable")]
         going[order] &= np.arange(len(order)) - np.searchsorted(places, places[order]) < kept
     return going
