@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from scipy.special import gammainc, gammaln, pdtr
 
-from emserve.distributions.column import LISTED_COLUMNS, ColumnDistribution, ColumnGroup
+from emserve.distributions.column import ColumnDistribution, ColumnGroup
 from emserve.em.component import Accumulate
 from emserve.em.data import Rows
 from emserve.em.model import Cost
@@ -26,9 +26,6 @@ from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, standar
 MIN_POISSON_RATE = 1e-10
 MIN_HAZARD = 1e-15  # of an exponential, over the column's mean duration
 LARGE_COUNT = 1e4
-# A Poisson that nobody asked for is questioned if the variance within classes is so many times the mean,
-# and the excess is so many standard errors.
-OVERDISPERSED, BEYOND_CHANCE = 2.0, 6.0
 MAX_GAMMA_SHAPE = 1e6  # beyond it, the features' terms cancel
 
 
@@ -101,14 +98,7 @@ class ExponentialFamily(ColumnDistribution):
 
 
 class Poisson(ExponentialFamily):
-    """Where a column is Poisson only by default, the sums include "squares", by which that choice is checked."""
-
     fields = ("rate",)
-
-    def __init__(self, group: ColumnGroup) -> None:
-        super().__init__(group)
-        self._by_default = np.array([variable.by_default for variable in self.variables])
-        self._is_checked = self._by_default.any() and not group.fixed
 
     def _features(self, x: Array) -> tuple[list[Array], Array]:
         units = self.units[:, None]
@@ -121,39 +111,6 @@ class Poisson(ExponentialFamily):
 
     def _estimate(self, averages: Array, previous: Parameters) -> Parameters:
         return self.project({"rate": self.units + averages[0]})
-
-    def log_density(self, prepared: Any, block: Array) -> tuple[Array, Accumulate]:
-        log_densities, accumulate = super().log_density(prepared, block)
-        if not self._is_checked:
-            return log_densities, accumulate
-        return log_densities, lambda responsibilities: {
-            **accumulate(responsibilities),
-            "squares": weigh_rows(responsibilities, block[self.shape[1] : -2] ** 2),
-        }
-
-    def _moments(self, statistics: Statistics) -> tuple[Array, Array, Array]:
-        """The origins about which "squares" are summed, the counts, and the sums about those origins."""
-        counts, excesses = np.split(statistics["sums"][..., :-2], 2, axis=-1)
-        return self.units, counts, excesses
-
-    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
-        if not self._is_checked:
-            return []
-        origins, counts, excesses = self._moments(statistics)
-        scatters = statistics["squares"] - excesses**2 / np.maximum(counts, 1e-300)
-        ratios = (scatters.sum(axis=1) / (origins * counts + excesses).sum(axis=1))[0]
-        by_chance = 1 + BEYOND_CHANCE * np.sqrt(2 / counts[0].sum(axis=0))
-        doubtful = np.flatnonzero(self._by_default & (ratios > np.maximum(OVERDISPERSED, by_chance)))
-        return [
-            Notice(
-                "overdispersed",
-                f"Column {self.variables[j].name!r} is Poisson by default, but within the components its variance "
-                f"is {ratios[j]:.1f} times its mean, so they are spent on its spread, and their probabilities are "
-                "too sure. In model.distributions, give it 'negative_binomial', or 'zero_inflated_poisson' if "
-                "only its zeros are too many.",
-            )
-            for j in doubtful[:LISTED_COLUMNS].tolist()
-        ]
 
     def embed(self, rows: Rows) -> Array:
         return standardized(np.sqrt(self.cells(rows)))  # its variance is much the same at any rate
@@ -200,16 +157,12 @@ class LargePoisson(Poisson):
                 "counts": responsibilities @ observed.T,
                 "excesses": np.matvec(excesses, responsibilities),
                 "values": np.matvec(cells, responsibilities),
-                **({"squares": np.matvec(excesses**2, responsibilities)} if self._is_checked else {}),
             }
 
         return cells.sum(axis=2) + offsets, accumulate
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         return {**sums, "origins": parameters["rate"]}
-
-    def _moments(self, statistics: Statistics) -> tuple[Array, Array, Array]:
-        return statistics["origins"], statistics["counts"], statistics["excesses"]
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
         rates = statistics["origins"] + statistics["excesses"] / statistics["counts"]

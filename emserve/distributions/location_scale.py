@@ -9,7 +9,7 @@ from emserve.distributions.newton_columns import NewtonColumns
 from emserve.em.prior import Prior, log_variance_prior
 from emserve.numerics.arrays import Array, Parameters, Statistics
 
-HEAPED = 2.0  # times the least variance that the prior allows
+POINT_MASS_VARIANCE = 2.0  # times the least variance that the prior allows
 # A minor class that lies inside another, and is so many times narrower, needs so many rows. Some of any rows
 # bunch by chance, or on a schedule of visits, and each bunch is a spurious maximum of the likelihood.
 MINOR_SHARE, NARROWER, SPIKE_ROWS = 0.1, 10.0, 20
@@ -81,8 +81,8 @@ class LocationScale(NewtonColumns):
         if self.prior is None:
             return on_floor & (np.round(counts) > 0)
         # On rows that share one value, all the variance is the pseudo-row's.
-        heaped = self._variances(coordinates) * (counts + 1) <= HEAPED * self._prior_scales
-        return (on_floor | heaped) & (np.round(counts) >= FEWEST_ROWS)
+        on_one_value = self._variances(coordinates) * (counts + 1) <= POINT_MASS_VARIANCE * self._prior_scales
+        return (on_floor | on_one_value) & (np.round(counts) >= FEWEST_ROWS)
 
 
 def location_scale_derivatives(

@@ -160,6 +160,7 @@ def test_dummy_columns_are_named_by_question():
     data |= {"q_size_m": (size == 1) * 1, "q_size_l": (size == 2) * 1, "q_other": rng.integers(0, 2, N)}
     detail = checked(data, "latent_class")["dummy_coded"]
     assert "'red', 'green', 'blue'; likewise 'q_size_m', 'q_size_l'." in detail
+    assert checked(data, "item_response")["dummy_coded"] == detail
     rare = {f"symptom_{j}": rng.random(N) < 0.02 for j in range(4)}
     assert not checked(rare, "latent_class")
 

@@ -1,4 +1,6 @@
-"""Warnings that only a fitted model can give: point masses, and autocorrelated residuals."""
+"""Warnings that only a fitted model can give: point masses, overdispersion, and autocorrelated residuals."""
+
+import re
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from emserve.search.autocorrelation import autocorrelation, lagged_sums
 from tests.engine import fit
 
 
-def test_a_heap_is_blamed_on_the_density_and_not_on_a_count_that_shares_its_rows():
+def test_a_point_mass_is_blamed_on_the_density_and_not_on_a_count_that_shares_its_rows():
     rng = np.random.default_rng(0)
     orders = rng.poisson(rng.choice([1, 6, 25], 400))
     data = {"orders": orders, "spend": (orders * rng.lognormal(3.5, 0.5, 400)).round(2)}
@@ -44,3 +46,36 @@ def test_states_that_slice_a_level_are_told_from_real_regimes():
     assert "autocorrelated_residuals" not in fit(drifting.table, lagged).warnings
     regimes = 5 * (np.cumsum(rng.random(300) < 0.05) % 2) + noise
     assert "autocorrelated_residuals" not in fit({"x": regimes}, model, n_starts=2).warnings
+
+
+@pytest.mark.parametrize("size", [4, 6])
+def test_many_thin_slices_of_a_level_are_noticed(size):
+    x = lfilter([1], [1, -0.8], np.random.default_rng(2).normal(size=600))
+    fitted = fit({"x": x}, {"family": "hmm", "n_components": size}, n_starts=1, max_iter=50)
+    assert "autocorrelated_residuals" in fitted.warnings
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("family", ["latent_class", "hmm"])
+def test_overdispersion_is_noticed_however_many_components_take_it_up(family, size):
+    data = {"x": np.random.default_rng(0).negative_binomial(0.7, 0.06, 300)}
+    model = {"family": family, "n_components": size}
+    detail = fit(data, model, n_starts=1, max_iter=30).warnings["overdispersed"]
+    assert float(re.search(r"variance of (\S+) times", detail)[1]) == pytest.approx(1 / 0.06, rel=0.3)
+    named = fit(data, {**model, "distributions": "poisson"}, n_starts=1, max_iter=30)
+    assert "overdispersed" not in named.warnings
+
+
+def test_spread_that_classes_or_predictors_explain_is_no_overdispersion():
+    rng = np.random.default_rng(0)
+    x, model = rng.normal(size=300), {"family": "latent_class", "n_components": 3}
+    assert not fit({"y": rng.poisson(np.resize([1, 6, 16], 300))}, model, n_starts=1).warnings
+    model = {
+        "family": "regression_mixture",
+        "response_column": "y",
+        "distribution": "poisson",
+        "n_components": 1,
+    }
+    assert not fit({"x": x, "y": rng.poisson(np.exp(2 + x))}, model).warnings
+    spread = fit({"x": x, "y": rng.poisson(np.exp(2 + x) * rng.exponential(size=300))}, model)
+    assert "model.distribution to 'negative_binomial'" in spread.warnings["overdispersed"]

@@ -162,15 +162,6 @@ def test_a_few_bunched_durations_are_no_class(rng):
     )
 
 
-def test_only_a_default_poisson_that_stays_overdispersed_is_questioned(rng):
-    spread = rng.negative_binomial(0.7, 0.06, 400)
-    detail = fit({"x": spread}, None, 1).warnings["overdispersed"]
-    assert f"{spread.var() / spread.mean():.1f} times" in detail and "'negative_binomial'" in detail
-    assert not fit({"x": spread}, "poisson", 1).warnings
-    explained = fit({"x": rng.poisson(np.resize([1, 15], 400))}, None, 2)
-    assert explained.result["model"]["distributions"] == {"x": "poisson"} and not explained.warnings
-
-
 def test_a_class_without_events_is_named(rng):
     x = np.r_[rng.exponential(1, 150), np.full(50, 60)]
     fitted = fit({"x": x, "seen": x < 60}, "exponential", 2, event_columns={"x": "seen"})

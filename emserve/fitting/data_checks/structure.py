@@ -51,8 +51,8 @@ def _matrix_kind(square: Array) -> str | None:
 
 
 def dummy_coding(data: CheckedData) -> Iterator[Notice]:
-    """For the families that take columns to be independent given the class."""
-    if not data.setting("distributions"):
+    """For the families that take columns to be independent given the class, or given an ability."""
+    if not (data.setting("distributions") or data.setting("item_model")):
         return
     ones, answered = {}, {}  # each a set of rows, as the bits of an integer
     for column in data.modelled:
@@ -68,8 +68,8 @@ def dummy_coding(data: CheckedData) -> Iterator[Notice]:
         detail = (
             f"These columns look like one question in dummy coding, as no row has a 1 in two of them: "
             f"{'; likewise '.join(map(listed, questions[:MOST_NAMED]))}{more}. The model takes columns to be "
-            "independent within a class, so it invents classes to explain that. Send each question as one "
-            "column of categories."
+            "independent but for what is hidden, so it invents classes or an ability to explain that. Send each "
+            "question as one column of categories."
         )
         yield Notice("dummy_coded", detail)
 
