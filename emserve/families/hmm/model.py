@@ -222,6 +222,11 @@ class HiddenMarkov(Composition):
     def impute(self, parameters: Parameters, rows: Rows) -> Array:
         return predict.impute(self, parameters, rows)
 
+    def impute_in_classes(self, parameters: Parameters, rows: Rows, classes: Array) -> Array:
+        steps = self.lags.steps(rows)
+        values = super().impute_in_classes(parameters, steps.rows, classes[steps.row_of])
+        return self.lags.without_lags(values)[:, steps.step_of]
+
     def simulate(self, parameters: Parameters, rows: Rows, rng: np.random.Generator) -> Array:
         return simulation.simulate(self, parameters, rows, rng)
 

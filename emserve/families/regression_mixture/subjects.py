@@ -79,11 +79,15 @@ class SubjectMixture(Mixture):
         }
 
     def impute(self, parameters: Parameters, rows: Rows) -> Array:
+        return self._imputed(parameters, rows, self.infer(parameters, rows)["probabilities"].T)
+
+    def impute_in_classes(self, parameters: Parameters, rows: Rows, classes: Array) -> Array:
+        return self._imputed(parameters, rows, np.eye(self.n_components)[:, classes])
+
+    def _imputed(self, parameters: Parameters, rows: Rows, probabilities: Array) -> Array:
         means = self.of_subjects.given_all_rows(parameters, self.usable(rows))[0]
         values = np.full(rows.values.shape, np.nan)
-        values[-1] = self.emission.as_cells(
-            _mixed(rows, means, self.infer(parameters, rows)["probabilities"].T)
-        )
+        values[-1] = self.emission.as_cells(_mixed(rows, means, probabilities))
         return values
 
     def draw_classes(self, parameters: Parameters, rows: Rows, rng: np.random.Generator) -> Array:
