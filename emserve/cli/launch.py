@@ -88,6 +88,6 @@ def _run_demo(http: httpx.Client, url: str) -> str:
             f"  {weight:.0%} of eruptions last about {minutes:.1f} minutes, with a wait of {wait:.0f}"
             for weight, (minutes, wait) in components
         ),
-        f"See the climb: {link}",
+        f"See the fit: {link}",
     ]
     return "\n".join(lines)

@@ -39,7 +39,7 @@ def have_ended(processes):
 def test_the_demo_runs_once_and_no_process_outlives_the_supervisor(make_stack, tmp_path):
     stack, fresh = make_stack(), ["--demo", "--data-dir", tmp_path / "new folder? 100%25"]
     supervisor, children = start_up(stack, *fresh)
-    wait_until(lambda: "See the climb" in stack.log())
+    wait_until(lambda: "See the fit" in stack.log())
     assert "log-likelihood -1130.26" in stack.log()
     os.killpg(supervisor.pid, signal.SIGINT)  # what Ctrl-C does
     assert supervisor.wait(20) == 0
@@ -47,7 +47,7 @@ def test_the_demo_runs_once_and_no_process_outlives_the_supervisor(make_stack, t
     assert "Traceback" not in stack.log()
 
     supervisor, children = start_up(stack, *fresh)
-    wait_until(lambda: stack.log().count("See the climb") == 2)
+    wait_until(lambda: stack.log().count("See the fit") == 2)
     [demo] = stack.items("/v1/fits")
     assert demo["result"]["n_iterations"] >= 10
     supervisor.kill()
@@ -73,7 +73,7 @@ def test_the_wheel_runs_outside_the_checkout(make_stack, tmp_path):
     stack = make_stack()
     stack.env["PYTHONPATH"] = str(tmp_path / "site")  # ahead of the editable install
     start_up(stack, "--demo", "--data-dir", tmp_path / "data")
-    wait_until(lambda: "See the climb" in stack.log())
+    wait_until(lambda: "See the fit" in stack.log())
     assert stack.http.get("/docs").is_success
 
 
