@@ -20,9 +20,9 @@ def residual_warnings(family: Family, sums: Sums) -> Iterator[Notice]:
     if not family.has_classes or (lagged := sums.get("lagged_residuals")) is None:
         return
     correlations, n_pairs = np.nan_to_num(autocorrelation(lagged)[0]), lagged[0, 1]
-    scores = abs(correlations) * np.sqrt(n_pairs)
-    is_strong = (abs(correlations) > STRONG) & (scores > BEYOND_CHANCE)
-    # Many thin slices leave only a weak autocorrelation, but they still predict worse than the last row does.
+    scores = correlations * np.sqrt(n_pairs)
+    is_strong = (abs(correlations) > STRONG) & (abs(scores) > BEYOND_CHANCE)
+    # Many thin slices of a level leave a weak, positive autocorrelation, and predict worse than the last row does.
     is_outdone = _autoregression_predicts_better(sums) & (scores > BEYOND_CHANCE_IF_OUTDONE)
     strengths = abs(correlations) * (is_strong | is_outdone)
     if strengths[place := strengths.argmax()]:

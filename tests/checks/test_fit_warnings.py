@@ -55,6 +55,12 @@ def test_many_thin_slices_of_a_level_are_noticed(size):
     assert "autocorrelated_residuals" in fitted.warnings
 
 
+def test_a_series_that_alternates_is_no_sliced_level():
+    x = lfilter([1], [1, 0.7], np.random.default_rng(2).normal(size=600))
+    fitted = fit({"x": x}, {"family": "hmm", "n_components": 4}, n_starts=1, max_iter=50)
+    assert "autocorrelated_residuals" not in fitted.warnings
+
+
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize("family", ["latent_class", "hmm"])
 def test_overdispersion_is_noticed_however_many_components_take_it_up(family, size):
