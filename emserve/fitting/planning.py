@@ -275,7 +275,7 @@ def _check_fixed(family: Family, name: str, given: dict[str, Any], init: dict[st
             f"which is not a parameter that this model can hold. Of those in init, it can hold {holdable}"
         )
     if not is_complete(specs, given):
-        raise refusal("but options.init gives it no value")
+        raise refusal("but options.init gives it no value, or only part of one")
     held = {spec: given[spec] for spec in specs}
     projected = family.project(overlay(placeholder(family.specs), given))
     before = to_unconstrained(family.specs, held)

@@ -4,7 +4,7 @@ The gamma distribution of shape a and mean 1 has  log p(u) = c(a) + a (log u −
 """
 
 import numpy as np
-from scipy.special import digamma, gammaln, zeta
+from scipy.special import betaincc, digamma, gammaln, zeta
 
 from emserve.numerics.arrays import LOG_2PI, Array
 
@@ -59,14 +59,27 @@ def poisson_log_density(log_rates: Array, counts: Array) -> Array:
 
 def negative_binomial_log_density(means: Array, dispersions: Array, counts: Array) -> Array:
     """log Γ(x + r) − log Γ(r) − log x! + r log r + x log μ − (x + r) log(μ + r), about μ = x."""
+    return negative_binomial_peak(dispersions, counts) + negative_binomial_drop(means, dispersions, counts)
+
+
+def negative_binomial_peak(dispersions: Array, counts: Array) -> Array:
+    """The log-density at μ = x, which holds all the gamma functions."""
+    pivots = np.maximum(counts, 1)
+    of_counts = np.where(counts > 0, log_constant(pivots) - np.log(pivots), 0)
+    return log_constant(dispersions) - log_constant(counts + dispersions) + of_counts
+
+
+def negative_binomial_drop(means: Array, dispersions: Array, counts: Array) -> Array:
+    """The log-density less its peak."""
     pivots, totals, expected = np.maximum(counts, 1), counts + dispersions, means + dispersions
-    at_own_mean = log_constant(dispersions) - log_constant(totals)
-    at_own_mean += np.where(counts > 0, log_constant(pivots) - np.log(pivots), 0)
-    return (
-        at_own_mean
-        + dispersions * log_ratio(totals, expected, counts - means)
-        + counts * log_ratio(means * totals, pivots * expected, dispersions * (means - counts) * (counts > 0))
-    )
+    of_counts = log_ratio(means * totals, pivots * expected, dispersions * (means - counts) * (counts > 0))
+    return dispersions * log_ratio(totals, expected, counts - means) + counts * of_counts
+
+
+def negative_binomial_cdf(means: Array, dispersions: Array, values: Array) -> Array:
+    # Beyond a thousand times the tail's scale the answer is 1, and the beta function may fail.
+    counts = np.floor(np.clip(values, 0, 1e3 * (1 + means + means / dispersions)))
+    return np.where(values < 0, 0, betaincc(counts + 1, dispersions, means / (means + dispersions)))
 
 
 def negative_binomial_derivatives(

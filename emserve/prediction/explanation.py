@@ -14,9 +14,10 @@ from math import isqrt
 import numpy as np
 
 from emserve.em.data import Rows
+from emserve.families.composition import Composition
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Fields
-from emserve.prediction.predictor import Predictor, carried_of, modelled, steps_within
+from emserve.prediction.predictor import Predictor, carried_of, modelled, steps_within, without_unseen
 from emserve.specs.layout import Layout
 
 LEVELS_AT_ONCE = 2**21  # imputing takes each level's probability in each row
@@ -30,7 +31,6 @@ class Explainer:
         self._is_whole = np.array([variable.domain in ("count", "binary") for variable in family.variables])
         most_levels = max(1, *(len(variable.levels or ()) for variable in family.variables))
         self._rows_at_once = min(family.block_rows // 2, LEVELS_AT_ONCE // most_levels)
-        self._class_means = family.component_means(predictor.parameters)
 
     def explain(self, rows: Rows, fields: Fields, count: int) -> Fields:
         """[n, count] from the most surprising cell: its variable's place, expected value and score, or NaN."""
@@ -41,8 +41,8 @@ class Explainer:
         ranks, at = np.nonzero(~np.isnan(rows.values[self._modelled]) & np.isfinite(log_density))
         expected, gains = np.full((2, len(self._modelled), n), np.nan)
         # A sequence's label depends on later rows too, which a live explanation cannot know.
-        filtered = fields.get("filtered_probabilities")
-        classes = fields.get("label") if filtered is None else filtered.argmax(axis=1)
+        probabilities = fields.get("filtered_probabilities", fields.get("probabilities"))
+        classes = None if probabilities is None else probabilities.argmax(axis=1)
         size = max(self._rows_at_once // cases.longest, 1)
         for first in range(0, len(at), size):
             cells = ranks[first : first + size], at[first : first + size]
@@ -64,7 +64,11 @@ class Explainer:
         blanked, last = cases.with_cells(columns, at, np.nan)
         expected = self._predictor.impute(blanked)[columns, last]
         # A mean between two clusters is itself unlikely, so the mean of the row's own class is tried as well.
-        usual = expected[None] if labels is None else np.stack([expected, self._class_means[labels, columns]])
+        family, usual = self._predictor.family, expected[None]
+        if labels is not None and isinstance(family, Composition):
+            classes = labels.repeat(np.diff(last, prepend=-1))
+            own = family.impute_in_classes(self._predictor.parameters, without_unseen(blanked), classes)
+            usual = np.stack([expected, own[columns, last]])
         usual = np.where(np.isnan(usual), expected, usual)
         usual = np.where(self._is_whole[columns], np.round(usual), usual)
         replaced, last = cases.with_cells(

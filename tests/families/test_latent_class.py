@@ -194,9 +194,9 @@ def test_counts_in_the_millions_beside_small_ones_keep_the_bound(rng):
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "lognormal", "gamma", "exponential"])
-def test_a_component_on_a_heap_rests_on_the_floor_and_warns(rng, kind):
-    heap = 0 if kind == "exponential" else 3
-    columns = {"days": [heap] * 50 + rng.integers(40, 90, 100).tolist(), "group": ["a"] * 50 + ["b"] * 100}
+def test_a_component_on_a_point_mass_rests_on_the_floor_and_warns(rng, kind):
+    value = 0 if kind == "exponential" else 3
+    columns = {"days": [value] * 50 + rng.integers(40, 90, 100).tolist(), "group": ["a"] * 50 + ["b"] * 100}
     fitted = engine.fit(
         columns, model(2, distributions={"days": kind}, label_column="group", prior="none"), n_starts=1
     )
