@@ -1,7 +1,6 @@
 """Counts that vary more than a Poisson's: the mean is μ, and the variance μ + μ² / r, with r the dispersion."""
 
 import numpy as np
-from scipy.special import betaincc
 
 from emserve.distributions.column import ColumnGroup
 from emserve.distributions.distinct_cells import DistinctCells
@@ -43,9 +42,7 @@ class NegativeBinomial(NewtonColumns):
 
     def cdf(self, parameters: Parameters, column: int, values: Array) -> Array:
         means, dispersions = self.fields_of(parameters, column)
-        # Beyond a thousand times the tail's scale the answer is 1, and the beta function may fail.
-        counts = np.floor(np.clip(values, 0, 1e3 * (1 + means + means / dispersions)))
-        return np.where(values < 0, 0, betaincc(counts + 1, dispersions, means / (means + dispersions)))
+        return special.negative_binomial_cdf(means, dispersions, values)
 
     def sample(self, parameters: Parameters, components: Array, rng: np.random.Generator) -> Array:
         means, dispersions = self.fields_by_row(parameters, components)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import betainc, digamma, zeta
+from scipy.special import digamma, zeta
 
 from emserve.distributions.regression.base import RegressionBlock
 from emserve.distributions.regression.glm import CountRegression
@@ -58,14 +58,9 @@ class NegativeBinomialRegression(CountRegression):
         return {"coefficients": coordinates[..., :-1], "dispersions": np.exp(coordinates[..., -1])}
 
     def log_densities(self, parameters: Parameters, linear: Array, block: Any) -> Array:
-        """About μ = y, so that no terms cancel however large y or a may be."""
-        a, y, means = parameters["dispersions"][..., None], block.y, self._bounded_means(linear)
-        pivots = np.maximum(block.distinct, 1)
-        at_own_mean = special.log_constant(a) - special.log_constant(a + block.distinct)
-        at_own_mean += np.where(block.distinct > 0, special.log_constant(pivots) - np.log(pivots), 0)
-        log_ratios = special.log_ratio(a + y, a + means, y - means)
-        of_counts = special.log_ratio(means * (a + y), np.maximum(y, 1) * (a + means), a * (means - y))
-        return at_own_mean.take(block.places, axis=-1) + a * log_ratios + np.where(y > 0, y * of_counts, 0)
+        a = parameters["dispersions"][..., None]
+        peaks = special.negative_binomial_peak(a, block.distinct).take(block.places, axis=-1)
+        return peaks + special.negative_binomial_drop(self._bounded_means(linear), a, block.y)
 
     def derivatives(
         self, parameters: Parameters, linear: Array, y: Array, log_densities: Array
@@ -108,8 +103,7 @@ class NegativeBinomialRegression(CountRegression):
         return super().export(parameters) | {"dispersions": parameters["dispersions"][0].tolist()}
 
     def response_cdf(self, parameters: Parameters, linear: Array, values: Array) -> Array:
-        a = parameters["dispersions"].T
-        return np.where(values < 0, 0, betainc(a, np.floor(abs(values)) + 1, a / (a + self.mean_of(linear))))
+        return special.negative_binomial_cdf(self._bounded_means(linear), parameters["dispersions"].T, values)
 
     def draw(
         self, parameters: Parameters, linear: Array, components: Array, rng: np.random.Generator
