@@ -75,7 +75,9 @@ def _sections(
         yield "Commonest level", [_level_row(summary, components, name) for name in columns if name in shares]
     if first["typical"] and (first.get("intervals") or not has_moments):
         shown = [name for name in columns if not has_moments or name in first["intervals"]]
-        yield "Typical values", [_typical_row(components, name, summary["overall"][name]) for name in shown]
+        # A regression's typical response is for the baseline levels, so it does not compare with all the data.
+        overall = {} if has_moments else summary["overall"]
+        yield "Typical values", [_typical_row(components, name, overall.get(name)) for name in shown]
 
 
 def _mean_row(summary: dict[str, Any], components: list[dict[str, Any]], column: str) -> ColumnRow:
