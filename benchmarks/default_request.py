@@ -28,7 +28,7 @@ SMALL = {
 MCLUST = """
 suppressMessages(library(mclust))
 given <- commandArgs(TRUE)
-x <- na.omit(read.csv(given[1])[given[-(1:3)]])
+x <- na.omit(read.csv(given[1], check.names = FALSE)[given[-(1:3)]])
 fit <- function() system.time(Mclust(x, G = 1:as.integer(given[2]), verbose = FALSE))[["elapsed"]]
 cat(median(replicate(as.integer(given[3]), fit())))
 """

@@ -29,6 +29,10 @@ def assert_holds(found, stored, place=""):
         ), place
 
 
+def objective(result):
+    return result["log_likelihood"] + result.get("log_prior", 0)
+
+
 @pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
 def version(request):
     return request.param, json.loads((request.param / "expected.json").read_text())
@@ -53,8 +57,7 @@ def test_the_database_and_data_sets_open_and_the_unfinished_fit_finishes(version
                 "data": dataset,
                 "options": {"init": {"fit_id": family}},
             }
-            before = stored["replies"][""]["result"]["log_likelihood"]
-            assert stack.fit(refit)["result"]["log_likelihood"] >= before - 1e-6
+            assert objective(stack.fit(refit)["result"]) >= objective(stored["replies"][""]["result"]) - 1e-6
         assert stack.http.get("/compare", params={"fit": list(expected["fits"])}).is_success
 
         fit = stack.wait(expected["unfinished"]["id"])

@@ -1,4 +1,4 @@
-"""Writes what a user of this version would have stored: `python -m tests.stored.write tests/stored/v2`.
+"""Writes what a user of this version would have stored: `python -m tests.stored.write tests/stored/vN`.
 
 Run it once for each new format version, and never change the folders of earlier ones.
 """
