@@ -152,7 +152,7 @@ def test_bootstrap_errors_are_small_even_where_the_axes_are_ill_determined():
 def test_a_heywood_case_converges_quickly_and_names_its_column():
     rng = np.random.default_rng(0)
     white = np.linalg.qr(np.c_[np.ones(100), rng.normal(size=(100, 3))])[0][:, 1:] * 10
-    values = white @ np.linalg.cmissingky([[1, 0.8, 0.8], [0.8, 1, 0.55], [0.8, 0.55, 1]]).T
+    values = white @ np.linalg.cholesky([[1, 0.8, 0.8], [0.8, 1, 0.55], [0.8, 0.55, 1]]).T
     fitted = fit(values, k=1, n_starts=1)
     # At the boundary the factor is the first column, and the others are regressions on it.
     assert fitted.log_likelihood == pytest.approx(

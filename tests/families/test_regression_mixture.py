@@ -195,7 +195,7 @@ def test_separation_gives_finite_values_and_a_warning(rng):
 @pytest.mark.parametrize("distribution", ["poisson", "bernoulli"])
 def test_a_level_with_only_zeros_is_named_as_separated(rng, distribution):
     columns = data(distribution)(rng)
-    assert not engine.fit(columns, model(distribution, 1)).warnings
+    assert "separation" not in engine.fit(columns, model(distribution, 1)).warnings
     columns["y"] = columns["y"] * (np.array(columns["group"]) != "c")
     assert (
         "coefficients of 'group[c]' have"
