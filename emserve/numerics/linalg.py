@@ -34,6 +34,15 @@ def inverse(stack: Array) -> Array:
     return _nan_on_failure(np.linalg.inv, stack)
 
 
+def solve(stack: Array, vectors: Array) -> Array:
+    """A⁻¹ b, from [..., d, d] and [..., d]."""
+
+    def solutions(systems: Array) -> Array:
+        return np.broadcast_to(np.linalg.solve(systems[..., :-1], systems[..., -1:]), systems.shape)
+
+    return _nan_on_failure(solutions, np.concatenate([stack, vectors[..., None]], axis=-1))[..., 0]
+
+
 def eigh(stack: Array) -> tuple[Array, Array]:
     """Ascending eigenvalues and their vectors."""
     cancellation.check()

@@ -11,7 +11,11 @@ from typing import Protocol
 
 import numpy as np
 
+from emserve.numerics import linalg
 from emserve.numerics.arrays import LOG_2PI, Array
+
+# A product with P_mm's inverse rounds gᵀCg by ε κ², for the condition number κ. Solving rounds it by ε κ, at more cost.
+MOST_CONDITION = 1e3
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,19 @@ def _invert(blocks: Array) -> tuple[Array, Array]:
     return np.negative(blocks, out=blocks), np.log(pivots).sum(axis=0)
 
 
+def _solve_where_ill_conditioned(
+    group: Group, precisions: Array, inverses: Array, g: Array, products: Array
+) -> None:
+    """Replaces those products C g [S, K, m, rows] by the solutions of P_mm x = g, in place."""
+    diagonals = linalg.diagonal(precisions).transpose(2, 0, 1)[group.patterns]  # [m, patterns, S, K]
+    ill = np.einsum("aapsk,apsk->psk", inverses, diagonals) > MOST_CONDITION
+    if ill.any():
+        rows, s, k = np.nonzero(ill.repeat(group.counts, axis=0))
+        columns = group.patterns.T.repeat(group.counts, axis=0)[rows]
+        blocks = precisions[s[:, None, None], k[:, None, None], columns[:, :, None], columns[:, None]]
+        products[s, k, :, rows] = linalg.solve(blocks, g[s, k, :, rows])
+
+
 class ConditionalGaussian:
     """The missing cells' conditional distribution under each run and component."""
 
@@ -102,6 +119,7 @@ class ConditionalGaussian:
             covariances = np.ascontiguousarray(inverses.transpose(3, 4, 0, 1, 2))
             g = gradients.take(group.cells, axis=-1)
             means = np.einsum("skabn,skbn->skan", covariances.repeat(group.counts, axis=-1), g)
+            _solve_where_ill_conditioned(group, precisions, inverses, g, means)
             np.negative(means, out=means)
             self._covariances.append(covariances)
             self._means.append(means)
