@@ -100,11 +100,14 @@ class Scoring:
             return
         first, size = 0, self._family.block_rows
         for batch in self._table.batches(self._names or self._table.names[:1]):
-            starts = range(0, batch.num_rows, size)
-            fields = [
-                function(self._encoder.encode(batch.slice(start, size), first + start)) for start in starts
-            ]
-            yield slice(first, first + batch.num_rows), arrays.join(fields)
+            done, blocks, n_numbers = 0, [], 0
+            for start in range(0, batch.num_rows, size):
+                blocks.append(function(self._encoder.encode(batch.slice(start, size), first + start)))
+                n_numbers += sum(value.size for value in blocks[-1].values())
+                stop = min(start + size, batch.num_rows)
+                if n_numbers >= NUMBERS_PER_PIECE or stop == batch.num_rows:
+                    yield slice(first + done, first + stop), arrays.join(blocks)
+                    done, blocks, n_numbers = stop, [], 0
             first += batch.num_rows
 
     def _over_groups(

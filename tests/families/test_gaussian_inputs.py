@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy.stats import lognorm
+from scipy.stats import lognorm, multivariate_normal
 from sklearn.metrics import adjusted_rand_score
 
 from emserve.errors import InvalidRequest
@@ -45,6 +45,22 @@ def test_tight_clusters_far_apart_keep_their_variances(covariance, missing):
         expected[:] = expected @ np.bincount(labels) / 300
     assert_allclose(np.array(found.parameters["variances"])[:, 0], expected, rtol=1e-6)
     assert not found.warnings
+    engine.assert_bound(found)
+
+
+def test_nearly_collinear_columns_with_missing_cells_keep_the_bound():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(400, 5))
+    x[:, 0] = x[:, 1:].sum(axis=1) + 1e-3 * x[:, 0]
+    x[:, :4][rng.random((400, 4)) < 0.2] = np.nan
+    found = engine.fit(x, gaussian(1, "full"), n_starts=1)
+    assert (found.result["stop_reason"], found.warnings) == ("converged", {})
+    (mean,), (covariance,) = (np.array(found.parameters[name]) for name in ("means", "covariances"))
+    by_row = [
+        multivariate_normal(mean[seen], covariance[np.ix_(seen, seen)]).logpdf(row[seen])
+        for row, seen in zip(x, ~np.isnan(x), strict=True)
+    ]
+    assert found.log_likelihood == pytest.approx(sum(by_row), abs=1e-3)
     engine.assert_bound(found)
 
 
@@ -247,3 +263,12 @@ def test_an_init_is_projected_onto_the_structure():
     assert start["variances"] == [[2, 2], [4, 4]]
     with pytest.raises(InvalidRequest, match="outside the model's structure"):
         engine.plan(blobs()[0], gaussian(2, "spherical"), init={"parameters": init}, fixed=["covariances"])
+
+
+def test_predictions_come_in_pieces_whose_size_does_not_grow_with_the_rows(monkeypatch):
+    fitted, x = engine.fit(blobs()[0], gaussian(3, "full"), n_starts=1), blobs(n=70_000)[0]
+    table = engine.table_of(x)
+    whole = fitted.predict(x, keep=table.names[:1])
+    monkeypatch.setattr("emserve.prediction.batches.NUMBERS_PER_PIECE", 100)
+    assert max(piece.num_rows for piece in fitted.model.predict(table).batches) <= 2**15
+    assert fitted.predict(x, keep=table.names[:1]) == whole
