@@ -4,12 +4,14 @@ The rows go to scratch files. Memory grows only with the number of units, and wi
 """
 
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from emserve.blocks.faults import RowFaults
 from emserve.blocks.scratch import scratch_array
 from emserve.blocks.source import EXAMPLES_PER_CLASS, Source
 from emserve.blocks.time_gaps import Frequency, GapDetector
@@ -39,11 +41,17 @@ class GroupedSource(Source):
         folder: Path | None,
         limits: Limits | None = None,
         frequency: Frequency | None = None,
+        faults: RowFaults | None = None,
     ) -> None:
-        """Gaps are judged by `frequency`, by default the table's own."""
+        """Gaps are judged by `frequency`, by default the table's own.
+
+        Where `faults` are collected, a row that repeats a time is left out, and a sequence restarts after a row
+        that lacks what the next step needs.
+        """
+        self._faults = faults or RowFaults()
         self.n_rows, self.encoder, self._unit, self.table = table.n_rows, encoder, unit, table
         units = number_units(table, encoder.layout, unit, folder)
-        self.names, self.lengths = units.names, units.lengths
+        self.names, self.lengths, self.unit_of_row = units.names, units.lengths, units.of_rows
         if limits is not None:
             subject = f"The longest {unit}'s number of rows"
             limits.enforce("max_sequence_rows", self.longest_unit, subject, "Split it into several")
@@ -55,13 +63,13 @@ class GroupedSource(Source):
         self._dated = False
         self._scatter(table, units.of_rows, folder)
         if self._times is not None:
-            self._sort(self._times)
+            self._drop_repeats(self._sort(self._times))
         if encoder.training and encoder.layout.weight_column is not None:
             self._check_weights()
         if unit == "subject":
             self._check_subjects()
-        for name in encoder.layout.needed_by_next_step:
-            self._check_present(name)
+        lacking = [self._lacking(name) for name in encoder.layout.needed_by_next_step]
+        self.restarts = np.unique(np.concatenate([np.empty(0, int), *lacking])) + 1  # places among the rows
 
     def _scatter(self, table: Table, unit_of_row: Array, folder: Path | None) -> None:
         """Put each row in its unit's span, in the table's order."""
@@ -94,7 +102,13 @@ class GroupedSource(Source):
                 self._times[places] = times
             first += len(units)
 
-    def _sort(self, times: Array) -> None:
+    def _given(self, places: Array) -> Array:
+        """Where these rows stood in the table as the caller gave it."""
+        return self.table.given_places(self.input_rows[places])
+
+    def _sort(self, times: Array) -> Array:
+        """Gives the places of the rows that have the time of the row before."""
+        repeats = []
         for start, stop in pairwise(self.edges(SORTED_AT_ONCE)):
             lengths = self.lengths[self.units_of(start, stop)]
             units = np.arange(len(lengths)).repeat(lengths)
@@ -103,16 +117,32 @@ class GroupedSource(Source):
                 order = start + np.lexsort((times[start:stop], units))
                 for column in (*self._stacked, self.input_rows, times):
                     column[start:stop] = column[order]
-            earlier, later = times[follows], times[follows + 1]
-            if len(repeats := follows[earlier == later]):
-                first, second = self.input_rows[repeats[0] : repeats[0] + 2] + 1
-                raise InvalidRequest(
-                    "repeated_time",
-                    f"Rows {first} and {second} have the same {quoted(self.encoder.layout.time_column or '')} "
-                    "within one sequence, but one row is one step. Remove one, or name the sequence_column "
-                    "or the time_of_day_column that tells them apart.",
-                )
-            self._gaps.add(earlier, later, self.input_rows[follows + 1], self._dated)
+            is_repeat = times[follows] == times[follows + 1]
+            repeats.append(follows[is_repeat] + 1)
+            follows = follows[~is_repeat]
+            self._gaps.add(times[follows], times[follows + 1], self._given(follows + 1), self._dated)
+        return np.concatenate(repeats)
+
+    def _drop_repeats(self, places: Array) -> None:
+        if not len(places):
+            return
+        rows, twins = self._given(places), self._given(places - 1)
+        order = np.argsort(rows)
+        rows, twins, column = rows[order], twins[order], self.encoder.layout.time_column or ""
+        self._faults.add(
+            rows, lambda row: _repeated_time(column, twins[np.searchsorted(rows, row - 1)] + 1, row)
+        )
+        assert self._times is not None
+        self.n_rows = n = self.n_rows - len(places)
+        for cells in (*self._stacked, self.input_rows, self._times):
+            cells[:n] = np.delete(cells, places)
+        self._stacked, self.input_rows, self._times = (
+            self._stacked[:, :n],
+            self.input_rows[:n],
+            self._times[:n],
+        )
+        self._starts = self._starts - np.searchsorted(places, self._starts)
+        self.lengths = np.diff(self._starts)
 
     def _check_weights(self) -> None:
         weights, firsts = self.unstack(self._stacked).weights, self._starts[:-1]
@@ -137,28 +167,19 @@ class GroupedSource(Source):
             )
         for name, field, cells in checked:
             if (varies := np.fmin.reduceat(cells, firsts) < np.fmax.reduceat(cells, firsts)).any():
-                raise InvalidRequest(
-                    "varies_within_subject",
-                    f"Column {quoted(name)} varies within the subject that holds row "
-                    f"{self.input_rows[firsts[varies.argmax()]] + 1}, but a subject has one class. "
-                    "Give all its rows the same value, such as that of its first visit.",
-                    field=f"model.{field}",
-                )
+                self._faults.add(self._given(varies.repeat(self.lengths)), partial(_varies, name, field))
 
-    def _check_present(self, name: str) -> None:
+    def _lacking(self, name: str) -> Array:
+        """The places of the rows that lack this cell although another row follows."""
         layout, rows = self.encoder.layout, self.unstack(self._stacked)
         if rows.covariates is None or name in layout.names:
-            missing = np.isnan(rows.values[layout.names.index(name)])
+            missing = ~np.isfinite(rows.values[layout.names.index(name)])
         else:
             missing = np.isnan(rows.covariates[layout.covariate_places([name])[0]])
         missing[self._starts[1:] - 1] = False
-        if missing.any():
-            raise InvalidRequest(
-                "missing_value",
-                f"Column {quoted(name)} has no value that the model knows in row "
-                f"{self.input_rows[missing].min() + 1}, and the next step depends on it. "
-                "Fill it in, or split the sequence after that row.",
-            )
+        places = np.flatnonzero(missing)
+        self._faults.add(self._given(places), partial(_missing_value, name))
+        return places
 
     @property
     def longest_unit(self) -> int:
@@ -182,7 +203,7 @@ class GroupedSource(Source):
         """Note any gap since these units' earlier rows. Gives the table's rows that begin too early to follow."""
         if self._times is None:
             return np.empty(0, dtype=int)
-        times, rows = self._times[self._starts[units]], self.input_rows[self._starts[units]]
+        times, rows = self._times[self._starts[units]], self._given(self._starts[units])
         after = times > last_times
         dated = self._dated and last_times.dtype.kind == "i"
         self._gaps.add(last_times[after], times[after], rows[after], dated)
@@ -198,7 +219,7 @@ class GroupedSource(Source):
     def table_rows(self, start: int, stop: int) -> Array:
         return self.input_rows[start:stop]
 
-    def first_input_rows(self, units: slice) -> Array:
+    def first_input_rows(self, units: slice | Array) -> Array:
         return self.input_rows[self._starts[:-1][units]]
 
     def rows(self, start: int, stop: int) -> Rows:
@@ -252,6 +273,31 @@ class GroupedSource(Source):
         if labels is None:
             return rows
         return replace(rows, labels=np.maximum.reduceat(labels, self._starts[:-1])[units].repeat(sizes))
+
+
+def _repeated_time(column: str, twin: int, row: int) -> InvalidRequest:
+    return InvalidRequest(
+        "repeated_time",
+        f"Rows {twin} and {row} have the same {quoted(column)} within one sequence, but one row is one step. "
+        "Remove one, or name the sequence_column or the time_of_day_column that tells them apart.",
+    )
+
+
+def _varies(name: str, field: str, row: int) -> InvalidRequest:
+    return InvalidRequest(
+        "varies_within_subject",
+        f"Column {quoted(name)} varies within the subject that holds row {row}, but a subject has one class. "
+        "Give all its rows the same value, such as that of its first visit.",
+        field=f"model.{field}",
+    )
+
+
+def _missing_value(name: str, row: int) -> InvalidRequest:
+    return InvalidRequest(
+        "missing_value",
+        f"Column {quoted(name)} has no value that the model knows in row {row}, and the next step depends "
+        "on it. Fill it in, or split the sequence after that row.",
+    )
 
 
 def _ranks(counts: Array) -> Array:

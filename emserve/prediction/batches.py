@@ -8,16 +8,19 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from emserve.blocks.faults import RowFaults
 from emserve.blocks.groups import GroupedSource
 from emserve.blocks.scratch import scratch_array
 from emserve.em.data import Rows
 from emserve.errors import Notice
+from emserve.families.hmm.carried import lacks_cells
 from emserve.limits import Limits
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array
+from emserve.prediction.columns import struct_of
 from emserve.prediction.continuation import Continuation
 from emserve.prediction.few_rows import FewRows
-from emserve.prediction.predictor import CARRIED
+from emserve.prediction.predictor import CARRIED, carried_of
 from emserve.search.family import Family
 from emserve.specs.encoding import Encoder
 from emserve.specs.layout import Layout
@@ -38,6 +41,7 @@ class Scoring:
         table: Table,
         training: bool = False,
         continuation: Continuation | None = None,
+        faults: RowFaults | None = None,
     ) -> None:
         self._family, self._table = family, table
         self._notices: list[Notice] = []
@@ -55,10 +59,26 @@ class Scoring:
         self.final_states: Fields = {}  # [sequences, …] once `apply` has given its first piece
         if family.unit != "row":
             frequency = continuation.frequency if continuation else None
-            self.groups = GroupedSource(table, self._encoder, family.unit, None, _limits(), frequency)
+            self.groups = GroupedSource(table, self._encoder, family.unit, None, _limits(), frequency, faults)
             if continuation:
                 self._carried, notices = continuation.carried_into(self.groups)
                 self._notices += notices
+            if faults and faults.collects and layout.needed_by_next_step:
+                self._restart_sequences(self.groups)
+
+    def _restart_sequences(self, groups: GroupedSource) -> None:
+        """The cell may also have been lacking in the last row of an earlier request, or of the training data."""
+        broken = np.flatnonzero(lacks_cells(self._carried)) if self._carried else np.empty(0, dtype=int)
+        for states in self._carried.values():
+            states[broken] = np.nan
+        rows = np.append(groups.first_input_rows(broken), groups.input_rows[groups.restarts])
+        if len(rows):
+            detail = (
+                f"A sequence starts afresh at {len(rows):,} of the rows, such as row "
+                f"{self._table.given_places(rows).min() + 1}, because the row before lacks a lagged response or a "
+                "transition covariate. Fill those in to carry on."
+            )
+            self._notices.append(Notice("sequence_restarted", detail))
 
     def _without_absent_keys(self, layout: Layout, needs_names: bool) -> Layout:
         """Keys may be absent from one row, or where the table has no other column that could be a misspelt key."""
@@ -113,16 +133,19 @@ class Scoring:
     def _over_groups(
         self, groups: GroupedSource, function: Callable[[Rows], Fields], per_unit: bool
     ) -> Iterator[tuple[slice, Fields]]:
-        count = len(groups.names) if per_unit else groups.n_rows
+        count = len(groups.names) if per_unit else self._table.n_rows
         fields: Fields = {}
         for start, stop in pairwise(groups.edges(self._family.block_rows)):
             units = groups.units_of(start, stop)
             rows = replace(groups.rows(start, stop), carried=arrays.take(self._carried, units))
-            for name, value in function(rows).items():
+            restarts = groups.restarts[slice(*np.searchsorted(groups.restarts, [start, stop]))] - start
+            for name, value in _in_parts(function, rows, restarts).items():
                 is_state = name.startswith(CARRIED)
                 found, length = (self.final_states, len(groups.names)) if is_state else (fields, count)
                 if name not in found:
                     found[name] = scratch_array((length, *value.shape[1:]), None, value.dtype)
+                    if groups.n_rows < self._table.n_rows:  # no block writes the rows that were left out
+                        found[name].fill(0)
                 found[name][units if per_unit or is_state else groups.input_rows[start:stop]] = value
         size = max(NUMBERS_PER_PIECE // max(sum(value[0].size for value in fields.values()), 1), 1)
         for first in range(0, count, size):
@@ -132,8 +155,21 @@ class Scoring:
     def kept(self, table: Table, names: Sequence[str], span: slice) -> pa.StructArray:
         """Input columns beside a piece of the result. An item takes the cells of its first row."""
         if self.groups and self._family.unit == "item":
-            rows = self.groups.first_input_rows(span)
+            rows = self._table.given_places(self.groups.first_input_rows(span))
             cells = table.read(names, rows[0], rows[-1] + 1).take(rows - rows[0])
         else:
             cells = table.read(names, span.start, span.stop)
-        return pa.StructArray.from_arrays([column.combine_chunks() for column in cells.columns], names)
+        return struct_of(cells)
+
+
+def _in_parts(function: Callable[[Rows], Fields], rows: Rows, restarts: Array) -> Fields:
+    """Each of these rows begins a sequence of its own, and the last part's state stands for the whole."""
+    if not len(restarts):
+        return function(rows)
+    firsts = np.union1d(rows.first_rows, restarts)
+    heads = np.searchsorted(firsts, rows.first_rows)
+    carried = {name: np.full((len(firsts), *value.shape[1:]), np.nan) for name, value in rows.carried.items()}
+    for name, value in rows.carried.items():
+        carried[name][heads] = value
+    fields = function(replace(rows, lengths=np.diff(firsts, append=len(rows)), carried=carried))
+    return fields | arrays.take(carried_of(fields), np.append(heads[1:], len(firsts)) - 1)

@@ -26,6 +26,12 @@ def column_of(values: Array) -> pa.Array:
     return pa.array(values) if finite.all() else pa.array(values, mask=~finite)
 
 
+def struct_of(cells: pa.Table) -> pa.StructArray:
+    return pa.StructArray.from_arrays(
+        [column.combine_chunks() for column in cells.columns], cells.column_names
+    )
+
+
 def overflows(
     fields: Fields, first_row: int, unit: str = "Row", places: Array | None = None
 ) -> dict[int, Notice]:

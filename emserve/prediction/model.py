@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import TypeAdapter
 
+from emserve.blocks.faults import RowFaults
 from emserve.em.data import Rows
 from emserve.errors import InvalidRequest, Notice
 from emserve.families.registry import parse_model
@@ -33,6 +34,7 @@ from emserve.prediction.continuation import (
     check_continuation,
 )
 from emserve.prediction.forecasts import forecast_sequences
+from emserve.prediction.item_errors import ItemErrors
 from emserve.prediction.predictor import Predictor, carried_of, modelled
 from emserve.prediction.profile import changed_constants
 from emserve.prediction.row_errors import CheckedTable
@@ -133,8 +135,9 @@ class FittedModel:
         training: bool,
         continuation: Continuation | None,
         explain: int = 0,
+        faults: RowFaults | None = None,
     ) -> Scoring:
-        scoring = Scoring(self._family, layout, table, training, continuation)
+        scoring = Scoring(self._family, layout, table, training, continuation, faults)
         if self._limits and (groups := scoring.groups):
             n_bytes = self._family.unit_bytes(groups.longest_unit, groups.sample(1000, windows=1))
             if explain:  # every row's state, and a few numbers for each of its cells
@@ -166,12 +169,13 @@ class FittedModel:
         if explain and per_item:
             detail = "This family scores items, whose rows have no density of their own. Leave out explain."
             raise InvalidRequest("unsupported", detail, field="explain")
-        checked = (
-            None if unreadable is None or per_item else CheckedTable(table, self.layout, keep, unreadable)
-        )
+        checked = None if unreadable is None else CheckedTable(table, self.layout, keep, unreadable)
         scored, continuation = checked or table, self.continuation(False if training else resume)
         scored.refuse_strays(keep, self.layout.missing_codes)
-        scoring = self._scoring(self.layout, scored, training, continuation, explain)
+        faults = checked.group_faults if checked else None
+        scoring = self._scoring(self.layout, scored, training, continuation, explain, faults)
+        groups = scoring.groups
+        item_errors = ItemErrors(checked, groups.unit_of_row) if checked and groups and per_item else None
 
         warnings: list[Notice] = []
         state: dict[str, Any] = {}
@@ -180,21 +184,25 @@ class FittedModel:
             flagged: Counter[str] = Counter()
             for span, fields in scoring.apply(partial(self._row_fields.of_block, explain=explain), per_item):
                 columns = self._row_fields.columns(fields, flagged, flat)
-                if per_item and scoring.groups:
-                    columns = {"item": scoring.groups.names[span].cast(pa.string()), **columns}
+                if per_item and groups:
+                    columns = {"item": groups.names[span].cast(pa.string()), **columns}
                 if explain:
                     columns |= explanation_columns(self.layout, fields, scored, span)
-                if unreadable is None:
+                if checked is None:
                     refuse_first(overflows(fields, span.start))
+                elif item_errors:
+                    columns = item_errors.of_items(span, columns)
                 else:
                     span, columns = _with_row_errors(checked, span, fields, columns)
                 if keep:
                     columns["kept"] = scoring.kept(table, keep, span)
                 yield pa.Table.from_arrays(list(columns.values()), list(columns))
+            if item_errors:
+                yield from map(pa.table, item_errors.of_rows_left_out(columns, table, keep))
             warnings.extend([*scoring.notices(), *changed_constants(table, self.constants)])
             warnings.extend(self._row_fields.notices(flagged))
-            if continuation and scoring.groups:
-                state.update(continuation.state_after(scoring.groups, scoring.final_states) or {})
+            if continuation and groups:
+                state.update(continuation.state_after(groups, scoring.final_states) or {})
                 warnings.extend([] if state else [STATE_LEFT_OUT])
 
         return Predictions(batches(), warnings, state)
@@ -279,9 +287,9 @@ def _selected(table: Table, keep: Sequence[str]) -> list[str]:
 
 
 def _with_row_errors(
-    checked: CheckedTable | None, span: slice, fields: Fields, columns: Columns
+    checked: CheckedTable, span: slice, fields: Fields, columns: Columns
 ) -> tuple[slice, Columns]:
     """The span and the columns for the rows as they were given."""
-    given, scored = checked.given_rows(span) if checked else (span, np.arange(span.stop - span.start))
-    errors = overflows(fields, given.start, places=scored) | (checked.errors(given) if checked else {})
+    given, scored = checked.given_rows(span)
+    errors = overflows(fields, given.start, places=scored) | checked.errors(given)
     return given, with_errors(columns, given.stop - given.start, scored, errors)

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from emserve.blocks.faults import RowFaults
 from emserve.blocks.scratch import scratch_array
 from emserve.errors import Notice
 from emserve.numerics.arrays import Array
@@ -23,6 +24,7 @@ from emserve.tables.cells import as_levels, is_numeric, is_time, one_array, to_s
 from emserve.tables.columns import Column, quoted
 from emserve.tables.dates import parse_dates, parse_times_of_day
 from emserve.tables.numbers import PLAIN_NUMBER, keep_where, matches
+from emserve.tables.source import row_group_rows
 from emserve.tables.table import Table
 
 LARGEST_SCORE = 1e140  # in standard deviations: the square of a larger value may overflow
@@ -47,6 +49,7 @@ class CheckedTable(Table):
         self._keys = [name for name in layout.keys if table.has(name)]
         self._stored = table.converted([*self._variables, *self._keys, *kept])
         self._places = self._rows_with_keys()
+        self.group_faults = RowFaults(collect=True)  # which show only once the rows are gathered
         self.names, self.n_rows = table.names, table.n_rows if self._places is None else len(self._places)
 
     def _rows_with_keys(self) -> Array | None:
@@ -90,6 +93,9 @@ class CheckedTable(Table):
                 cells = cells.set_column(place, name, keep_where(pa.array(~bad), one_array(cells[name])))
         return cells if self._places is None else cells.take(rows)
 
+    def given_places(self, rows: Array) -> Array:
+        return rows if self._places is None else self._places[rows]
+
     def given_rows(self, span: slice) -> tuple[slice, Array]:
         """The given table's rows that a span of this one stands for, and where its own rows are among those."""
         if self._places is None:
@@ -115,7 +121,16 @@ class CheckedTable(Table):
                     shown = "no usable value" if cell is None else quoted(str(cell))
                     where = f"Column {quoted(name)} has {shown} in row {given.start + row + 1}"
                     found[row] = Notice(fault.code, f"{where}, {fault.problem}.")
-        return found
+        return self.group_faults.within(given) | found
+
+    def all_errors(self) -> Iterator[tuple[slice, Array, dict[int, Notice]]]:
+        """Piece by piece: a span of the given table, each of its rows' place in this one or −1, and `errors`."""
+        size = row_group_rows(len(self.names))
+        for start in range(0, self.n_rows, size):
+            given, rows = self.given_rows(slice(start, min(start + size, self.n_rows)))
+            places = np.full(given.stop - given.start, -1)
+            places[rows] = start + np.arange(len(rows))
+            yield given, places, self.errors(given)
 
     @cached_property
     def _unreadable_rows(self) -> Array:

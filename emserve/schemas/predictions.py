@@ -86,7 +86,7 @@ class Explanation(Reply):
 
 class RowError(Reply):
     row: int
-    """From 1."""
+    """Its place in the reply, from 1."""
     code: str
     detail: str
 

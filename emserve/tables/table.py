@@ -43,6 +43,10 @@ class Table(ABC):
         size = row_group_rows(len(self.names))
         return (self.read(names, start, start + size) for start in range(0, self.n_rows, size))
 
+    def given_places(self, rows: np.ndarray) -> np.ndarray:
+        """Where these rows stood in the caller's data, of which a table may be only a part."""
+        return rows
+
     def converted(self, names: Sequence[str]) -> dict[str, Column]:
         """How the named columns' cells were converted. Empty if the cells are still as they were given."""
         columns = self.columns if self._is_converted else []

@@ -158,7 +158,7 @@ def table_to_score(
 ) -> Table:
     """With `unreadable`, inline rows that no table can hold go there, and fail only themselves."""
     used, limits = [*model.used_columns, *keep], caller.backend.limits
-    if unreadable is None or data.rows is None or model.predictor.family.unit == "item":
+    if unreadable is None or data.rows is None:
         return request_table(caller, data, model.input_columns, used)
     names = data.columns or model.input_columns
     rows = readable_rows(row_batches(data), names, set(model.used_columns), unreadable, limits.max_reply_rows)

@@ -135,6 +135,80 @@ def test_a_row_with_no_place_in_a_sequence_is_left_out_of_it(chain):
     assert found.state == clean.state and found["x"].tolist() == [row["x"] for row in spoilt]
 
 
+def test_a_repeated_time_fails_the_later_rows_and_messages_count_the_rows_as_sent(chain):
+    rows = sensors(60, 63) + sensors(70, 71, "a")
+    spoilt = [rows[0] | {"t": None}, *rows[:3], rows[0] | {"x": 9.0}, *rows[3:], rows[3], rows[0]]
+    found = chain.predict(spoilt, resume=True, on_error="null", explain=1)
+    clean = chain.predict(rows, resume=True)
+    assert errors(found) == [(1, "missing_time"), *((row, "repeated_time") for row in (5, 10, 11))]
+    assert found.row_errors[1]["detail"].startswith("Rows 2 and 5 ")
+    assert_allclose(found["probabilities"][[1, 2, 3, 5, 6, 7, 8]], clean["probabilities"])
+    assert found.state == clean.state and "before row 9" in found.warnings[0].detail
+    with pytest.raises(emserve.InvalidRequest, match="Rows 1 and 4 "):
+        chain.predict(spoilt[1:], resume=True)
+
+
+def shifts(start, stop):
+    return [row | {"shift": "dn"[row["t"] % 3 % 2]} for row in sensors(start, stop)]
+
+
+@pytest.fixture(scope="module")
+def autoregression():
+    model = {"family": "hmm", "n_components": 2, "sequence_column": "sensor", "time_column": "t"}
+    model |= {"response_column": "x", "lags": 2, "columns": ["shift"], "transition_columns": ["shift"]}
+    return emserve.fit(shifts(0, 60), model, {"n_starts": 1, "tol": 1e-3})
+
+
+@pytest.mark.parametrize(
+    ("cell", "code"),
+    [({"x": "oops"}, "bad_cell"), ({"x": None}, "missing_value"), ({"shift": "new"}, "missing_value")],
+)
+def test_a_sequence_restarts_after_a_row_that_the_next_depends_on(autoregression, cell, code):
+    rows = shifts(60, 67)
+    rows[4] |= cell
+    with pytest.raises(emserve.InvalidRequest, match="row 5"):
+        autoregression.predict(rows, resume=True)
+    found = autoregression.predict(rows, resume=True, on_error="null", explain=1)
+    assert errors(found) == [(5, code)] and codes(found)[0] == "sequence_restarted"
+    for part, resume in ((slice(0, 4, 2), True), (slice(6, None, 2), False), (slice(1, None, 2), True)):
+        assert_allclose(
+            found["log_density"][part], autoregression.predict(rows[part], resume=resume)["log_density"]
+        )
+
+    state = True
+    for at, row in enumerate(rows):
+        live = autoregression.predict([row], resume=state, on_error="null")
+        state = live.state
+        assert ("sequence_restarted" in codes(live)) == (at == 6)
+        assert at == 4 or live["log_density"] == pytest.approx(found["log_density"][at], nan_ok=True)
+    np.testing.assert_array_almost_equal(
+        *(autoregression.predict(shifts(67, 68), resume=each)["log_density"] for each in (state, found.state))
+    )
+
+
+def test_a_subject_whose_covariate_varies_fails_alone():
+    rng = np.random.default_rng(0)
+    rows = [{"id": i, "age": i % 7, "y": 5 * (i % 2) + rng.normal()} for i in range(30) for _ in range(3)]
+    model = {"family": "regression_mixture", "n_components": 2, "response_column": "y", "columns": []}
+    fit = emserve.fit(rows, model | {"subject_column": "id", "membership_columns": ["age"]}, {"n_starts": 1})
+    found = fit.predict([*rows[:5], rows[5] | {"age": 50}], on_error="null")
+    assert errors(found) == [(row, "varies_within_subject") for row in (4, 5, 6)]
+    assert_allclose(found["log_density"][:3], fit.predictions()["log_density"][:3])
+
+
+def test_a_bad_vote_fails_its_item_and_a_row_without_an_item_comes_last():
+    votes = [f"p{item},{rater},{(item + (item == rater)) % 2}" for item in range(12) for rater in range(3)]
+    model = {"family": "dawid_skene", "item_column": "photo", "rater_column": "who", "vote_column": "vote"}
+    fit = emserve.fit("\n".join(["photo,who,vote", *votes]).encode(), model)
+    spoilt = ["photo,who,vote", ",2,1", *votes[:4], "p1,1,oops", *votes[5:]]
+    found = fit.predict("\n".join(spoilt).encode(), on_error="null", keep="who")
+    assert errors(found) == [(2, "stray_value"), (13, "missing_key")]
+    assert "row 6" in found.row_errors[0]["detail"] and "row 1," in found.row_errors[1]["detail"]
+    assert found["item"].tolist() == [*fit.predictions()["item"], None]
+    assert found["who"].tolist() == [0] * 12 + [2] and np.isnan(found["probabilities"][[1, 12]]).all()
+    assert_allclose(found["probabilities"][2:12], fit.predictions()["probabilities"][2:])
+
+
 def test_a_state_notices_gaps_repeats_and_new_sequences_and_leads_a_forecast(chain):
     rows = sensors(60, 65, "a")
     state = chain.predict(rows, resume=True).state

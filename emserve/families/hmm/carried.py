@@ -6,7 +6,7 @@ import numpy as np
 
 from emserve.em.data import Variable
 from emserve.errors import InvalidRequest
-from emserve.numerics.arrays import Array
+from emserve.numerics.arrays import Array, Fields
 
 LOG_FILTERED = "carried_log_filtered"  # [sequences, K]
 COVARIATES = "carried_covariates"  # [sequences, c] of the last row, which govern the next step
@@ -18,6 +18,17 @@ ABSENT = -1e300  # stands for log 0, and for a missing cell
 
 def store(cells: Array) -> Array:
     return np.where(np.isnan(cells), ABSENT, cells)
+
+
+def lacks_cells(states: Fields) -> Array:
+    """[sequences] whether the last row lacked a cell that the next step needs."""
+    lacking = np.zeros(len(states[LOG_FILTERED]), dtype=bool)
+    if COVARIATES in states:
+        lacking |= (states[COVARIATES] <= ABSENT).any(axis=1)
+    if LAGS in states:
+        is_needed = np.arange(states[LAGS].shape[1]) < states[N_ROWS]
+        lacking |= ((states[LAGS] <= ABSENT) & is_needed).any(axis=1)
+    return lacking
 
 
 def restore(stored: Array, needed: Array, variables: Sequence[Variable]) -> Array:
