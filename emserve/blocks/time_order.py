@@ -25,7 +25,7 @@ _TIME_RANGES = [(1500 * 100**power, 2201 * 100**power) for power in range(6)] + 
 _TIME_NAME = re.compile(
     r"(?i)^t$|(?<![a-z])(?:year|quarter|month|week|day|date|datum|fecha|time|timestamp|period|step)$"
 )
-# Labels such as 2021-W07, FY2021, 2021/22 and März 2021: a year, and the number after it if there is one.
+# Labels such as 2021-H1, FY2021, 2021/22 and März 2021: a year, and the number after it if there is one.
 _PERIOD = r"(?:^|\D)(?P<year>(?:1[89]|20)\d\d)(?:\D+(?P<within>\d\d?))?(?:\D|$)"
 
 

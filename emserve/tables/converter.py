@@ -140,6 +140,8 @@ class Converter:
             reading += (
                 f", with K, M, B and T as thousands to trillions ({quoted(scaled[1])} in row {scaled[0]})"
             )
+        if loss := inference.examples.get("loss"):
+            reading += f", with cells such as {quoted(loss[1])} in row {loss[0]} as negative"
         return reading
 
     def _holds_quoted_numbers(self) -> bool:
@@ -160,7 +162,7 @@ class Converter:
             inference.is_typed and not inference.has_real_values
         ):
             return None
-        causes = ["word", min(".,", key=counts.__getitem__), ","]
+        causes = ["word", "loss", min(".,", key=counts.__getitem__), ","]
         if 2 * counts["padded"] < counts["filled"]:  # where most have leading zeros, text is no surprise
             causes.append("padded")
         return next((inference.examples[cause] for cause in causes if cause in inference.examples), None)

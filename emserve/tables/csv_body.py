@@ -4,22 +4,28 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from emserve.errors import InvalidRequest
+from emserve.errors import InvalidRequest, Notice
 from emserve.tables.columns import quoted
 from emserve.tables.delimiters import is_blank
-from emserve.tables.source import position_names, read_lines, unreadable
+from emserve.tables.footer import MAX_FOOTER_ROWS, data_rows
+from emserve.tables.source import position_names, read_lines, rebatch, unreadable
+
+MAX_NOTE_CHARACTERS = 2000
 
 
 @dataclass
 class CsvBody:
-    """Arrow takes rows of `even_width` cells. Those that differ only by empty cells at their end are evened."""
+    """Arrow takes rows of `even_width` cells. Those that differ only by empty cells at their end are evened.
+
+    Any other row is ragged, which only a footer's may be.
+    """
 
     path: Path
     delimiter: str
@@ -29,35 +35,60 @@ class CsvBody:
     n_needed: int  # the fewest cells that a row may have
     block_bytes: int
 
-    def tables(self) -> Iterator[pa.Table]:
+    def tables(self, warnings: list[Notice]) -> Iterator[pa.Table]:
+        ragged: list[tuple[int, csv.InvalidRow]] = []  # each with its place among the rows
+        n_rows = 0
+        for table in data_rows(rebatch(self._closed(self._parse(ragged))), warnings):
+            n_rows += table.num_rows
+            if ragged and ragged[0][0] < n_rows:
+                raise self._ragged(ragged[0][1])
+            yield table
+
+    def _closed(self, tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
         last = None
-        for table in self._parse():
+        for table in tables:
             if table.num_rows:
                 yield (last := table)
         if last is not None:
             self._refuse_open_quote(next(filter(None, (c[-1].as_py() for c in reversed(last.columns))), ""))
 
-    def _parse(self) -> Iterator[pa.Table]:
+    def _parse(self, placed: list[tuple[int, csv.InvalidRow]]) -> Iterator[pa.Table]:
         uneven: list[csv.InvalidRow] = []
+        ragged: list[csv.InvalidRow] = []
 
         def set_aside(row: csv.InvalidRow) -> str:
             uneven.append(row)
-            return "error" if self._is_ragged(row) else "skip"
+            if not self._is_ragged(row):
+                return "skip"
+            ragged.append(row)
+            is_note = len(row.text) <= MAX_NOTE_CHARACTERS and not row.text.count('"') % 2
+            return "skip" if is_note and len(ragged) <= MAX_FOOTER_ROWS else "error"
 
-        n_read = self.lines_above
+        n_read, n_rows = self.lines_above, 0
+        nothing = pa.record_batch(dict.fromkeys(position_names(self.width), pa.array([], pa.string())))
         try:
             # As a file object: given a path, Arrow would unpack it by its name.
             with pa.OSFile(str(self.path)) as file:
                 options = self._options(self.even_width, self.lines_above, self.block_bytes, set_aside)
-                for batch in csv.open_csv(file, *options):
+                # Arrow gives no batch for a last block of only uneven rows.
+                for batch in chain(csv.open_csv(file, *options), [nothing]):
                     places = np.array([row.number for row in uneven], int) - n_read - 1
                     n_own = int((places - np.arange(len(places)) <= batch.num_rows).sum())
                     own, uneven[:n_own] = uneven[:n_own], []
-                    yield self._merge(batch, own, places[:n_own])
-                    n_read += batch.num_rows + n_own
+                    kept = [
+                        n for n, row in enumerate(own) if row.actual_columns > 1 or not is_blank([row.text])
+                    ]
+                    rows, slots = [own[n] for n in kept], (places[:n_own] - np.arange(n_own))[kept]
+                    placed += [
+                        (n_rows + slots[n] + n, row)
+                        for n, row in enumerate(rows)
+                        if ragged and self._is_ragged(row)
+                    ]
+                    yield self._merge(batch, rows, slots)
+                    n_read, n_rows = n_read + batch.num_rows + n_own, n_rows + batch.num_rows + len(rows)
         except pa.ArrowInvalid as error:
-            if uneven and self._is_ragged(uneven[-1]):
-                raise self._ragged(uneven[-1]) from None
+            if ragged:
+                raise self._ragged(ragged[0]) from None
             for _ in read_lines(self.path):  # raises if the cause is the encoding, or a line without end
                 pass
             raise unreadable(
@@ -71,7 +102,10 @@ class CsvBody:
         names = position_names(self.width)
         return (
             csv.ReadOptions(
-                column_names=names[:width], skip_rows=n_skipped, block_size=block_bytes, use_threads=False
+                column_names=position_names(width),
+                skip_rows=n_skipped,
+                block_size=block_bytes,
+                use_threads=False,
             ),
             csv.ParseOptions(
                 delimiter=self.delimiter,
@@ -97,18 +131,16 @@ class CsvBody:
         text, n_filled = self._filled(row)
         return not is_blank([text]) and (n_filled > self.width or row.actual_columns < self.n_needed)
 
-    def _merge(self, batch: pa.RecordBatch, uneven: list[csv.InvalidRow], places: np.ndarray) -> pa.Table:
-        """The batch, with the uneven rows back in their places. Blank lines stay out."""
+    def _merge(self, batch: pa.RecordBatch, uneven: list[csv.InvalidRow], slots: np.ndarray) -> pa.Table:
+        """The batch with the uneven rows, each before the batch's row that its slot names."""
         table = pa.Table.from_batches([batch])
-        kept = [n for n, row in enumerate(uneven) if row.actual_columns > 1 or not is_blank([row.text])]
-        if not kept:
+        if not uneven:
             return table
-        filled = (self._filled(uneven[number]) for number in kept)
-        lines = "".join(f"{text}{self.delimiter * (self.width - n)}\n" for text, n in filled).encode()
-        evened = csv.read_csv(pa.BufferReader(lines), *self._options(self.width, 0, len(lines) + 1))
-        order = np.insert(
-            np.arange(len(table)), (places - np.arange(len(places)))[kept], len(table) + np.arange(len(kept))
-        )
+        filled = list(map(self._filled, uneven))
+        width = max(self.width, *(n for _, n in filled))
+        lines = "".join(f"{text}{self.delimiter * (width - n)}\n" for text, n in filled).encode()
+        evened = csv.read_csv(pa.BufferReader(lines), *self._options(width, 0, len(lines) + 1))
+        order = np.insert(np.arange(len(table)), slots, len(table) + np.arange(len(uneven)))
         return pa.concat_tables([table, evened]).take(order)
 
     def _ragged(self, row: csv.InvalidRow) -> InvalidRequest:

@@ -43,8 +43,10 @@ _ZONE_NAMES = {
 _ZONES = {name: hours for hours, names in _ZONE_NAMES.items() for name in names.split()}
 _YEAR = r"(?P<year>[12]\d{3})"
 _QUARTER = "[qkt](?P<quarter>[1-4])"  # also kwartaal or kvartal, and trimestre
+_WEEK_WORD = "(?:week|wk|[ck]?w) ?"  # also calendar week, and Kalenderwoche
+_WEEK = rf"{_WEEK_WORD}(?P<week>\d\d?)"
 _CLOCK = (
-    r"(?:(?:t|,? +| at )(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:[.,]\d+)?))?"
+    r"(?:(?:[t:]|,? +| at )(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:[.,]\d+)?))?"
     rf"[ \x{{202f}}]?(?:(?P<half>[ap])\.?m\.?)? ?(?P<zone>{'|'.join(_ZONES)})?"
     r"(?:(?P<zone_sign>[-+])(?P<zone_hour>\d\d??)(?::?(?P<zone_minute>\d\d))?)?(?: \([a-z ]+\)| utc)?)?"
 )
@@ -65,13 +67,17 @@ _SPELLINGS = [
     rf"{_YEAR}[-/: ]?{_QUARTER}",
     r"q(?P<quarter>[1-4])(?:[-/ ]| ?')(?P<year>[12]\d{3}|\d\d)",
     r"(?P<quarter>[1-4])(?:q|(?:st|nd|rd|th) quarter) ?(?P<year>[12]\d{3}|\d\d)",
+    rf"{_YEAR}[-/ ]?{_WEEK}(?:-?(?P<weekday>[1-7]))?",
+    rf"{_WEEK}[-/, ]+{_YEAR}",
 ]
 # As `date`, C's ctime and git write it: Tue Mar  5 10:00:00 UTC 2024, with any offset after the year.
 _YEAR_LAST = r"^([a-z ]+?) +(\d\d?) (\d\d:\d\d:\d\d(?: [a-z]+| [-+]\d{4})?) (\d{4})"
+_COMPACT = r"^(\d{4})(\d\d)(\d\d)t(\d\d)(\d\d)(\d\d)"  # ISO 8601's basic format
 # A quick test that spares most text the spellings above.
 DATE_LIKE = (
     r"(?i)^(?:\d+[-/.]\d+[-/.]\d|\d{4}[-/]\d|\d+[-/]\d{4}|[01]\d\.(?:19|20)\d\d$|\d{4}[-/: ]?[mqkt]\d"
     r"|q[1-4][-/ ']+\d\d|[1-4](?:q|.. quarter) ?\d\d"
+    rf"|\d{{4}}[-/ ]?{_WEEK_WORD}\d|{_WEEK_WORD}\d\d?[-/, ]+\d{{4}}|\d{{8}}t\d{{4}}"
     rf"|\d{{4}}[-/ ]?(?:{'|'.join(MONTHS)})|.{{0,16}}(?:{'|'.join(MONTHS)}).*\d\d)"
 )
 TIME_OF_DAY = r"(?i)^\d\d?(?::\d\d(?::\d\d(?:[.,]\d+)?)?|\.\d\d\.\d\d)(?:\W?[ap]\.?m\.?)?$"
@@ -86,6 +92,7 @@ def parse_dates(text: pa.Array, day_first: bool) -> pa.Array:
     text = pc.replace_substring(text, "\u00a0", " ")
     text = pc.utf8_lower(keep_where(matches(text, DATE_LIKE), text))
     text = pc.replace_substring_regex(text, _YEAR_LAST, r"\1 \2 \4 \3")
+    text = pc.replace_substring_regex(text, _COMPACT, r"\1-\2-\3t\4:\5:\6")
     for spelling in _SPELLINGS:
         if text.null_count == len(text):
             break
@@ -102,9 +109,11 @@ def _assemble(parts: pa.StructArray, day_first: bool) -> pa.Array:
         order = ("day", "month") if day_first else ("month", "day")
         fields.update(zip(order, (fields["first"], fields["next"]), strict=True))
 
-    def number(name: str) -> np.ndarray:
+    def number(name: str, default: int = 0) -> np.ndarray:
+        if name not in fields:
+            return np.full(len(parts), default)
         digits = keep_where(pc.not_equal(fields[name], ""), fields[name])
-        return pc.replace_substring(digits, ",", ".").cast(pa.float64()).fill_null(0).to_numpy()
+        return pc.replace_substring(digits, ",", ".").cast(pa.float64()).fill_null(default).to_numpy()
 
     def holds(name: str, value: str) -> np.ndarray:
         return pc.equal(fields[name], value).fill_null(False).to_numpy(zero_copy_only=False)
@@ -115,8 +124,7 @@ def _assemble(parts: pa.StructArray, day_first: bool) -> pa.Array:
     if "name" in fields:
         month = pc.index_in(fields["name"], pa.array(MONTHS)).fill_null(0).to_numpy() + 1
     else:
-        month = 3 * number("quarter") - 2 if "quarter" in fields else number("month")
-    day = number("day") if "day" in fields else np.ones(len(parts))
+        month = 3 * number("quarter") - 2 if "quarter" in fields else number("month", 1)
     hour, minute, second = number("hour"), number("minute"), number("second")
     hour = np.where(holds("half", ""), hour, hour % 12 + 12 * holds("half", "p"))
     zone = (60 * number("zone_hour") + number("zone_minute")) * np.where(holds("zone_sign", "-"), -1, 1)
@@ -124,9 +132,13 @@ def _assemble(parts: pa.StructArray, day_first: bool) -> pa.Array:
     zone += 60 * pa.array(_ZONES.values()).take(named).fill_null(0).to_numpy()
 
     months = (12 * (year - 1970) + month - 1).astype(np.int64).astype("datetime64[M]")
-    days = months.astype("datetime64[D]") + (day - 1).astype(np.int64)
+    days = months.astype("datetime64[D]") + (number("day", 1) - 1).astype(np.int64)
     clock = np.rint(1e6 * (3600 * hour + 60 * (minute - zone) + second)).astype(np.int64)
     real = (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)
+    if "week" in fields:  # an ISO week belongs to the year of its Thursday
+        thursdays = np.busday_offset(days, number("week").astype(np.int64) - 1, "forward", "Thu")
+        real = thursdays.astype("datetime64[Y]") == days.astype("datetime64[Y]")
+        days = thursdays + number("weekday", 1).astype(np.int64) - 4
     real &= (hour <= 24) & (minute < 60) & (second < 61) & parts.is_valid().to_numpy(zero_copy_only=False)
     return pa.array(days.astype(np.int64) * DAY + clock, TIMESTAMP, mask=~real)
 

@@ -11,7 +11,6 @@ from emserve.limits import MIB, Limits
 from emserve.tables.columns import quoted
 from emserve.tables.csv_body import CsvBody
 from emserve.tables.delimiters import QUOTED, SPACES, find_delimiter, is_blank, usual_width
-from emserve.tables.footer import data_rows
 from emserve.tables.header import HEAD_ROWS, REMARK_SIGNS, Header, Row, find_header, is_remark, strip_row
 from emserve.tables.options import ReadOptions
 from emserve.tables.source import (
@@ -20,7 +19,6 @@ from emserve.tables.source import (
     enforce_columns,
     no_rows,
     read_lines,
-    rebatch,
     unreadable,
 )
 
@@ -58,7 +56,7 @@ def delimited_source(path: Path, folder: Path, options: ReadOptions, limits: Lim
     body = CsvBody(path, delimiter, lines_above, width, even_width, n_needed, block_bytes)
     return Source(
         header.names + [""] * (width - len(header.names)),
-        lambda: data_rows(rebatch(body.tables()), header.warnings),
+        lambda: body.tables(header.warnings),
         is_typed=False,
         delimiter=delimiter,
         warnings=header.warnings,

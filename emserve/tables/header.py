@@ -17,7 +17,7 @@ from emserve.errors import InvalidRequest, Notice
 from emserve.tables.columns import quoted
 from emserve.tables.dates import DATE_LIKE, TIME_OF_DAY
 from emserve.tables.inference import MARKS, MISSING_WORDS, PADDING
-from emserve.tables.numbers import AMOUNT, HAS_UNIT, INFINITY, NUMBER
+from emserve.tables.numbers import AMOUNT, INFINITY, MAY_BE_AMOUNT, NUMBER
 from emserve.tables.source import no_rows
 
 Row = list[str]
@@ -27,8 +27,9 @@ MAX_TITLE_ROWS = 30
 MAX_HEADING_ROWS = 3  # under the names
 REMARK_SIGNS = ("#", "%", "//")
 
+_AMOUNT = rf"(?!\(\d\))(?=.*(?:{MAY_BE_AMOUNT})){AMOUNT}"  # (1), (2), … number a table's columns
 _KINDS = {
-    "number": [*NUMBER.values(), f"(?=.*(?:{HAS_UNIT})){AMOUNT}", INFINITY, "(?i)^(?:true|false)$"],
+    "number": [*NUMBER.values(), _AMOUNT, INFINITY, "(?i)^(?:true|false)$"],
     "time": [rf"(?i)(?=\W*\d|(?:\w+\W+){{1,2}}\d){DATE_LIKE[4:]}[\w:.,+/()\s-]*$", TIME_OF_DAY],
 }
 _SERIAL_NUMBER = re.compile(r"\d{6,}(?:\.0)?|\d[.,]\d+E\+\d\d")  # also as a spreadsheet shortens it
@@ -86,7 +87,7 @@ def find_header(first_rows: list[Row], given: range | None) -> Header:
     if not any(rows):
         raise no_rows()
     if given is None:
-        return _detect(_Head(rows, max(map(len, first_rows[len(rows) // 2 :]))))
+        return _detect(Head(rows, max(map(len, first_rows[len(rows) // 2 :]))))
     if given and (given.stop > len(rows) or not rows[given.start]):
         raise InvalidRequest(
             "bad_header_row",
@@ -113,7 +114,7 @@ def _header_of(rows: list[Row], block: range) -> Header:
     return header
 
 
-def _detect(head: "_Head") -> Header:
+def _detect(head: "Head") -> Header:
     rows = head.rows
     first, top = head.find_names()
     header = Header([], top, top) if first is None else _header_of(rows, head.header_rows(first, top))
@@ -162,7 +163,7 @@ def _without_digits(cell: str) -> str:
     return re.sub(r"\d+", "0", cell)
 
 
-class _Head:
+class Head:
     """The first rows. Their lower half is surely data, and shows which columns hold values."""
 
     def __init__(self, rows: list[Row], width: int) -> None:
@@ -189,6 +190,10 @@ class _Head:
     def _is_data(self, row: Row) -> bool:
         n_values, n_words = self._counts(row)
         return n_values > n_words and (n_values > 1 or 2 * len(row) > len(self.columns) or is_value(row[0]))
+
+    def could_hold(self, row: Row) -> bool:
+        """Whether the row has a value where values belong or, in a table of words, most of its cells."""
+        return self._counts(row)[0] > 0 if self.valued else self._is_wide(row)
 
     def _is_wide(self, row: Row) -> bool:
         return 2 * _n_filled(row) > self.n_used

@@ -16,7 +16,7 @@ from emserve.tables.numbers import keep_where, matches
 
 MISSING_WORDS = frozenset(
     spelling
-    for word in ("NA", "N/A", "NaN", "NaT", "Null", "None", ".", "-", "?", "#N/A", "<NA>")
+    for word in ("NA", "N/A", "N.A.", "NaN", "-NaN", "NaT", "Null", "None", "#N/A", "#NULL!", "<NA>", "\\N")
     for spelling in (word, word.lower(), word.upper())
 )
 INVALID_SHARE = 0.1  # with more words than this among its numbers, a column is text
@@ -44,7 +44,7 @@ class TypeInference:
 
     whole: the same number with either decimal mark; "." and ",": a number only with that mark;
     "1.234" and "1,234": a different number with each; padded: 007; long: too many digits for float64;
-    choices: 1,2; scaled: with K, M, B or T.
+    choices: 1,2; scaled: with K, M, B or T; loss: (5) or 5.00-.
     """
 
     is_typed: bool
@@ -135,6 +135,7 @@ class TypeInference:
         if not self.is_typed and (amounts := numbers.split_amounts(distinct)):
             digits = amounts.digits
             count("scaled", pc.not_equal(amounts.exponent, ""))
+            count("loss", amounts.is_loss)
             count("with unit", pc.not_equal(amounts.unit, ""))
             for unit in filter(None, pc.unique(amounts.unit).to_pylist()):
                 self.units[unit] += pc.sum(repeats.filter(pc.equal(amounts.unit, unit))).as_py()
@@ -203,7 +204,9 @@ class TypeInference:
             has_decimals = any(counts[kind] for kind in (".", ",", "1.234", "1,234"))
             is_identifier = (counts["padded"] or counts["long"]) and not has_decimals
             is_month = counts["padded date"] and counts["day first"] == counts["filled"]  # 01.2021
-            if self._nearly_all(self.n_numbers()) and not (is_identifier or is_month):
+            # Where every cell is in parentheses they are more likely standard errors or references.
+            is_aside = counts["loss"] == counts["filled"] and not self.units
+            if self._nearly_all(self.n_numbers()) and not (is_identifier or is_month or is_aside):
                 return pa.float64() if has_decimals or counts["exponent"] or counts["scaled"] else pa.int64()
         if self._nearly_all(max(counts["day first"], counts["month first"])):
             return TIMESTAMP if counts["clock"] else pa.date32()

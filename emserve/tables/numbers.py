@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 EXACT_INTEGERS = 2**53  # float64 holds every integer up to here
 PROBE_CELLS = 64  # a cast that fails is slow, so it is tried on a few cells first
 
-SIGN = "[-+−]?"
+SIGN = "[-+−–]?"
 SPACERS = " '’\u00a0\u2009\u202f"
 
 
@@ -27,14 +27,15 @@ LEADING_ZERO = r"^0[0-9]+$"
 CHOICES = r"^[1-9][0-9]?(?:,[1-9][0-9]?)+$"  # "1,2": a decimal, or the boxes that someone ticked
 
 _CURRENCY = "(?:US|[ACR])?[$]|[€£¥₹₩₽₺]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|kr|zł|Kč"
-_GAP = "[ \u00a0\u202f]?"
+_GAP = "[ \u00a0\u202f]"
 _POWERS = {"k": "e3", "K": "e3", "M": "e6", "B": "e9", "T": "e12"}
-HAS_UNIT = rf"%|{_CURRENCY}|[0-9][kKMBT]$"
-# -$1.2M, $-5, 5 €, 0.25%, or ($5) as accounts write a loss.
+MAY_BE_AMOUNT = rf"%|{_CURRENCY}|[0-9][kKMBT]$|^\(|[.,][0-9]+-$"
+_NIL = rf"^((?:{_CURRENCY}){_GAP}*)-$|^-({_GAP}*(?:{_CURRENCY}))$"  # 0 in a spreadsheet's accounting format
+# -$1.2M, $-5, 5 €, 0.25%, or a loss as accounts write it: (5), ($5), $ (5), (5)%, 5.00-.
 AMOUNT = (
-    rf"^(?P<loss>\()?(?P<sign>{SIGN})(?:(?P<before>{_CURRENCY}){_GAP})?"
-    rf"(?P<digits>{SIGN}[.,]?[0-9](?:[0-9.,{SPACERS}]*[0-9])?)(?P<power>[kKMBT])?"
-    rf"(?:{_GAP}(?P<after>%|{_CURRENCY}))?(?P<loss_end>\))?$"
+    rf"^(?P<loss>\()?(?P<sign>{SIGN})(?:(?P<before>{_CURRENCY}){_GAP}*)?(?P<inner>\()?"
+    rf"(?P<digits>{SIGN}[.,]?[0-9](?:[0-9.,{SPACERS}]*[0-9])?)(?P<power>[kKMBT])?(?P<inner_end>[-)])?"
+    rf"(?:{_GAP}?(?P<after>%|{_CURRENCY}))?(?P<loss_end>\))?$"
 )
 
 
@@ -79,22 +80,26 @@ class Amounts(NamedTuple):
     digits: pa.Array  # with their sign
     unit: pa.Array  # %, a currency's sign, or ""
     exponent: pa.Array  # "e6" for M, or ""
+    is_loss: pa.Array  # in parentheses, or with the minus last
 
 
 def split_amounts(text: pa.Array) -> Amounts | None:
-    """None if no cell has a unit, or K, M, B or T."""
-    candidates = keep_where(matches(text, HAS_UNIT), text)
+    """None if no cell has a unit, K, M, B or T, or an accountant's minus."""
+    candidates = keep_where(matches(text, MAY_BE_AMOUNT), text)
+    candidates = pc.replace_substring_regex(candidates, _NIL, r"\10\2")
     parts = pc.extract_regex(candidates, AMOUNT)
     if parts.null_count == len(parts):
         return None
-    loss, sign, before, digits, power, after, loss_end = parts.flatten()
-    is_amount = pc.equal(pc.equal(loss, ""), pc.equal(loss_end, ""))
-    signed = pc.binary_join_element_wise(pc.replace_substring(loss, "(", "-"), sign, digits, "")
+    loss, sign, before, inner, digits, power, inner_end, after, loss_end = parts.flatten()
+    minus = pc.binary_join_element_wise(loss, inner, inner_end, loss_end, "")
+    is_amount = pc.is_in(minus, pa.array(["", "()", "-"]))
+    signed = pc.binary_join_element_wise(pc.if_else(pc.equal(minus, ""), "", "-"), sign, digits, "")
     exponent = pa.array(_POWERS.values()).take(pc.index_in(power, pa.array(_POWERS)))
     return Amounts(
         pc.coalesce(keep_where(is_amount, signed), text),
         keep_where(is_amount, pc.binary_join_element_wise(before, after, "")).fill_null(""),
         exponent.fill_null(""),
+        pc.and_(is_amount, pc.not_equal(minus, "").fill_null(False)),
     )
 
 
@@ -113,4 +118,4 @@ def parse_numbers(text: pa.Array, decimal: str, unit: str | None = "") -> pa.Arr
     text = pc.replace_substring_regex(text, f"[{',' if decimal == '.' else '.'}{SPACERS}]", "")
     if amounts:  # as an exponent, since multiplying could miss the nearest float
         text = pc.binary_join_element_wise(text, amounts.exponent, "")
-    return pc.replace_substring(pc.replace_substring(text, "−", "-"), ",", ".").cast(pa.float64())
+    return pc.replace_substring(pc.replace_substring_regex(text, "[−–]", "-"), ",", ".").cast(pa.float64())

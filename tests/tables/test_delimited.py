@@ -4,6 +4,7 @@ from datetime import date
 import pytest
 
 from emserve.tables.options import ReadOptions
+from emserve.tables.source import ROW_GROUP_ROWS
 
 TABLE = {"town": ["Köln", "La Paz", "a, b"], "price": [1234.5, -0.25, 3.0], "n": [1, 20, 3]}
 PLAIN = 'town,price,n\nKöln,1234.5,1\nLa Paz,-0.25,20\n"a, b",3,3\n'
@@ -37,6 +38,10 @@ SAVED = {
     "group names": ",money,count\n" + PLAIN,
     "units": PLAIN.replace("n\nK", "n\n,EUR,[1]\nK"),
     "total": PLAIN + ",,\nTotal,1237.25,24\n",
+    "notes": PLAIN + "\nSource: a survey\nPrices are rounded, and may, in time, change, or not\n",
+    "padded notes": PLAIN + "* provisional,,\nsee above,,\n",
+    "a key after a gap": PLAIN + ",,\nKey,,\np,provisional,\n",
+    "notes under a total": SEMICOLONS + 'Total;1.237,25;24\n____\n"Of 2024.\nRounded"\n',
     "remarks": '# free to use, "as is\n#\n' * 70 + PLAIN,
     "three header rows": PLAIN.replace(
         "n\nK", "n\nYour town,What did it cost?,How many?\n{id1},{id2},{id3}\nK"
@@ -64,6 +69,13 @@ def test_one_table_however_it_was_saved(upload, content):
         ("body mass\n1\n2\n", {"body mass": [1, 2]}),
         ("name\nAnn Lee\nBo Li\nCy Ng\n", {"name": ["Ann Lee", "Bo Li", "Cy Ng"]}),
         ("x\n1\n\n3\n\n", {"x": [1, None, 3]}),
+        ("x\n1\n3\n\nSource: us\n", {"x": [1, 3]}),
+        ("x\nyes\nno\nNote: not asked\n", {"x": ["yes", "no", "Note: not asked"]}),
+        ("a,b\nPeru,1\nChad,2\nCosta Rica,\n", {"a": ["Peru", "Chad", "Costa Rica"], "b": [1, 2, None]}),
+        ("a,b\nQ: why,1\nQ: how,\n", {"a": ["Q: why", "Q: how"], "b": [1, None]}),
+        ("a,b\n1,ok\n2,ok\n,I did not get it\n", {"a": [1, 2, None], "b": ["ok", "ok", "I did not get it"]}),
+        ("a,b\n(20),(3.5)\n4,5\n6,7\n", {"a": [-20, 4, 6], "b": [-3.5, 5, 7]}),
+        ("a,b\n(1),(2)\n4,5\n6,7\n", {"a": [4, 6], "b": [5, 7]}),
         ("a,b\n1,5\n", {"a": [1], "b": [5]}),
         ("Title\na,b\n1,5\n2,6\n", {"a": [1, 2], "b": [5, 6]}),
         ("1,5;2,5\n3,5;4,5\n", {"x0": [1.5, 3.5], "x1": [2.5, 4.5]}),
@@ -165,6 +177,9 @@ def test_what_is_left_out_or_named_for_the_user_gets_a_warning(upload):
     assert upload(SAVED["title"]).codes == ["title_skipped"]
     assert upload(SAVED["units"]).codes == ["units_skipped"]
     assert upload(SAVED["total"]).codes == ["total_row"]
+    assert upload(SAVED["notes"]).codes == upload(SAVED["a key after a gap"]).codes == ["notes_skipped"]
+    assert upload(SAVED["notes under a total"]).codes == ["total_row", "notes_skipped"]
+    assert upload("a,b\n(20),1\n4,5\n").codes == ["number_unit"]
     assert upload("age\tticked\n20\t1,2\n30\t1,10\n").codes == ["decimal_comma"]
     assert upload("1,2\n,\n3,4\n").codes == ["no_header", "empty_rows"]
 
@@ -221,6 +236,12 @@ def test_the_only_accent_may_be_far_down(upload, encoding):
     assert upload(content.encode(encoding)).columns["name"].levels == ["Zoë €", "plain"]
 
 
+@pytest.mark.parametrize("n_rows", [ROW_GROUP_ROWS - 1, ROW_GROUP_ROWS])
+def test_notes_are_found_across_batches(upload, n_rows):
+    uploaded = upload("a,b\n" + "1000,2.5\n" * n_rows + ",\nKey\np,provisional\n")
+    assert (uploaded.table.n_rows, uploaded.codes) == (n_rows, ["notes_skipped"])
+
+
 def test_a_late_irregular_line_neither_drops_nor_repeats_rows(upload):
     lines = [f"{n},{n}.5\n" for n in range(100_000)]
     lines[20_000:80_000:2] = [line.replace("\n", ",\n") for line in lines[20_000:80_000:2]]
@@ -238,6 +259,9 @@ def test_a_late_irregular_line_neither_drops_nor_repeats_rows(upload):
         ("a,b\n1,2\n3,4,5\n6,7\n", "ragged_row", "Line 3"),
         ("a,b\n1,2\n3,4,5\n", "ragged_row", "Line 3"),
         ("a,b\n1,2\n3\n", "ragged_row", "Line 3"),
+        ("a,b\nx,2\ny,3\nz\n", "ragged_row", "Line 4"),
+        ("a,b\n1,2\nNote: cut\n3,4\n5,6\n", "ragged_row", "Line 3"),
+        ("a,b\n1,2\n3,4\nNote: cut\n5,6,7\n", "ragged_row", "Line 4"),
         ("a,b\n1\n3\n4,5\n", "ragged_row", "Line 2"),
         ("a,b,c\n1,2\n3,4\n5,6\n", "ragged_row", "Line 2"),
         ('a,b\n"x\ny",2\n\n3\n4,5\n6,7\n', "ragged_row", "Line 5"),
