@@ -13,6 +13,7 @@ from emserve.tables.columns import refuse_repeated_names
 from emserve.tables.source import ROW_GROUP_ROWS, rebatch, unreadable
 
 CHUNK_SIZE = 2**20
+PANDAS_INDEX = "__index_level_0__"
 
 
 def copy_stream(stream: Any, path: Path) -> bool:
@@ -45,7 +46,7 @@ def join_parquet_files(folder: Path, path: Path) -> None:
         if not files:
             raise InvalidRequest("no_rows", f"The folder {folder} has no Parquet files. Name a file.")
         schema = _shared_schema(files)
-        schema = pa.schema([*schema, *(key for key in keys if key.name not in schema.names)])
+        schema = pa.schema([*schema, *(_key(key, files) for key in keys if key.name not in schema.names)])
         fragments = {fragment.path: fragment for fragment in factory.finish(schema).get_fragments()}
         scan = {"batch_size": ROW_GROUP_ROWS, "batch_readahead": 0, "use_threads": False}
         batches = (batch for file in files for batch in fragments[file].to_batches(schema, **scan))
@@ -55,18 +56,29 @@ def join_parquet_files(folder: Path, path: Path) -> None:
         raise unreadable(what, "Keep only that table's files in it") from None
 
 
+def _key(key: pa.Field, files: list[str]) -> pa.Field:
+    """As in CSV, a leading zero makes a number an identifier."""
+    padded = re.compile(rf"/{re.escape(key.name)}=0\d")
+    return key.with_type(pa.string()) if any(map(padded.search, files)) else key
+
+
 def _shared_schema(files: list[str]) -> pa.Schema:
-    """Types may differ between files, as when one has a column of whole numbers or of nulls."""
+    """Types may differ between files, as when one has a column of whole numbers, nulls or categories."""
     schemas = []
     for file in files:
         try:
-            schemas.append(pq.read_schema(file))
+            schemas.append(pa.schema(map(_decoded, pq.read_schema(file))))
         except pa.ArrowInvalid:
             raise unreadable(f"{file} is not a whole Parquet file", "Move it out of the folder") from None
-        if odd := set(schemas[-1].names) ^ set(schemas[0].names):
+        # pandas stores an index without a name only where it is not a range, as after a filter.
+        if odd := (set(schemas[-1].names) ^ set(schemas[0].names)) - {PANDAS_INDEX}:
             what = f"Only one of {files[0]} and {file} has the column {min(odd)!r}"
             raise unreadable(what, "Give every file in the folder the same columns")
     return pa.unify_schemas(schemas, promote_options="permissive")
+
+
+def _decoded(field: pa.Field) -> pa.Field:
+    return field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
 
 
 def _natural_order(name: str) -> list[str | int]:

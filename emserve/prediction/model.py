@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,9 +18,9 @@ from emserve.errors import InvalidRequest, Notice
 from emserve.families.registry import parse_model
 from emserve.limits import Limits
 from emserve.numerics import arrays
+from emserve.numerics.arrays import Array
 from emserve.prediction.batches import Fields, Scoring
 from emserve.prediction.columns import (
-    Columns,
     explanation_columns,
     overflows,
     refuse_first,
@@ -183,17 +183,19 @@ class FittedModel:
         def batches() -> Iterator[pa.Table]:
             flagged: Counter[str] = Counter()
             for span, fields in scoring.apply(partial(self._row_fields.of_block, explain=explain), per_item):
-                columns = self._row_fields.columns(fields, flagged, flat)
+                errors = _row_errors(checked, span, fields) if checked and not per_item else None
+                columns = self._row_fields.columns(fields, flagged, flat, errors.failed if errors else None)
                 if per_item and groups:
                     columns = {"item": groups.names[span].cast(pa.string()), **columns}
                 if explain:
                     columns |= explanation_columns(self.layout, fields, scored, span)
-                if checked is None:
-                    refuse_first(overflows(fields, span.start))
+                if errors:
+                    span = errors.given
+                    columns = with_errors(columns, span.stop - span.start, errors.scored, errors.by_row)
                 elif item_errors:
                     columns = item_errors.of_items(span, columns)
                 else:
-                    span, columns = _with_row_errors(checked, span, fields, columns)
+                    refuse_first(overflows(fields, span.start))
                 if keep:
                     columns["kept"] = scoring.kept(table, keep, span)
                 yield pa.Table.from_arrays(list(columns.values()), list(columns))
@@ -286,10 +288,16 @@ def _selected(table: Table, keep: Sequence[str]) -> list[str]:
     return names
 
 
-def _with_row_errors(
-    checked: CheckedTable, span: slice, fields: Fields, columns: Columns
-) -> tuple[slice, Columns]:
-    """The span and the columns for the rows as they were given."""
+class _RowErrors(NamedTuple):
+    given: slice  # the caller's rows that a piece of the result stands for
+    scored: Array  # where the piece's rows are among those
+    by_row: dict[int, Notice]
+
+    @property
+    def failed(self) -> Array:
+        return np.isin(self.scored, list(self.by_row))
+
+
+def _row_errors(checked: CheckedTable, span: slice, fields: Fields) -> _RowErrors:
     given, scored = checked.given_rows(span)
-    errors = overflows(fields, given.start, places=scored) | checked.errors(given)
-    return given, with_errors(columns, given.stop - given.start, scored, errors)
+    return _RowErrors(given, scored, overflows(fields, given.start, places=scored) | checked.errors(given))

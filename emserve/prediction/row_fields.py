@@ -49,13 +49,18 @@ class RowFields:
             fields["patterns"] = patterns_of(rows)
         return fields
 
-    def columns(self, fields: Fields, flagged: Counter[str], flat: bool) -> Columns:
-        """Also counts the `flagged` rows. If `flat`, a field of several numbers a row is that many columns."""
+    def columns(
+        self, fields: Fields, flagged: Counter[str], flat: bool, failed: Array | None = None
+    ) -> Columns:
+        """Also counts the `flagged` rows, but for those that `failed` and have an error to say why.
+
+        If `flat`, a field of several numbers a row is that many columns.
+        """
         columns: Columns = {}
         classes = self._predictor.family.classes
         for name, value in fields.items():
             if name in FLAGS:
-                flagged[name] += int(np.count_nonzero(value))
+                flagged[name] += int(np.count_nonzero(value if failed is None else value & ~failed))
             elif name == "log_marginal":
                 columns["density_quantile"] = column_of(self._density_quantiles(value))
             elif name == "patterns" and self._calibration:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -69,8 +70,19 @@ def test_each_kind_of_bad_cell_fails_its_own_row(shop):
     assert_allclose(found["log_density"][[0, 3, 5]], good["log_density"])
     assert np.isnan(found["probabilities"][[1, 2, 4]]).all()
     assert [cells is None for cells in found.explanations] == [False, True, True, False, True, False]
+    assert codes(found) == ["no_density_quantile"] and codes(shop.predict(rows[:3], on_error="null")) == []
     with pytest.raises(emserve.InvalidRequest, match="row 2"):
         shop.predict(rows)
+
+
+def test_a_folders_files_may_differ_as_pandas_writes_them_and_its_keys_keep_their_zeros(shop, tmp_path):
+    rows = pd.DataFrame({"price": [1.0, 2, 3, 4], "size": 0.0, "plan": list("abab")})
+    for name, part in {"007": rows, "010": rows.iloc[[0, 1, 3]].astype({"plan": "category"})}.items():
+        (folder := tmp_path / f"till={name}" / "year=2024").mkdir(parents=True)
+        part.to_parquet(folder / "part.parquet")
+    found = shop.predict(tmp_path, keep=["till", "year", "plan"])
+    assert found["till"].tolist() == ["007"] * 4 + ["010"] * 3 and set(found["year"]) == {2024}
+    assert "".join(found["plan"]) == "abababb"
 
 
 def test_a_files_stray_words_fail_their_rows_and_never_pass_as_missing(shop, monkeypatch):
