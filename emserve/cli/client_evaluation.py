@@ -26,7 +26,7 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
     yield f"{found['n_rows']:,} rows, log-likelihood per row {estimate}"
     if against := found["against"]:
         estimate = _estimate(against["difference"], against["standard_error"], "+")
-        yield f"Against {against['fit_id'] or 'the other export'}: {estimate} per row, in this fit's favour"
+        yield f"Against {against['fit_id'] or 'the other export'}: {estimate} per row (above 0, this fit is better)"
     if found["shares"]:
         rows = [
             ["component", *map(str, range(len(found["shares"])))],

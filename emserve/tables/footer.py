@@ -15,15 +15,17 @@ import pyarrow as pa
 from emserve.errors import Notice
 from emserve.tables.cells import one_array
 from emserve.tables.columns import quoted
-from emserve.tables.header import Head, Row, is_value, strip_row
+from emserve.tables.header import Head, Row, is_value, is_word, strip_row
 from emserve.tables.inference import trimmed
 from emserve.tables.source import row_group_rows
 
 MAX_FOOTER_ROWS = 50
 
 _TOTAL = re.compile(r"(?i)(?:grand )?totals?:?")
-# A footnote's mark, a ruled line, a label such as "Source:", or four words.
-_NOTE = re.compile(r"[#*†‡©¹²³(\[]|//|[-_=]{4}|\d[.)] |[^:]*\w:(?:\s|$)|(?:\S+\s+){3}\S")
+# A footnote's mark before text (which #DIV/0! is not), a ruled line, a label such as "Source:", or four words.
+_NOTE = re.compile(
+    r"(?:[#*†‡©¹²³(\[]|//|\d[.)])(?: |.*[a-z]{2})|[-_=]{5}|```|[^:]*\w:(?:\s|$)|(?:\S+\s+){3}\S"
+)
 
 
 def data_rows(tables: Iterable[pa.Table], warnings: list[Notice]) -> Iterator[pa.Table]:
@@ -100,7 +102,7 @@ def _footer(rows: list[Row]) -> list[Row]:
             continue
         if table.could_hold(row):
             break
-        follows_gap = len(above) < number and all(above) and table.n_used > 1
+        follows_gap = len(above) < number and all(above) and table.n_used > 1 and is_word(label)
         is_unlike = bool(_NOTE.match(label)) and not any(map(_NOTE.match, column))
         if place <= min(_label(other)[0] for other in above if other) and (follows_gap or is_unlike):
             start = len(above)

@@ -54,7 +54,7 @@ def is_value(cell: str) -> bool:
     return len(cell) < 50 and _kind(cell) in _KINDS
 
 
-def _is_word(cell: str) -> bool:
+def is_word(cell: str) -> bool:
     return len(cell) >= 50 or _kind(cell) == "word"
 
 
@@ -155,7 +155,7 @@ def _n_filled(row: Row) -> int:
 
 
 def _is_annotation(row: Row) -> bool:
-    words = list(filter(_is_word, row))
+    words = list(filter(is_word, row))
     return bool(words) and all(map(_ANNOTATION.fullmatch, words)) and not any(map(is_value, row))
 
 
@@ -177,13 +177,13 @@ class Head:
         self.n_used = sum(map(bool, self.columns))
         self.valued: dict[int, set[str]] = {}  # the kinds of values, by column
         for place, cells in enumerate(self.columns):
-            if len(values := list(filter(is_value, cells[-20:]))) > sum(map(_is_word, cells[-20:])):
+            if len(values := list(filter(is_value, cells[-20:]))) > sum(map(is_word, cells[-20:])):
                 self.valued[place] = set(map(_kind, values))
 
     def _counts(self, row: Row) -> tuple[int, int]:
         """In the columns of values, the row's cells that are of their column's kind, and its words."""
         cells = [(row[place], kinds) for place, kinds in self.valued.items() if place < len(row)]
-        n_words = sum(_is_word(cell) for cell, _ in cells)
+        n_words = sum(is_word(cell) for cell, _ in cells)
         # Beside words, a date among numbers describes the file. Alone, it is data: 2020 may precede 2020 Q1.
         return sum(is_value(cell) and (not n_words or _kind(cell) in kinds) for cell, kinds in cells), n_words
 
@@ -210,7 +210,7 @@ class Head:
         return [
             cell
             for place, cell in enumerate(self.rows[number])
-            if _is_word(cell)
+            if is_word(cell)
             and _without_digits(cell) in (_without_digits(row[place]) for row in below if place < len(row))
         ]
 
@@ -228,13 +228,13 @@ class Head:
         row, above = self.rows[number], self.rows[number - 1]
         n_values, n_words = self._counts(row)
         if not self._lacks_identifier(row):
-            words = {row[place] for place in self.valued if place < len(row) and _is_word(row[place])}
+            words = {row[place] for place in self.valued if place < len(row) and is_word(row[place])}
             return not n_values and len(words) >= n_signs
         # A survey's choices: they name the columns that have no name, or are unlike the answers.
         repeated = self.repeated_below(number)
         triples = list(zip_longest(row, above, self.columns, fillvalue=""))
         is_new = any(
-            _is_word(cell) and cell not in repeated and (len(cells) == 1 or len(set(cells)) < len(cells))
+            is_word(cell) and cell not in repeated and (len(cells) == 1 or len(set(cells)) < len(cells))
             for cell, _, cells in triples
         )
         return any(cell and not name for cell, name, _ in triples) or (
@@ -257,7 +257,7 @@ class Head:
             return names, top
         if top < len(rows) and _is_numbered_header(rows[top], rows[top + 1 :]):
             return top, top
-        while top > start and not any(map(_is_word, rows[top - 1])):  # rows that are all missing
+        while top > start and not any(map(is_word, rows[top - 1])):  # rows that are all missing
             top -= 1
         return None, next(number for number in range(top, len(rows)) if rows[number])
 
