@@ -15,7 +15,6 @@ from tests.dashboard.samples import (
     QUESTIONS,
     as_csv,
     page_text,
-    plots,
     request_on,
     survey_table,
     table_with_repeats,
@@ -27,6 +26,12 @@ SHOWS_ALL = f"""() => {{
     const [low, high] = ({X_RANGE})();
     return {CHART}.data[0].x.every((x) => low <= x && x <= high);
 }}"""
+# Of each line in the trace's chart, in whole pixels upwards.
+LINE_HEIGHTS = """() => {
+    const chart = document.querySelector("#trace .chart");
+    const lines = chart.data.filter((trace) => trace.mode === "lines");
+    return lines.map((line) => line.y.map((y) => -Math.round(chart._fullLayout.yaxis.l2p(y))));
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +116,22 @@ def test_a_comparison_ranks_as_the_service_does_and_outlives_a_deleted_fit(stack
     expect(page.locator(".best")).to_have_count(0)
 
 
+def test_a_comparison_ranks_and_draws_only_fits_of_the_same_thing(stack, visit, repeats, collapsed):
+    """The regressions have one response, on two uploads of one table."""
+    regression = {"family": "regression_mixture", "response_column": "y", "n_components": 1}
+    level = stack.fit(request_on(repeats, None, "level", columns=[], **regression))
+    slope = stack.fit(request_on(stack.upload(table_with_repeats()), None, "slope", **regression))
+    page = visit(stack, f"/compare?fit={collapsed['id']}&fit={level['id']}&fit={slope['id']}")
+    wait_until_drawn(page)
+    ranked, apart = page.locator(".criteria").all()
+    expect(ranked.locator("tbody tr")).to_contain_text([re.compile("slope.*Best", re.DOTALL), "level"])
+    expect(apart.locator("tbody tr")).to_contain_text(["collapsed"])
+    expect(apart.locator(".best")).to_have_count(0)
+    expect(page.locator(".incomparable")).to_contain_text("other modelled columns")
+    expect(page.locator(".legend li")).to_contain_text(["slope", "level"] * 2)
+    expect(page.locator(".chart")).to_have_count(2)
+
+
 def test_names_are_whole_levels_in_order_and_numbers_distinct(stack, visit, survey):
     page = visit(stack, f"/fits/{survey['id']}")
     page.set_viewport_size(PHONE)
@@ -164,27 +185,40 @@ def test_components_keep_their_colours_when_a_watched_fit_succeeds(stack, visit,
     expect(page.locator("#figure .point").first).to_have_css("fill", colour)
 
 
-def test_factors_keep_their_signs_through_a_replay(stack):
+def test_factors_keep_their_signs_through_a_replay(stack, visit):
     """Two columns of opposite sign lead the factor in turn, and the larger one sets its canonical sign."""
     rng = np.random.default_rng(3)
     cells = np.outer([1, -1, 0.5, 0.5, -0.5], rng.normal(size=200)) + 0.7 * rng.normal(size=(5, 200))
     dataset = stack.upload(as_csv(dict(zip("abcde", cells, strict=True))))
-    options = {"n_starts": 1, "accelerate": False, "max_iter": 12}
+    options = {"n_starts": 1, "accelerate": False, "max_iter": 6}
     fit = stack.fit(request_on(dataset, options, family="factor_analysis", n_components=1))
-    stored, drawn = set(), set()
+    page, stored, drawn = visit(stack, f"/fits/{fit['id']}"), set(), set()
+    wait_until_drawn(page)
     for iteration in range(fit["result"]["n_iterations"] + 1):
         snapshot = stack.get(f"/v1/fits/{fit['id']}/parameters", iteration=iteration)
         stored.add(snapshot["parameters"]["loadings"][0][0] > 0)
-        heatmap = plots(page_text(stack, f"/fits/{fit['id']}/picture", iteration=iteration))[0]
-        drawn.add(heatmap["data"][0]["z"][0][0] > 0)
+        page.get_by_label("Iteration shown").press("ArrowRight" if iteration else "Home")
+        expect(page.locator("output")).to_have_text(f"Iteration {iteration}")
+        wait_until_drawn(page)
+        drawn.add(page.evaluate(f"() => {CHART}.data[0].z[0][0] > 0"))
     assert len(stored) == 2 and drawn == {fit["result"]["parameters"]["loadings"][0][0] > 0}
 
 
-def test_one_component_has_a_flat_trace(stack, faithful):
-    fit = stack.fit(request_on(faithful, n_components=1))
-    (chart,) = plots(page_text(stack, f"/fits/{fit['id']}"))
-    low, high = chart["layout"]["yaxis"]["range"]
-    assert low + 0.5 < fit["result"]["log_likelihood"] < high - 0.5
+def test_one_component_has_a_flat_trace(stack, visit, faithful):
+    page = visit(stack, f"/fits/{stack.fit(request_on(faithful, n_components=1))['id']}")
+    wait_until_drawn(page)
+    expect(page.locator("#trace .chart")).to_have_count(1)  # no chart of gains that are only rounding
+    assert len({y for heights in page.evaluate(LINE_HEIGHTS) for y in heights}) == 1
+
+
+def test_under_a_prior_the_drawn_bound_rises_and_stays_below_its_objective(stack, visit, faithful):
+    fit = stack.fit(request_on(faithful, n_components=3, prior="conjugate"))
+    page = visit(stack, f"/fits/{fit['id']}")
+    wait_until_drawn(page)
+    expect(page.locator("#trace .ytitle").first).to_have_text("Log-likelihood + log-prior")
+    elbo, objective = map(np.array, page.evaluate(LINE_HEIGHTS)[-2:])
+    assert objective[0] < objective[-1]
+    assert (objective[:-1] <= elbo).all() and (elbo <= objective[1:]).all()
 
 
 def test_a_zoom_ends_when_the_chart_shows_other_data(stack, visit):
