@@ -3,7 +3,7 @@
 The density keeps its value outside the box, so that a new row far from everything is noise too.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,8 @@ from emserve.numerics import simplex
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 
 SHARES = "noise_shares"  # 1 − ε and ε
-_PUBLIC = {
-    "noise_weight": ParameterSpec((), "probability", 0),
-    "noise_density": ParameterSpec((), "positive", 0),
-}
+DENSITY = ParameterSpec((), "positive", 0)
+_PUBLIC = {"noise_weight": ParameterSpec((), "probability", 0), "noise_density": DENSITY}
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,12 @@ class Box:
     @property
     def log_volume(self) -> float:
         return float(np.log(self.sides).sum())
+
+    def with_log_volume(self, log_volume: float) -> "Box":
+        """Of the same shape, about the same centre."""
+        stretch = np.exp((log_volume - self.log_volume) / len(self.sides))
+        widths, sides = (tuple((stretch * np.array(each)).tolist()) for each in (self.widths, self.sides))
+        return replace(self, widths=widths, sides=sides)
 
 
 class UniformNoise(Probabilities):
@@ -91,7 +95,7 @@ class UniformNoise(Probabilities):
         }
 
     def parse(self, given: dict[str, Any]) -> Parameters:
-        """The model sets the density, so a given one is only checked."""
+        """The box sets the density, whose estimate needs no start. A fixed one has already sized the box."""
         parsed = parse_parameters(_PUBLIC, given)
         return self.with_weight(parsed["noise_weight"]) if "noise_weight" in parsed else {}
 

@@ -29,7 +29,7 @@ from emserve.search.budget import MAX_SAMPLE_ROWS, search_budget
 from emserve.search.family import Family
 from emserve.search.selection import Candidate, Grid
 from emserve.specs.base import ModelSpec, bad_model
-from emserve.specs.column_selection import ColumnSelector
+from emserve.specs.column_selection import ColumnSelector, bad_fixed
 from emserve.specs.layout import Layout
 from emserve.tables.table import Table
 
@@ -52,7 +52,7 @@ def plan_fit(
     options = request.options
     spec, init = _model_and_init(request, warm_start)
     _enforce_counts(options, limits)
-    selector = ColumnSelector(table, limits, init)
+    selector = ColumnSelector(table, limits, init, options.fixed)
     if options.cluster_column is not None:
         selector.set_aside(options.cluster_column, "options.cluster_column")
     with np.errstate(all="ignore"):
@@ -73,7 +73,7 @@ def plan_fit(
         check_analyses(spec, layout, options, grid, source)
         _enforce_cost(spec, layout, grid, options, source, sample, limits)
         if init or options.fixed:
-            _check_init(spec, layout, grid, options, init)
+            _check_init(spec, layout, grid, options, selector)
     plan = Plan(
         family=spec.family,
         model=spec.model_dump(mode="json"),
@@ -251,7 +251,10 @@ def _enforce_cost(
     limits.enforce("max_fit_seconds", min(seconds, options.max_seconds or seconds), subject, hint)
 
 
-def _check_init(spec: ModelSpec, layout: Layout, grid: Grid, options: Options, init: dict[str, Any]) -> None:
+def _check_init(
+    spec: ModelSpec, layout: Layout, grid: Grid, options: Options, selector: ColumnSelector
+) -> None:
+    init = selector.init
     for k in grid.sizes:
         for structure in grid.structures_of(k):
             family = spec.for_candidate(Candidate(k, structure)).build(layout, frozenset(options.fixed))
@@ -259,26 +262,24 @@ def _check_init(spec: ModelSpec, layout: Layout, grid: Grid, options: Options, i
             if is_complete(family.specs, given) and (options.n_starts or 1) > 1:
                 detail = "options.init gives every parameter, which is one start. Leave out n_starts."
                 raise InvalidRequest("invalid_init", detail, field="options.n_starts")
-            for name in options.fixed:
+            for name in selector.fixed:
                 _check_fixed(family, name, given, init)
 
 
 def _check_fixed(family: Family, name: str, given: dict[str, Any], init: dict[str, Any]) -> None:
-    def refusal(problem: str) -> InvalidRequest:
-        return InvalidRequest(
-            "invalid_fixed", f"options.fixed names {name!r}, {problem}.", field="options.fixed"
-        )
-
     if not (specs := family.resolve_fixed(name)):
         holdable = ", ".join(repr(other) for other in init if family.resolve_fixed(other)) or "none"
-        raise refusal(
-            f"which is not a parameter that this model can hold. Of those in init, it can hold {holdable}"
+        raise bad_fixed(
+            name,
+            f"which is not a parameter that this model can hold. Of those in init, it can hold {holdable}",
         )
     if not is_complete(specs, given):
-        raise refusal("but options.init gives it no value, or only part of one")
+        raise bad_fixed(name, "but options.init gives it no value, or only part of one")
     held = {spec: given[spec] for spec in specs}
     projected = family.project(overlay(placeholder(family.specs), given))
     before = to_unconstrained(family.specs, held)
     after = to_unconstrained(family.specs, {spec: projected[spec] for spec in specs})
     if not all(np.allclose(after[spec], before[spec], rtol=1e-6, atol=1e-6) for spec in specs):
-        raise refusal("but its value lies outside the model's structure, or below the data's precision")
+        raise bad_fixed(
+            name, "but its value lies outside the model's structure, or below the data's precision"
+        )

@@ -7,14 +7,16 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field, StrictBool
 
-from emserve.distributions.uniform_noise import Box, UniformNoise
+from emserve.distributions.uniform_noise import DENSITY, Box, UniformNoise
+from emserve.em.parameters import parse_parameter
 from emserve.numerics.arrays import Array
 from emserve.specs.base import Components
-from emserve.specs.column_selection import ColumnSelector
+from emserve.specs.column_selection import ColumnSelector, bad_fixed
 from emserve.specs.layout import Layout
 from emserve.specs.scan import rows_with_weight
 from emserve.tables.table import Table
 
+ROUNDING = 1e-3  # of a density written by hand, relative to it
 FLAT = 1e-12  # the least eigenvalue of correlations, below which the columns are functions of each other
 
 
@@ -30,16 +32,21 @@ class Noise(Components):
                 tilted = _principal_box(selector.table, layout, box)
                 box = tilted if tilted and tilted.log_volume < box.log_volume else box
             else:
-                stretch = np.exp((np.log(self.noise_component) - box.log_volume) / len(box.sides))
-                sides = tuple((stretch * np.array(box.sides)).tolist())
-                box = Box(box.centre, sides, sides)
+                box = box.with_log_volume(np.log(self.noise_component))
+            if (density := selector.held("noise_density")) is not None:
+                log_volume = -np.log(parse_parameter("noise_density", DENSITY, density)[0])
+                if self.noise_component is not True and abs(log_volume - box.log_volume) > ROUNDING:
+                    problem = "but it is not 1 over the volume in model.noise_component. Set that to true"
+                    raise bad_fixed("noise_density", problem)
+                box = box.with_log_volume(log_volume)
             layout = replace(layout, noise_box=box)
         return super().resolved(selector, layout, **fields)
 
     def uniform_noise(self, layout: Layout, fixed: frozenset[str]) -> UniformNoise | None:
         if layout.noise_box is None:
             return None
-        return UniformNoise(layout.noise_box, self.noise_component is True, fixed)
+        is_estimated = self.noise_component is True and "noise_density" not in fixed
+        return UniformNoise(layout.noise_box, is_estimated, fixed)
 
 
 def _slices(table: Table, layout: Layout) -> Iterator[tuple[Array, Array]]:

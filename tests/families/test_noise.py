@@ -121,6 +121,20 @@ def test_the_weights_can_be_held(name, n_parameters):
     assert held.result["n_parameters"] == n_parameters
 
 
+def test_the_density_is_estimated_anew_unless_it_is_held(fitted):
+    init, density = {"parameters": fitted.parameters}, fitted.parameters["noise_density"]
+    wider = np.r_[X, [[30, -30]]]
+    assert engine.fit(wider, MODEL, init=init).parameters["noise_density"] < density / 2
+    held = engine.fit(wider, MODEL, init=init, fixed=["noise_density"])
+    assert held.parameters["noise_density"] == pytest.approx(density)
+    assert held.log_likelihood == pytest.approx(np.log(joint(held.parameters, density, wider).sum(0)).sum())
+    assert held.result["n_parameters"] == 12
+    with pytest.raises(InvalidRequest, match="not 1 over the volume"):
+        engine.plan(X, MODEL | {"noise_component": 5}, init=init, fixed=["noise_density"])
+    with pytest.raises(InvalidRequest, match="gives it no value"):
+        engine.plan(X, MODEL, init={"parameters": START}, fixed=["noise_density"])
+
+
 def test_a_fit_without_noise_starts_one_with_it(fitted):
     plain = engine.fit(CLUSTERS, {"n_components": 2}, n_starts=1).parameters
     refit = engine.fit(X, MODEL, init={"parameters": plain}, n_starts=2)
