@@ -130,7 +130,8 @@ class ColumnDistribution(Component):
             if k in columns:
                 details.append(
                     f"Component {k} has collapsed in {columns[k]}: its variance rests on the floor, which inflates "
-                    "the likelihood. Look for repeated values, or use fewer components or another distribution."
+                    "the likelihood. Look for repeated values, or use fewer components or another distribution, "
+                    "such as 'zero_inflated_lognormal' for amounts that are often 0."
                 )
             elif too_few[k]:
                 details.append(

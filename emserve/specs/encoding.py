@@ -46,7 +46,8 @@ def numbers_of(
             raise InvalidRequest(
                 "value_out_of_range",
                 f"Column {quoted(variable.name)} has {values[row]:g} in row {first_row + row + 1}, "
-                f"where the model needs {expected}. Correct the cell, or make it missing.",
+                f"where the model needs {expected}. Correct the cell, or make it missing: upload the file "
+                f"with missing={variable.name[:60]}:{values[row]:.15g} (inline, send null).",
             )
     if variable.transform:
         values = np.log(values) if variable.transform == "log" else np.log1p(values)

@@ -79,6 +79,18 @@ def test_a_code_is_found_in_any_role(model):
     assert "'x' has -99" in checked({"x": holding(x, -99), "y": y, "z": z}, **model)["suspected_missing_code"]
 
 
+def test_a_long_code_is_found_among_weights():
+    x, counts = draw().integers(1, 6, (2, N))
+    found = checked({"x": x, "w": holding(counts, 9999)}, weight_column="w")
+    assert "'w' has 9999 in row 11" in found["suspected_missing_code"]
+    assert not checked({"x": x, "w": holding(counts, 98)}, weight_column="w")
+
+
+def test_a_code_that_the_model_cannot_take_is_refused_with_the_way_out():
+    with pytest.raises(InvalidRequest, match=r"-99 in row 11.*missing=x:-99 "):
+        plan({"x": holding(draw().lognormal(size=N), -99)}, {"transforms": {"x": "log"}})
+
+
 def test_a_code_is_found_among_words():
     answers = ["yes", "no"] * 5 + ["-99"] + ["yes", "no"] * 10
     assert "'x' has -99 in row 11" in checked({"x": answers}, "latent_class")["suspected_missing_code"]
@@ -106,7 +118,9 @@ def test_rows_of_no_weight_are_not_checked():
     )
 
 
-@pytest.mark.parametrize("values", [[0.5], [-0.5], [0.5, -0.5], [0.5, 0.61]])
+@pytest.mark.parametrize(
+    "values", [[0.5], [-0.5], [0.5, -0.5], [0.5, 0.61], [0.5, 0.6, 0.7, 0.8, -0.5, -0.6, -0.7, -0.8]]
+)
 def test_far_cells_are_named_unless_the_model_expects_them(values):
     data = {"x": holding(draw().normal(0, 0.01, N), *values)}
     assert "'student_t'" in checked(data, "hmm")["far_value"]
@@ -140,12 +154,16 @@ def test_honest_columns_pass():
     assert not checked(np.vstack(columns).T, n_components=1, covariance="diag")
 
 
-@pytest.mark.parametrize("kind", ["correlation", "covariance", "triangle", "with means"])
+@pytest.mark.parametrize(
+    "kind", ["correlation", "covariance", "triangle", "zeros", "no diagonal", "with means"]
+)
 def test_a_matrix_is_not_taken_for_rows(kind):
     x = draw().normal(size=(5, 50)) * np.arange(1, 6)[:, None]
     matrix = (np.cov(x) if kind == "covariance" else np.corrcoef(x)).round(2)
-    if kind == "triangle":
-        matrix[np.triu_indices(5, 1)] = np.nan
+    if kind in ("triangle", "zeros"):
+        matrix[np.triu_indices(5, 1)] = np.nan if kind == "triangle" else 0
+    if kind == "no diagonal":
+        np.fill_diagonal(matrix, np.nan)
     if kind == "with means":
         matrix = np.vstack([x.mean(axis=1), matrix])
     detail = checked(matrix, "factor_analysis", n_components=1)["matrix_as_rows"]
@@ -165,6 +183,15 @@ def test_dummy_columns_are_named_by_question():
     assert not checked(rare, "latent_class")
 
 
+@pytest.mark.parametrize("values", [(1, 2), (2, 1), ("No", "Yes"), ("Unchecked", "Checked")], ids=str)
+@pytest.mark.parametrize("names", [("red", "green", "blue"), ("colourRed", "colourGreen")], ids=str)
+def test_dummy_columns_may_have_any_two_values(values, names):
+    colour, smokes = draw().integers(0, 3, (2, N))
+    data = {name: np.take(values, colour == j) for j, name in enumerate(names)}
+    found = checked(data | {"smokes": np.take(values, smokes == 0)}, "latent_class")
+    assert f": {', '.join(map(repr, names))}. " in found["dummy_coded"]
+
+
 def test_binary_items_are_sent_to_item_response():
     assert "'item_response'" in checked(draw().integers(0, 2, (N, 5)), "factor_analysis")["binary_items"]
     assert not checked(draw().integers(0, 5, (N, 5)), "factor_analysis")
@@ -180,6 +207,7 @@ def test_sampling_weights_are_told_from_counts():
 
     assert is_named(answers, weights)
     assert is_named(answers, weights.round())
+    assert is_named(answers, holding(weights.round(), 1, 3))
     assert not is_named(answers, weights / weights.mean())
     assert not is_named(answers, rng.geometric(0.02, N))
     assert not is_named({f"q{j}": np.arange(32) >> j & 1 for j in range(5)}, weights[:32].round())

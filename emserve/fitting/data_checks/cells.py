@@ -24,8 +24,10 @@ MOST_WARNINGS = 5  # of each rule, since each may read a whole column to find it
 TAIL_CELLS = 20
 MOST_CODES = 4  # at one end of a column, as in 96, 97, 98, 99
 FEWEST_REPEATS = 3
+LEAST_WEIGHT_CODE = 999
 CODE_GAP = 8.0  # in tail scales, summed over the cells that hold the code
 MOST_FAR_CELLS = 3  # at one end; more may be a cluster
+MOST_SCATTERED_SHARE = 0.02  # at one end, of far cells that are too spread out for a cluster
 FAR_GAP = 15.0  # in tail scales
 STRONG_SKEW = 2.0
 
@@ -45,6 +47,12 @@ def missing_codes(data: CheckedData) -> Iterator[Notice]:
             data.reported.add(column.name)
     if (name := data.layout.label_column) and (codes := _codes_among_names(data.columns[name])):
         holders[codes].append(data.columns[name])
+    if name := data.layout.weight_column:
+        # A table of counts often has one far above the rest, so only a long code stands out.
+        column = data.columns[name]
+        codes = _codes_at_end(_sorted_cells(data, column)[::-1], 1)
+        if codes and all(code >= LEAST_WEIGHT_CODE and _is_code(code) for code in codes):
+            holders[codes].append(column)
 
     for codes, columns in islice(holders.items(), MOST_WARNINGS):
         first = columns[0]
@@ -150,25 +158,35 @@ def far_cells(data: CheckedData) -> Iterator[Notice]:
 
 
 def _far_value(data: CheckedData, variable: Variable, column: Column) -> Iterator[float]:
-    """The furthest cell, if it and at most two more lie far from all the others on the model's scale."""
+    """The furthest cell, if it and a few more lie far from all the others on the model's scale."""
     cells = _sorted_cells(data, column)
     if len(cells) < TAIL_CELLS:
         return
     scaled = numbers_of(cells, variable) if variable.transform else cells
     # The extreme of a whole table lies beyond a sample's. This allows for a tail as heavy as Student's t₃.
     allowance = ((data.table.n_rows - column.n_missing) / len(cells)) ** (1 / 3)
+    most = max(MOST_FAR_CELLS, int(MOST_SCATTERED_SHARE * len(cells)))
     for sign in (1, -1):
         outward = sign * scaled[::-sign]
-        gaps = -np.diff(outward[: MOST_FAR_CELLS + 1])
-        gap, rest = gaps.max() / allowance, outward[gaps.argmax() + 1 :]
-        if gap <= _width(rest):
+        if any(_ends_in_far_cells(outward, count, allowance) for count in {MOST_FAR_CELLS, most}):
+            yield float(cells[::-sign][0])
+            return
+
+
+def _ends_in_far_cells(descending: Array, most: int, allowance: float) -> bool:
+    """Whether up to `most` of the first cells lie beyond a gap, and are no cluster."""
+    gaps = -np.diff(descending[: most + 1]) / allowance
+    widths = descending[1 : most + 1] - descending[-1 - most]  # of what is left after each gap
+    for last in np.flatnonzero(gaps > widths):
+        if last >= MOST_FAR_CELLS and descending[0] - descending[last] <= widths[last]:
             continue
+        rest = descending[last + 1 :]
         steps = -np.diff(rest)
         steps = steps[steps > 0]
         # A column that is all but constant says too little about what is far.
-        if len(steps) >= 3 and gap > FAR_GAP * max(_tail_scale(rest), steps.min()):
-            yield float(cells[::-sign][0])
-            return
+        if len(steps) >= 3 and gaps[last] > FAR_GAP * max(_tail_scale(rest), steps.min()):
+            return True
+    return False
 
 
 def _expects_far_cells(data: CheckedData, variable: Variable) -> bool:

@@ -13,9 +13,10 @@ from emserve.tables.columns import quoted
 from emserve.tables.table import Table
 
 HARMLESS_MEAN = 1.5  # with a mean this near to 1, both kinds of weight give much the same fit
-# Whole numbers are taken for counts, unless there are many of them and none is small.
+# Whole numbers are taken for counts, unless there are many of them and hardly any is small.
 FEWEST_ROWS = 30
 LEAST_WEIGHT = 5
+MOST_SMALL_SHARE = 0.02
 LEAST_MEAN = 20
 
 
@@ -31,11 +32,11 @@ def sampling_weights(data: CheckedData) -> Iterator[Notice]:
         example, sign = fractions[0], "which is not a count"
     elif (
         len(weights) >= FEWEST_ROWS
-        and weights.min() >= LEAST_WEIGHT
+        and np.mean(weights < LEAST_WEIGHT) <= MOST_SMALL_SHARE
         and mean >= LEAST_MEAN
         and not _is_cross_table(data)
     ):
-        example, sign = weights.min(), "and no row is much rarer, as some would be among counts"
+        example, sign = weights.max(), "and hardly any small ones, as there would be among counts"
     else:
         return
     n_rows = data.table.n_rows
