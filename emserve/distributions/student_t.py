@@ -150,13 +150,15 @@ class MultivariateT(MultivariateNormal):
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         notices = super().diagnose(statistics, parameters)
         if DF not in self.fixed:
+            # Too few rows for a covariance all lie at about one distance, and say nothing of the tails.
+            has_rows = np.round(statistics["sizes"][0]) >= self._rows_needed
             notices += [
                 Notice(
                     "heaviest_tails",
                     f"Component {k} has the fewest degrees of freedom allowed, {MIN_DF:g}, and its rows ask for "
                     "heavier tails still. Look for codes that mean missing, or use a transform or more components.",
                 )
-                for k in np.flatnonzero(parameters[DF][0] <= MIN_DF)
+                for k in np.flatnonzero(has_rows & (parameters[DF][0] <= MIN_DF))
             ]
         return notices
 

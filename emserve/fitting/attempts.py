@@ -77,8 +77,8 @@ def _causes_for_a_prior(context: FitContext, state: FitState, best: CandidateRes
         objective = small.objective - small.inflation * (each.candidate != best.candidate)
         if context.lead_on_sample(each.candidate, objective, best.candidate, best.theta) > 0:
             detail = (
-                f"A cluster of {small.size:.0f} rows lies far from the others, but is too small for a covariance of "
-                "its own by maximum likelihood."
+                f"A cluster of {small.size:.0f} rows lies far from the others, but is too small to have its own "
+                "variances by maximum likelihood."
             )
             return (Notice("degenerate_component", detail),)
     return ()

@@ -121,8 +121,8 @@ def _certain_degeneracy(
         spec.for_candidate(Candidate(k, s)).build(layout, fixed).fewest_rows for s in grid.structures_of(k)
     )
     detail = (
-        f"By maximum likelihood, the components need {needed:,} rows for covariances of their own, and the data has "
-        f"{n_rows:,}. A shared or diagonal covariance needs fewer."
+        f"By maximum likelihood, the components need {needed:,} rows to have their own variances, and the data "
+        f"has {n_rows:,}. Fewer components, or a shared or simpler structure, need fewer."
     )
     return (Notice("degenerate_component", detail),) if n_rows < needed else ()
 

@@ -93,9 +93,28 @@ def test_a_small_cluster_neither_borrows_rows_nor_forces_a_shared_covariance():
         assert agreement(engine.fit(x, model), labels) == 1
 
 
+def test_a_few_rows_far_from_every_line_are_a_component():
+    """By maximum likelihood they only widen a line, and a third component splits the other."""
+    rng, labels = np.random.default_rng(0), np.repeat([0, 1, 2], [200, 200, 7])
+    x = rng.normal(size=(407, 4))
+    y = np.choose(labels, [x.sum(axis=1), 10 - x[:, 0], -25 + 2 * x[:, 0]]) + rng.normal(size=407) / 2
+    model = {"family": "regression_mixture", "response_column": "x4", "n_components": 3}
+    fitted = engine.fit(np.c_[x, y], model)
+    assert agreement(fitted, labels) > 0.98
+    assert "cluster of 7 rows" in fitted.warnings["degenerate_component"]
+    assert "prior_used" not in engine.fit(np.c_[x, y][:400], model, n_starts=20).warnings
+
+
 def test_the_weak_prior_fits_more_columns_than_rows():
     x, labels = clusters([12, 12], 30, 2)
     assert agreement(engine.fit(x, {"n_components": 2, "prior": "weak"}), labels) == 1
+
+
+def test_a_few_wide_rows_are_not_blamed_for_heavy_tails():
+    x, labels = clusters([20, 20], 24, 3)
+    fitted = engine.fit(x, {"family": "student_t_mixture", "n_components": 2})
+    assert agreement(fitted, labels) == 1 and min(fitted.parameters["degrees_of_freedom"]) == 1
+    assert fitted.warnings.keys() == {"degenerate_component", "prior_used"}
 
 
 def test_the_weak_prior_keeps_the_variances_of_tight_clusters_far_apart():

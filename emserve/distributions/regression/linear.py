@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtr
 
+from emserve.distributions.gaussian.distribution import FEWEST_ISOLATED, ISOLATION
 from emserve.distributions.regression.base import Prepared, Regression, RegressionBlock
 from emserve.em.component import Accumulate
 from emserve.em.data import Variable
@@ -34,6 +35,8 @@ class LinearRegression(Regression):
         super().__init__(variables, k, fixed, unit=variables[-1].scale)
         self.shared_variance, n_free = shared_variance, 1 if shared_variance else k
         self.specs["variances"] = ParameterSpec((k,), "positive", n_free, self.response.scale**2)
+        if k > 1 and not shared_variance and "variances" not in fixed:
+            self.fewest_rows = k * (2 * len(self.design.terms) + 1)
 
     def _pooled(self, sums: Array) -> Array:
         """[S, K] each class's sum, or that over all the classes which share its variance."""
@@ -149,6 +152,19 @@ class LinearRegression(Regression):
         if at_floor.any():
             at_floor &= ~self._is_exact_relation(statistics, parameters)
         return np.any(at_floor | too_few_rows, axis=1)
+
+    def isolated_size(self, statistics: Statistics, parameters: Parameters) -> Array:
+        """A line through a few rows may go anywhere, so only their mean distance from the large lines counts."""
+        sizes, coefficients = statistics["counts"], parameters["coefficients"]
+        small = np.round(sizes) < self.fewest_rows / self.n_components
+        centres = statistics["gram"][..., 0, :] / sizes[..., None]  # [S, K, terms]
+        gaps = np.vecdot(
+            coefficients[:, :, None] - coefficients[:, None], centres[:, :, None]
+        )  # [S, K, other]
+        widths = np.sqrt(parameters["variances"])
+        apart = abs(gaps) > ISOLATION * (widths[:, :, None] + widths[:, None])
+        isolated = small & (apart | small[:, None]).all(axis=-1) & ~small.all(axis=1, keepdims=True)
+        return np.where(isolated & (np.round(sizes) >= FEWEST_ISOLATED), sizes, np.inf).min(axis=1)
 
     def _is_exact_relation(self, statistics: Statistics, parameters: Parameters) -> Array:
         """[S, K] many rows along a real slope. An exact fit to those, as to a tariff, is not degenerate."""

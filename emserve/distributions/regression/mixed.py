@@ -200,6 +200,10 @@ class MixedRegression(LinearRegression, SubjectRegression, DeferredComponent):
 
     # What users see
 
+    def isolated_size(self, statistics: Statistics, parameters: Parameters) -> Array:
+        """None is plain: so few rows are a subject or two, whose distance the random effects may explain."""
+        return np.full(len(parameters["variances"]), np.inf)
+
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         notices = super().diagnose(statistics, parameters)
         if COVARIANCE in self.fixed:
