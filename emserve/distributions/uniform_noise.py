@@ -11,10 +11,12 @@ import numpy as np
 from emserve.distributions.probabilities import Probabilities
 from emserve.em.data import Rows
 from emserve.em.parameters import ParameterSpec, parse_parameters
+from emserve.errors import Notice
 from emserve.numerics import simplex
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 
 SHARES = "noise_shares"  # 1 − ε and ε
+ROWS_PER_COLUMN, NOTABLE_SHARE = 10, 0.1
 DENSITY = ParameterSpec((), "positive", 0)
 _PUBLIC = {"noise_weight": ParameterSpec((), "probability", 0), "noise_density": DENSITY}
 
@@ -73,6 +75,18 @@ class UniformNoise(Probabilities):
 
     def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
         return super().expected_log_density(statistics, parameters) + statistics.get("noise_log_uniform", 0.0)
+
+    def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
+        """Each of the box's 2d faces rests on a row. Around few rows it is so tight that it beats real clusters."""
+        n, share, d = statistics["noise_counts"].sum(), parameters[SHARES][0, 1], len(self.box.sides)
+        if not (self.n_estimated and n < ROWS_PER_COLUMN * d and share > NOTABLE_SHARE):
+            return []
+        detail = (
+            f"The noise took {share:.0%} of the rows. With {n:,.0f} rows for {d} columns, their bounding box is too "
+            "tight, so the noise can take rows that belong to clusters. Give a larger volume as "
+            "model.noise_component, or use the family 'student_t_mixture' without noise."
+        )
+        return [Notice("tight_noise_box", detail)]
 
     def with_weight(self, weights: Array) -> Parameters:
         """From ε [S]."""

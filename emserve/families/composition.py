@@ -69,6 +69,9 @@ class PartitionInitializer(Initializer):
     def partition(self, start: Start) -> Array:
         return self.points.partition(start)
 
+    def tightest_partition(self, start: Start) -> Array:
+        return self.points.tightest_partition(start)
+
     def scores(self, optimum: Parameters) -> Array:
         """[K, n] log p(x, k)."""
         return self.family.row_factor.log_density(self.family.prepare_rows(optimum), self.block)[0][0]
@@ -93,7 +96,7 @@ class PartitionInitializer(Initializer):
 
     def fresh(self, starts: Sequence[Start], given: Parameters) -> Parameters:
         is_wide = len(self.rows) < self.family.fewest_rows_to_rank  # the first start is then the only one
-        first = self.points.tightest_partition if is_wide else self.partition
+        first = self.tightest_partition if is_wide else self.partition
         return self._from_partitions([(self.partition if start.number else first, start) for start in starts])
 
     def moves(self, moves: Sequence[Move]) -> Parameters | None:

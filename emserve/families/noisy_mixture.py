@@ -25,6 +25,7 @@ from emserve.search.split_merge import SplitAndMerge, posterior
 GUESSED_SHARES = (0.1, 0.5, 0.01, 0.75, 0.25, 0.03, 0.9)
 START_WEIGHTS = (0.01, 0.9)  # from nearer 0 or 1, EM would take long to come back
 PROBE_ROWS, NEIGHBOURS = 300, 5
+STRAY_DISTANCE = 2.0  # from its neighbours, as a multiple of a typical row's
 
 
 @dataclass(frozen=True)
@@ -140,29 +141,45 @@ class NoiseInitializer(PartitionInitializer):
 
     def __init__(self, family: Any, rows: Rows) -> None:
         super().__init__(family, rows.select(rows.weights > 0))
-        self._dense: dict[float, tuple[Array, WeightedPoints]] = {}
+        self._dense: dict[int, tuple[Array, WeightedPoints]] = {}
 
     @cached_property
-    def _densest_first(self) -> Array:
+    def _to_neighbours(self) -> Array:
+        """[n] squared distances."""
         metric, n = self.points.plain, len(self.rows)
         probes = np.unique(np.linspace(0, n - 1, PROBE_ROWS).astype(int))
         rank = min(NEIGHBOURS, len(probes) - 1)
         distances = Metric(metric.points[:, probes]).distances(metric.points)
-        return np.argsort(np.partition(distances, rank, axis=1)[:, rank], kind="stable")
+        return np.partition(distances, rank, axis=1)[:, rank]
 
-    def partition(self, start: Start) -> Array:
-        share, k = GUESSED_SHARES[start.number % len(GUESSED_SHARES)], self.family.n_components
-        if share not in self._dense:
-            fewest = 2 * k * (len(self.family.variables) + 1)
-            kept = np.sort(self._densest_first[: max(int((1 - share) * len(self.rows)), fewest)])
+    def _densest(self, count: int) -> tuple[Array, WeightedPoints]:
+        if count not in self._dense:
+            kept = np.sort(np.argsort(self._to_neighbours, kind="stable")[:count])
             # Distant rows set the columns' scales, so without them the scales are set anew.
             points = standardized(self.points.plain.points[:, kept])
-            self._dense[share] = kept, WeightedPoints(points, self.rows.weights[kept], k)
-        kept, dense = self._dense[share]
-        guess = np.zeros((k + 1, len(self.rows)))
+            self._dense[count] = (
+                kept,
+                WeightedPoints(points, self.rows.weights[kept], self.family.n_components),
+            )
+        return self._dense[count]
+
+    def _rest_as_noise(self, kept: Array, groups: Array) -> Array:
+        guess = np.zeros((len(groups) + 1, len(self.rows)))
         guess[-1] = 1
-        guess[:-1, kept], guess[-1, kept] = dense.partition(start), 0
+        guess[:-1, kept], guess[-1, kept] = groups, 0
         return guess
+
+    def partition(self, start: Start) -> Array:
+        share = GUESSED_SHARES[start.number % len(GUESSED_SHARES)]
+        fewest = 2 * self.family.n_components * (len(self.family.variables) + 1)
+        kept, dense = self._densest(max(int((1 - share) * len(self.rows)), fewest))
+        return self._rest_as_noise(kept, dense.partition(start))
+
+    def tightest_partition(self, start: Start) -> Array:
+        """The only start cannot try several shares. In many dimensions, distances vary so little that they tell."""
+        is_near = self._to_neighbours <= STRAY_DISTANCE**2 * np.median(self._to_neighbours)
+        kept, dense = self._densest(int(is_near.sum()))
+        return self._rest_as_noise(kept, dense.tightest_partition(start))
 
     @cached_property
     def _noisy_block(self) -> NoisyBlock:

@@ -100,6 +100,21 @@ def test_a_few_wild_rows_take_no_component(family):
     assert found.parameters["noise_weight"] == pytest.approx(3 / 163, rel=1e-3)
 
 
+@pytest.mark.parametrize("family", ["gaussian_mixture", "student_t_mixture"])
+def test_wide_data_has_its_clusters_beside_the_noise(family):
+    rng, labels = np.random.default_rng(0), np.repeat([0, 1, -1], [30, 20, 4])
+    x = np.r_[rng.normal(size=(50, 20)) + 3 * labels[:50, None], rng.uniform(-20, 20, (4, 20))]
+    assert engine.fit(x, MODEL | {"family": family}).predict()["label"] == labels.tolist()
+
+
+def test_a_box_around_few_rows_is_said_to_be_too_tight(fitted):
+    x = np.random.default_rng(0).normal(size=(30, 10))
+    model = {"n_components": 1, "covariance": "diag", "noise_component": True}
+    assert "30 rows for 10 columns" in engine.fit(x, model, n_starts=3).warnings["tight_noise_box"]
+    assert engine.fit(x, model | {"noise_component": 10.0**10}, n_starts=3).parameters["noise_weight"] < 0.01
+    assert "tight_noise_box" not in fitted.warnings
+
+
 def test_labels_and_covariates_compose_with_noise():
     kind = ["b", "a"] + [None] * 197 + ["a"]
     hint = np.arange(200) % 2 + np.random.default_rng(1).normal(size=200)
