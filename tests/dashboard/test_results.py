@@ -190,7 +190,7 @@ def test_factors_keep_their_signs_through_a_replay(stack, visit):
     rng = np.random.default_rng(3)
     cells = np.outer([1, -1, 0.5, 0.5, -0.5], rng.normal(size=200)) + 0.7 * rng.normal(size=(5, 200))
     dataset = stack.upload(as_csv(dict(zip("abcde", cells, strict=True))))
-    options = {"n_starts": 1, "accelerate": False, "max_iter": 6}
+    options = {"n_starts": 1, "accelerate": False, "max_iter": 3}
     fit = stack.fit(request_on(dataset, options, family="factor_analysis", n_components=1))
     page, stored, drawn = visit(stack, f"/fits/{fit['id']}"), set(), set()
     wait_until_drawn(page)
