@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import signal, stats
 
 import emserve
 from emserve.prediction.survival import Survival
@@ -82,6 +82,19 @@ def test_a_table_of_counts_gives_each_pattern_the_share_of_those_as_rare():
     assert_allclose(
         fit.predict(table)["p_value"], [shares[shares <= share].sum() for share in shares], rtol=0.2
     )
+
+
+def test_a_few_sequences_of_one_length_still_raise_alarms():
+    def series(seed):
+        rng = np.random.default_rng(seed)
+        y = signal.lfilter([1], [1, -0.6], rng.normal(size=(10, 100)))
+        return {"unit": np.arange(10).repeat(100), "y": y.ravel(), "noise": rng.normal(size=1000)}
+
+    model = {"family": "state_space", "n_components": 1, "sequence_column": "unit"}
+    fit, fresh = emserve.fit(series(0), model, CALIBRATE), series(10)
+    fresh["y"][550] += 20
+    p_values = fit.predict(fresh)["p_value"]
+    assert p_values[550] < 1e-10 and 0.003 < np.mean(p_values < 0.01) < 0.03
 
 
 def test_folds_survive_checkpoints():

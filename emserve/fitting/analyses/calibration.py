@@ -18,7 +18,7 @@ from emserve.fitting.state import FitState, Piece
 from emserve.numerics import arrays, cancellation
 from emserve.numerics.arrays import Array, Fields
 from emserve.prediction.calibration import SimulatedRanks, blanked, distinct_patterns, patterns_of
-from emserve.prediction.predictor import Predictor
+from emserve.prediction.predictor import Predictor, steps_within
 from emserve.prediction.profile import rows_like
 from emserve.prediction.survival import Survival
 from emserve.search.family import Family
@@ -50,9 +50,11 @@ class Fold:
     def held_out(self, rows: Rows, start: int, seed: int) -> Array:
         """[n] the weight that each row has in this fold."""
         if self.stretch:
-            # A lone sequence's first stretch is all that is known of its initial state, so that one stays.
+            # Each sequence's first rows are all that is known of the initial state, so they stay.
+            assert rows.lengths is not None
+            is_later = steps_within(rows.lengths) >= self.stretch
             stretches = (start + np.arange(len(rows))) // self.stretch
-            return rows.weights * ((stretches % FOLDS == self.number) & (stretches > 0))
+            return rows.weights * ((stretches % FOLDS == self.number) & is_later)
         rng = np.random.default_rng([seed, start])
         turns = (rng.permutation(len(rows.first_rows)) + rng.integers(FOLDS) - self.number) % FOLDS
         turns = turns if rows.lengths is None else turns.repeat(rows.lengths)
