@@ -52,6 +52,7 @@ def _stages(
         every_size = [best] if grid.auto_sizes or grid.costly else grid.sizes
         yield [each for k in every_size for each in at(k, grid.structures)]
         yield _promising(ranked)
+        yield _below_collapsed(ranked)
         place = grid.sizes.index(best)
         yield [each for k in grid.sizes[max(place - 1, 0) : place + 2] for each in at(k, leading)]
 
@@ -70,6 +71,14 @@ def _promising(ranked: Sequence[Standing]) -> list[Candidate]:
         for structure, own in at_best.items()
         if value + own - at_best[tried.structure] <= criteria[leader] + MAX_PREDICTED_GAP
     ]
+
+
+def _below_collapsed(ranked: Sequence[Standing]) -> list[Candidate]:
+    """A structure that has only collapsed so far may lead with fewer components: half as many."""
+    sound = {each.candidate.structure for each in ranked if each.score and not each.score.degenerate}
+    by_size = sorted((each.candidate for each in ranked), key=lambda each: -each.k)
+    smallest = {each.structure: each.k for each in by_size if each.structure not in sound}
+    return [Candidate((k + 1) // 2, structure) for structure, k in smallest.items() if k > 2]
 
 
 def _around(best: int, sizes: Set[int]) -> list[int]:

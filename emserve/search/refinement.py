@@ -44,6 +44,7 @@ class Refinement:
     theta_0: Array | None = None  # an earlier estimate, for want of optima
     first_run: int = 0
     pruning_threshold: float = -np.inf  # the log-likelihood below which this candidate cannot win
+    has_sound_rival: bool = False  # so it cannot win if it is degenerate
     stage: Literal["new", "run", "describe", "done"] = "new"
     out_of_time: bool = False  # end as soon as there is something to show
     running: RunBatch | None = None
@@ -110,15 +111,18 @@ def is_degenerate(model: LatentModel, runs: RunBatch) -> Array:
 def _prune(context: SearchContext, work: Refinement, runs: RunBatch) -> tuple[Refinement, RunBatch]:
     family = context.family(work.candidate)
     is_cheap = context.sample_is_whole and pass_cost(family, context.n_rows) < CHEAP_PASS
+    objective, numbers = runs.current.objective, runs.number.tolist()
+    gain = objective - [work.earlier_objectives.get(number, np.nan) for number in numbers]
+    work = replace(work, earlier_objectives=dict(zip(numbers, objective.tolist(), strict=True)))
+    if work.has_sound_rival:  # a collapsed run can creep along the floor until `max_iter`
+        runs = runs.stopped(Stop.PRUNED, (gain < SAME_OPTIMUM) & is_degenerate(family, runs))
     if is_cheap and not family.prune_on_small_data:
         return work, runs
-    rivals, objective, numbers = runs.join(work.finished), runs.current.objective, runs.number.tolist()
+    rivals = runs.join(work.finished)
     best = rivals.current.objective[~is_degenerate(family, rivals)].max(initial=-np.inf)
     # The first run may have begun far back, but it is known to lead to the best optimum of the screening.
     rival = np.where(is_cheap & (runs.number == work.first_run), -np.inf, best)
     threshold = np.maximum(rival, work.pruning_threshold + runs.current.log_prior)
-    gain = objective - [work.earlier_objectives.get(number, np.nan) for number in numbers]
-    work = replace(work, earlier_objectives=dict(zip(numbers, objective.tolist(), strict=True)))
     return work, runs.stopped(Stop.PRUNED, objective + PRUNE_PATIENCE * gain < threshold)
 
 

@@ -28,6 +28,7 @@ CREDITED_STEPS = 5  # EM steps, each as good as its last, that an unconverged ca
 WORTH_RESCORING = 0.5  # a gain in the objective
 LIGHT_FRESH, LIGHT_SPLITS, LIGHT_MERGES, SAME_SIZE_DONORS = 3, 3, 2, 2
 UNCONFIRMED_GENERATIONS = 3  # at most, for a best optimum that only one start has reached
+LEADER_IDLE_GENERATIONS = 4  # in a row without gain, for such an optimum that leads a sweep
 
 Work = Screening | Refinement
 
@@ -243,10 +244,12 @@ class Sweep:
             return False
         if not standing.generations or (standing.optima and standing.generations_without_gain == 0):
             return True
-        return standing.optima is not None and (
-            standing.generations < UNCONFIRMED_GENERATIONS
-            and standing.count_at(standing.optima.objective[0]) < MIN_STARTS_AT_BEST
-        )
+        if standing.optima is None or standing.count_at(standing.optima.objective[0]) >= MIN_STARTS_AT_BEST:
+            return False
+        # With shared starts a generation is small, and the leader's optimum is the one that users get.
+        if self._options.shares_starts and self._context.sample_is_whole and standing is self._ranked[0]:
+            return standing.generations_without_gain < LEADER_IDLE_GENERATIONS
+        return standing.generations < UNCONFIRMED_GENERATIONS
 
     def _full_recipe(self, standing: Standing) -> Recipe:
         budget, first, optima = (
@@ -287,6 +290,7 @@ class Sweep:
             threshold = (penalty(self._options.criterion, n_parameters, self._n) - best.criterion - NEAR) / 2
         n_reaching = tuple(max(standing.count_at(each), 1) for each in optima.objective) if optima else ()
         n_starts = standing.n_fresh if optima else 0
+        rivals = [each.score for each in self._ranked if each.score and each.candidate != standing.candidate]
         return Refinement(
             standing.candidate,
             "traced",
@@ -295,5 +299,6 @@ class Sweep:
             n_starts,
             n_reaching,
             pruning_threshold=threshold,
+            has_sound_rival=self._grid.auto_sizes and not all(score.degenerate for score in rivals),
             theta_0=standing.fitted,
         )

@@ -63,6 +63,27 @@ def test_auto_crosses_a_plateau_of_the_criterion(side, model):
     assert (fitted.result["model"]["n_components"], fitted.warnings) == (side**2, {})
 
 
+@pytest.fixture(scope="module")
+def heavy_tailed():
+    """So few rows that many candidates collapse."""
+    rng = np.random.default_rng(21)
+    x = rng.standard_t(2, size=(40, 5)) @ rng.normal(size=(5, 5))
+    return engine.fit(x.round(1))
+
+
+def test_a_structure_that_collapses_at_the_best_size_is_tried_with_fewer_components(heavy_tailed):
+    tried = [
+        each for each in views(heavy_tailed) if not each["degenerate"] or each["model"]["n_components"] == 2
+    ]
+    assert len({each["model"]["covariance"] for each in tried}) == 14
+
+
+def test_a_collapsed_run_that_cannot_win_does_not_creep_on(heavy_tailed):
+    reasons = {run["stop_reason"] for run in heavy_tailed.records.runs}
+    assert reasons == {"converged", "pruned"} and "pruned" not in heavy_tailed.warnings
+    engine.assert_bound(heavy_tailed)
+
+
 def test_a_criterion_that_still_falls_at_the_largest_size_gets_a_warning():
     fitted = engine.fit(grid(2, 30), {"n_components": [2, 3], "covariance": "VVI"}, n_starts=3)
     assert "still falling at 3 components" in fitted.warnings["largest_size_won"]
