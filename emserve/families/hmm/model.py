@@ -73,7 +73,7 @@ class HiddenMarkov(Composition):
     @property
     def block_rows(self) -> int:
         """The more sequences and runs go side by side, the fewer calls a row costs."""
-        return min(16 * super().block_rows, 2**16)
+        return min(16 * super().block_rows, 2**17)
 
     def unit_bytes(self, n_rows: int, sample: Rows) -> float:
         numbers = 5 * self.n_components + 2 * len(self.emission.variables) + 20
