@@ -107,7 +107,7 @@ class MemoryTable(Table):
 
     def read(self, names: Sequence[str], start: int = 0, stop: int | None = None) -> pa.Table:
         start, stop, _ = slice(start, stop).indices(self.n_rows)
-        cells = self.cells.slice(start, max(stop - start, 0)).select(self.places(names))
+        cells = self.cells.select(self.places(names)).slice(start, max(stop - start, 0))
         return cells if cells.schema.names == list(names) else cells.rename_columns(list(names))
 
     def sample(self, names: Sequence[str]) -> pa.Table:
