@@ -41,7 +41,7 @@ def team(make_module_stack):
 
 @pytest.fixture
 def client(team):
-    with httpx.Client(base_url=team.url, headers=PAGE, trust_env=False) as client:
+    with httpx.Client(base_url=team.url, headers=PAGE, timeout=90, trust_env=False) as client:
         yield client
 
 

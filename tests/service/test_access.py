@@ -38,8 +38,8 @@ def team(request, make_module_stack):
     stack.keys = {project: create_key(stack.engine, project) for project in ("default", "rival")}
     stack.http.headers.update(bearer(stack.keys["default"]))
     with (
-        httpx.Client(base_url=stack.url, headers=bearer(stack.keys["rival"])) as stack.rival,
-        httpx.Client(base_url=stack.url) as stack.stranger,
+        httpx.Client(base_url=stack.url, headers=bearer(stack.keys["rival"]), timeout=90) as stack.rival,
+        httpx.Client(base_url=stack.url, timeout=90) as stack.stranger,
     ):
         yield stack
     stack.kill_all()

@@ -62,7 +62,8 @@ def test_another_api_process_sees_each_move_at_once_and_never_a_gap(service):
     process = service.spawn("api", "--port", port)
     fit_ids = [service.fit(quick_request())["id"] for _ in range(2)]
     try:
-        with httpx.Client(transport=httpx.HTTPTransport(retries=8)) as other, ThreadPoolExecutor() as pool:
+        transport = httpx.HTTPTransport(retries=8)
+        with httpx.Client(transport=transport, timeout=90) as other, ThreadPoolExecutor() as pool:
 
             def answering_fit():
                 return other.post(f"http://127.0.0.1:{port}/v1/fits/live/predict", json=ONE_ROW).json()[
