@@ -67,7 +67,7 @@ def dummy_coding(data: CheckedData) -> Iterator[Notice]:
         return
     alike = defaultdict(list)  # a question's columns have the same two values
     for column in data.modelled:
-        if column.n_distinct == 2:
+        if column.n_distinct == 2 and column.type in (*NUMERIC, "boolean", "text"):
             alike[frozenset(column.levels or ()) if column.type == "text" else column.maximum].append(column)
     questions = [question for columns in alike.values() for question in _questions(data, columns)]
     if questions:
