@@ -2,6 +2,8 @@
 
 import signal
 from contextlib import contextmanager
+from datetime import datetime
+from math import ceil
 
 import numpy as np
 import psutil
@@ -30,9 +32,8 @@ def request_on(dataset_id, n_components=4, **options):
     }
 
 
-def sweep_on(dataset_id, **options):
-    """A few seconds on 40,000 rows."""
-    return request_on(dataset_id, [3, 4, 5], **{"max_iter": 60} | options)
+def sweep_on(dataset_id):
+    return request_on(dataset_id, [3, 4, 5], max_iter=60)
 
 
 def endless_on(dataset_id, **options):
@@ -50,6 +51,22 @@ def evidence(stack, fit_id):
             query = select(*columns).where(table.c.fit_id == fit_id).order_by(*table.primary_key)
             found[table.name] = [tuple(row) for row in connection.execute(query)]
     return found
+
+
+def lengthened(stack, request, option, seconds=1.5):
+    """The request with an option raised until its fit lasts this long here, and that calm fit's evidence.
+
+    A worker needs up to 0.75 s to notice a waiting fit, and machines differ severalfold in speed.
+    """
+    while True:
+        fit_id = stack.submit(request)
+        calm, fit = evidence(stack, fit_id), stack.wait(fit_id)
+        started, finished = (datetime.fromisoformat(fit[name]) for name in ("started_at", "finished_at"))
+        shortfall = seconds / (finished - started).total_seconds()
+        if shortfall <= 1:
+            return request, calm
+        options = request["options"]
+        request = request | {"options": options | {option: ceil(1.3 * shortfall * options[option])}}
 
 
 def differences(one, other):
@@ -90,7 +107,10 @@ def keep_workers(stack, count):
 
 @contextmanager
 def frozen(stack, process):
-    with writing(stack.engine):  # frozen while it held SQLite's one write lock, it would stop everyone
+    # Frozen while it held SQLite's one write lock, it would stop everyone. On PostgreSQL, a commit
+    # that it had already sent would change a fit after the freeze.
+    with writing(stack.engine) as connection:
+        connection.execute(select(schema.fits.c.id).with_for_update())
         process.send_signal(signal.SIGSTOP)
         wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED, interval=0.001)
     try:

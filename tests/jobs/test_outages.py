@@ -32,7 +32,7 @@ def stack(database, make_module_stack):
     }
     stack = make_module_stack("postgres", **settings).start()
     stack.dataset = stack.upload(fits.clusters_csv(40_000))["id"]
-    stack.calm_sweep = fits.evidence(stack, stack.submit(fits.sweep_on(stack.dataset)))
+    stack.sweep, stack.calm_sweep = fits.lengthened(stack, fits.sweep_on(stack.dataset), "max_iter")
     stack.calm_demo = fits.evidence(stack, stack.submit(demo_request()))
     yield stack
     stack.kill_all()
@@ -49,7 +49,7 @@ def submit_in_time(stack):
 @pytest.mark.parametrize("fault", ["down", "frozen"])
 def test_fits_are_accepted_without_redis_and_finish_once_it_is_back(stack, fault, when):
     if when == "busy":
-        running = stack.submit(fits.sweep_on(stack.dataset))
+        running = stack.submit(stack.sweep)
         fits.wait_for_progress(stack, running)
     stack.redis.stop() if fault == "down" else stack.redis.process.send_signal(signal.SIGSTOP)
     try:
@@ -101,7 +101,7 @@ def test_writes_get_503_while_postgresql_is_read_only_and_then_recover(stack, da
 
 
 def test_a_crash_of_postgresql_gives_503_and_loses_nothing(stack, database):
-    running = stack.submit(fits.sweep_on(stack.dataset))
+    running = stack.submit(stack.sweep)
     fits.wait_for_progress(stack, running)
     waiting = stack.submit(demo_request())
     database.stop()
@@ -120,7 +120,7 @@ def test_a_crash_of_postgresql_gives_503_and_loses_nothing(stack, database):
 def test_a_fit_waits_for_storage_that_is_away(stack):
     folder = stack.settings.data_dir / "datasets"
     with fits.frozen(stack, stack.workers[0]):
-        fit_id = stack.submit(fits.sweep_on(stack.dataset))
+        fit_id = stack.submit(stack.sweep)
         away = folder.rename(stack.folder / "away")
     try:
         wait_until(lambda: fits.logged(stack, "Postponed the fit", fit_id))

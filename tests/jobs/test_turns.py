@@ -26,12 +26,12 @@ def cancel(stack, fit_ids):
 
 
 def test_fits_finish_beside_an_endless_one_as_they_would_alone(stack):
-    calm = fits.evidence(stack, stack.submit(fits.sweep_on(stack.dataset, max_iter=40)))
+    request, calm = fits.lengthened(stack, fits.sweep_on(stack.dataset), "max_iter")
     endless = stack.submit(fits.endless_on(stack.dataset))
     fits.wait_for_progress(stack, endless)
     assert stack.wait(stack.submit(demo_request()), seconds=15)["status"] == "succeeded"
 
-    sweep = stack.submit(fits.sweep_on(stack.dataset, max_iter=40))
+    sweep = stack.submit(request)
     assert fits.differences(fits.evidence(stack, sweep), calm) == []
     assert fits.logged(stack, "Released the fit", sweep)
     assert [stack.get(f"/v1/fits/{fit_id}")["attempts"] for fit_id in (endless, sweep)] == [1, 1]

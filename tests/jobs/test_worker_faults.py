@@ -18,7 +18,7 @@ from tests.servers import wait_until
 def stack(request, make_module_stack):
     stack = make_module_stack(request.param, **fits.QUICK, max_attempts=2).start()
     stack.dataset = stack.upload(fits.clusters_csv(40_000))["id"]
-    stack.calm = fits.evidence(stack, stack.submit(fits.sweep_on(stack.dataset)))
+    stack.sweep, stack.calm = fits.lengthened(stack, fits.sweep_on(stack.dataset), "max_iter")
     yield stack
     stack.kill_all()
 
@@ -26,7 +26,7 @@ def stack(request, make_module_stack):
 def start_sweep(stack):
     """The fit's id, and the one worker, which is in the middle of it."""
     fits.keep_workers(stack, 1)
-    fit_id = stack.submit(fits.sweep_on(stack.dataset))
+    fit_id = stack.submit(stack.sweep)
     fits.wait_for_progress(stack, fit_id)
     return fit_id, stack.workers[0]
 
@@ -69,7 +69,7 @@ def test_a_stopped_worker_checkpoints_and_hands_back(stack):
 
 def test_a_message_delivered_many_times_makes_one_run(stack):
     fits.keep_workers(stack, 2)
-    fit_id = stack.submit(fits.sweep_on(stack.dataset))
+    fit_id = stack.submit(stack.sweep)
     Queue(stack.settings).notify(fit_id, workers=5)
     assert_calm(stack, fit_id, attempts=1)
 
