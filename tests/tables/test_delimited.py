@@ -273,7 +273,8 @@ def test_a_late_irregular_line_neither_drops_nor_repeats_rows(upload):
         ("a,b\n1,2\n3\n4\n5\n", "ragged_row", "Line 3"),
         ("x,y\n1.5,2,3\n4.5,5,6\n", "ragged_row", "Line 2"),
         ("a,b,a\n1,2,3\n", "repeated_column", "Columns 1 and 3"),
-        (gzip.compress(PLAIN.encode())[:-12], "unreadable_file", "gzip"),
+        # The header holds a time, and every test process must derive the same id from it.
+        (gzip.compress(PLAIN.encode(), mtime=0)[:-12], "unreadable_file", "gzip"),
         (bytes(range(256)) * 4, "unreadable_file", "not in a format"),
         (bytes(500), "unreadable_file", "not in a format"),
         ("<!DOCTYPE html>\n<p>Sign in</p>\n", "unreadable_file", "HTML"),
