@@ -95,7 +95,11 @@ def _convert(data: Any) -> tuple[pa.Table, bool]:
         return _from_columns(list(data.items())), True
     if isinstance(data, list | tuple):
         return _from_rows(data), bool(data) and isinstance(data[0], Mapping)
-    raise TypeError(f"`data` is a {type(data).__name__}. Pass {KINDS}.")
+    raise unsupported(data)
+
+
+def unsupported(data: Any) -> TypeError:
+    return TypeError(f"`data` is a {type(data).__name__}. Pass {KINDS}.")
 
 
 def _from_pandas(frame: Any) -> pa.Table:

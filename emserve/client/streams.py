@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from emserve.client.frames import unsupported
 from emserve.errors import InvalidRequest
 from emserve.tables.columns import refuse_repeated_names
 from emserve.tables.source import ROW_GROUP_ROWS, rebatch, unreadable
@@ -19,9 +20,20 @@ PANDAS_INDEX = "__index_level_0__"
 def copy_stream(stream: Any, path: Path) -> bool:
     """From where it stands to its end. Gives whether it was text, which is written as UTF-8."""
     with path.open("wb") as sink:
-        while chunk := stream.read(CHUNK_SIZE):
+        while chunk := _next_chunk(stream):
             sink.write(chunk.encode() if isinstance(chunk, str) else chunk)
     return isinstance(chunk, str)
+
+
+def _next_chunk(stream: Any) -> bytes | bytearray | memoryview | str:
+    """Readers of tables have a `read` too, which takes other arguments or gives rows."""
+    try:
+        chunk = stream.read(CHUNK_SIZE)
+    except TypeError as error:
+        raise unsupported(stream) from error
+    if not isinstance(chunk, bytes | bytearray | memoryview | str):
+        raise unsupported(stream)
+    return chunk
 
 
 def write_batches(schema: pa.Schema, batches: Iterable[pa.RecordBatch], path: Path) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import emserve
@@ -96,6 +97,20 @@ def test_a_bad_cell_is_refused_with_its_row(geyser, n_rows, cell, no_new_dataset
 def test_what_is_no_table_for_the_model_is_refused(geyser, data, message):
     with pytest.raises(emserve.InvalidRequest, match=message):
         geyser.predict(data)
+
+
+@pytest.mark.parametrize(
+    ("kind", "opened"),
+    [
+        ("ParquetFile", lambda frame: pq.ParquetFile(io.BytesIO(frame.to_parquet()))),
+        ("TextFileReader", lambda frame: pd.read_csv(io.StringIO(frame.to_csv()), chunksize=50)),
+        ("JsonReader", lambda frame: pd.read_json(io.StringIO("{}"), lines=True, chunksize=50)),
+        ("LazyFrame", lambda frame: pl.LazyFrame(frame.to_dict("list"))),
+    ],
+)
+def test_data_of_another_kind_is_named_beside_the_kinds_that_work(geyser, frame, kind, opened):
+    with pytest.raises(TypeError, match=f"`data` is a {kind}. Pass a path, bytes, a file object"):
+        geyser.predict(opened(frame))
 
 
 def test_a_named_or_dated_index_is_a_column(client, geyser, frame):
