@@ -95,10 +95,10 @@ def _convert(data: Any) -> tuple[pa.Table, bool]:
         return _from_columns(list(data.items())), True
     if isinstance(data, list | tuple):
         return _from_rows(data), bool(data) and isinstance(data[0], Mapping)
-    raise unsupported(data)
+    raise wrong_data_type(data)
 
 
-def unsupported(data: Any) -> TypeError:
+def wrong_data_type(data: Any) -> TypeError:
     return TypeError(f"`data` is a {type(data).__name__}. Pass {KINDS}.")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from emserve.client.frames import unsupported
+from emserve.client.frames import wrong_data_type
 from emserve.errors import InvalidRequest
 from emserve.tables.columns import refuse_repeated_names
 from emserve.tables.source import ROW_GROUP_ROWS, rebatch, unreadable
@@ -30,9 +30,9 @@ def _next_chunk(stream: Any) -> bytes | bytearray | memoryview | str:
     try:
         chunk = stream.read(CHUNK_SIZE)
     except TypeError as error:
-        raise unsupported(stream) from error
+        raise wrong_data_type(stream) from error
     if not isinstance(chunk, bytes | bytearray | memoryview | str):
-        raise unsupported(stream)
+        raise wrong_data_type(stream)
     return chunk
 
 
