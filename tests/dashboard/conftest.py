@@ -23,22 +23,21 @@ def endless(embedded_service, faithful):
 
 
 @pytest.fixture(scope="module")
-def context():
-    """Shared for its cache, but by one file only: Playwright's thread can run no other event loop."""
+def browser():
+    """Shared by one file only: Playwright's thread can run no other event loop."""
     expect.set_options(timeout=PATIENCE_MS)
     with ExitStack() as resources:
-        browser = require(lambda: resources.enter_context(chromium()))
-        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-        context.set_default_timeout(PATIENCE_MS)
-        yield context
+        yield require(lambda: resources.enter_context(chromium()))
 
 
 @pytest.fixture
-def visit(context):
+def visit(browser):
     """`visit(stack, path)` is a page. The test fails on a console error, or a request to another origin.
 
     `refusals` are words in the browser's reports of the failed requests that the test means to cause.
     """
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    context.set_default_timeout(PATIENCE_MS)
     faults = []
 
     def open_page(stack, path, refusals=()):
@@ -55,7 +54,6 @@ def visit(context):
         return page
 
     yield open_page
-    for page in context.pages:
-        page.close()
-    context.set_offline(False)
+    # Closing a single page can hang for good if it is navigating (crbug.com/536385539).
+    context.close()
     assert not faults
