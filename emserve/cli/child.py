@@ -1,6 +1,5 @@
 """The two kinds of process, started by import string. As a program, this is one child of the supervisor."""
 
-import gc
 import os
 import signal
 import socket
@@ -10,6 +9,7 @@ import time
 from pkgutil import resolve_name
 
 from emserve.cli.failures import plain_errors
+from emserve.cli.imports import lasting_imports
 
 STOP_SECONDS = 10
 
@@ -19,8 +19,11 @@ def serve_api(listener: socket.socket) -> None:
 
     from emserve.settings import Settings
 
+    with lasting_imports():
+        app = resolve_name("emserve_service.app:create_app")()
+        _warm_up()
     config = uvicorn.Config(
-        resolve_name("emserve_service.app:create_app")(),
+        app,
         log_config=None,
         access_log=False,  # the app logs requests itself
         timeout_graceful_shutdown=2,  # event streams do not end by themselves
@@ -28,13 +31,13 @@ def serve_api(listener: socket.socket) -> None:
         # A false X-Forwarded-Proto misleads only its sender, and nothing depends on a client's address.
         forwarded_allow_ips=os.environ.get("FORWARDED_ALLOW_IPS", "*"),
     )
-    _warm_up()
     uvicorn.Server(config).run(sockets=[listener])
 
 
 def serve_worker() -> None:
-    main = resolve_name("emserve_worker.app:main")
-    _warm_up()
+    with lasting_imports():
+        main = resolve_name("emserve_worker.app:main")
+        _warm_up()
     main()
 
 
@@ -47,7 +50,6 @@ def _warm_up() -> None:
 
     pyarrow.array([0])  # imports pandas, where that is installed
     Broker(Settings()).prepare()
-    gc.freeze()  # a full collection over all that was imported would stall a request
 
 
 def _end_with_supervisor() -> None:

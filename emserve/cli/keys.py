@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from emserve.cli.failures import plain_errors
+from emserve.cli.imports import lasting_imports
 
 app = typer.Typer(help="Create, list and revoke API keys.", no_args_is_help=True)
 
@@ -40,8 +41,9 @@ def create(
     name: Annotated[str | None, typer.Option(help="What it is for, as `keys list` shows.")] = None,
 ) -> None:
     """Print a new key. From the first one on, every request needs a key."""
-    from emserve.cli.startup import open_database, read_settings
-    from emserve.store.keys import create_key
+    with lasting_imports():
+        from emserve.cli.startup import open_database, read_settings
+        from emserve.store.keys import create_key
 
     lifetime = None if expires is None else _lifetime(expires)
     with plain_errors():
@@ -52,8 +54,9 @@ def create(
 @app.command("list")
 def list_all() -> None:
     """Show each key's id, project, state, scope and name. The keys themselves are not stored."""
-    from emserve.cli.startup import open_database, read_settings
-    from emserve.store.keys import list_keys
+    with lasting_imports():
+        from emserve.cli.startup import open_database, read_settings
+        from emserve.store.keys import list_keys
 
     with plain_errors():
         for key in list_keys(open_database(read_settings())):
@@ -73,8 +76,9 @@ def _state(key: Any) -> str:
 @app.command()
 def revoke(key: Annotated[str, typer.Argument(help="The key, or its id from `keys list`.")]) -> None:
     """Revoke a key. Revoking the last one does not reopen the service."""
-    from emserve.cli.startup import open_database, read_settings
-    from emserve.store.keys import revoke_key
+    with lasting_imports():
+        from emserve.cli.startup import open_database, read_settings
+        from emserve.store.keys import revoke_key
 
     with plain_errors():
         revoke_key(open_database(read_settings()), key)

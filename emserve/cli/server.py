@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from emserve.cli.failures import plain_errors
+from emserve.cli.imports import lasting_imports
 
 Host = Annotated[str, typer.Option(help="The address to listen on. Beyond loopback, make a key first.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")]
@@ -28,7 +29,8 @@ def up(
     ] = False,
 ) -> None:
     """Migrate, then run the API and workers until Ctrl-C."""
-    from emserve.cli import launch
+    with lasting_imports():
+        from emserve.cli import launch
 
     _choose(data_dir)
     with plain_errors():
@@ -37,7 +39,8 @@ def up(
 
 def api(host: Host = "127.0.0.1", port: Port = 8000) -> None:
     """Run the API alone."""
-    from emserve.cli import launch
+    with lasting_imports():
+        from emserve.cli import launch
 
     with plain_errors():
         launch.run_api(host, port)
@@ -47,7 +50,8 @@ def worker(
     concurrency: Annotated[int, typer.Option(min=1, help="The number of worker processes.")] = 1,
 ) -> None:
     """Run workers alone."""
-    from emserve.cli import launch
+    with lasting_imports():
+        from emserve.cli import launch
 
     with plain_errors():
         launch.run_workers(concurrency)
@@ -63,7 +67,8 @@ def migrate(
     ] = False,
 ) -> None:
     """Create the database's tables, or bring them up to this version."""
-    from emserve.cli import startup
+    with lasting_imports():
+        from emserve.cli import startup
 
     with plain_errors():
         startup.migrate_all(startup.read_settings(), adopt=adopt_storage).dispose()
@@ -74,8 +79,9 @@ def backup(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")], data_dir: DataDir = None
 ) -> None:
     """Copy the embedded database and its data sets. The service may be running."""
-    from emserve.cli import startup
-    from emserve.store.backup import back_up
+    with lasting_imports():
+        from emserve.cli import startup
+        from emserve.store.backup import back_up
 
     _choose(data_dir)
     with plain_errors():
@@ -87,8 +93,9 @@ def restore(
     folder: Annotated[Path, typer.Argument(help="What `emserve backup` wrote.")], data_dir: DataDir = None
 ) -> None:
     """Put a backup in place under a stopped service, and set aside what it replaces."""
-    from emserve.cli import startup
-    from emserve.store import backup
+    with lasting_imports():
+        from emserve.cli import startup
+        from emserve.store import backup
 
     _choose(data_dir)
     with plain_errors():

@@ -29,7 +29,6 @@ PADDING = " \t\r\n\0\u00a0\u2009\u202f\u3000\u200b\ufeff"
 # A colon may have a flag. Not #, which a spreadsheet shows for a number too wide for its cell.
 MARKS = "^[-–—*.?_:…]+$|^: [a-z]{1,3}$"
 
-_MISSING_WORDS = pa.array(MISSING_WORDS)
 _TELEPHONE = re.compile(TELEPHONE)
 _CHOICES = re.compile(numbers.CHOICES)
 _TWO_READINGS = re.compile(numbers.TWO_READINGS)
@@ -43,7 +42,7 @@ def trimmed(text: pa.Array) -> pa.Array:
 
 
 def is_missing_word(text: pa.Array) -> pa.Array:
-    return pc.or_(pc.is_in(text, _MISSING_WORDS), matches(text, MARKS).fill_null(False))
+    return pc.or_(pc.is_in(text, pa.array(MISSING_WORDS)), matches(text, MARKS).fill_null(False))
 
 
 @dataclass
