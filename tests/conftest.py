@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.forks import Forks
 from tests.servers import MissingProgram, Postgres, Redis
 from tests.stack import Stack
 
@@ -25,6 +26,13 @@ def postgres():
         yield server
 
 
+@pytest.fixture(scope="session", autouse=True)
+def forks():
+    """Made before any test has changed the environment."""
+    with Forks() as templates:
+        yield templates
+
+
 def open_stack(request, resources, folder, backend, settings):
     """`stack.redis` is the stack's own broker, or None on the embedded defaults."""
     settings = {"log_level": "debug"} | settings
@@ -34,7 +42,7 @@ def open_stack(request, resources, folder, backend, settings):
         settings["broker_url"] = broker.url
         if "database_url" not in settings:
             settings["database_url"] = request.getfixturevalue("postgres").new_database()
-    stack = resources.enter_context(Stack(folder, **settings))
+    stack = resources.enter_context(Stack(folder, request.getfixturevalue("forks"), **settings))
     stack.redis = broker
     return stack
 

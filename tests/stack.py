@@ -19,11 +19,17 @@ EMSERVE = str(Path(sys.executable).with_name("emserve"))
 
 
 class Stack:
-    """Settings are keywords: `max_columns=3` sets EMSERVE_MAX_COLUMNS. Leaving `with` kills every process."""
+    """Settings are keywords: `max_columns=3` sets EMSERVE_MAX_COLUMNS. Leaving `with` kills every process.
 
-    def __init__(self, folder, **settings):
+    With `forks`, the API and workers start without importing their code anew.
+    """
+
+    def __init__(self, folder, forks=None, **settings):
+        self._forks = forks
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
+        self._log_file = self.folder / "log"
+        self._log_file.touch()
         chosen = {"data_dir": self.folder / "data"} | settings
         self.settings = Settings(
             **{name: chosen.get(name, field.default) for name, field in Settings.model_fields.items()}
@@ -69,16 +75,21 @@ class Stack:
 
     def spawn(self, *arguments, **settings):
         """Start `emserve ARGUMENTS` in a process group of its own, writing to the stack's log."""
-        with (self.folder / "log").open("ab") as log:
-            process = subprocess.Popen(
-                [EMSERVE, *map(str, arguments)],
-                env=self.env | environment(settings),
-                cwd=self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        arguments = [str(argument) for argument in arguments]
+        env = self.env | environment(settings)
+        if self._forks and self._forks.can_start(arguments[0], env):
+            process = self._forks.start(arguments, env, self.folder, self._log_file)
+        else:
+            with self._log_file.open("ab") as log:
+                process = subprocess.Popen(
+                    [EMSERVE, *arguments],
+                    env=env,
+                    cwd=self.folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
         self._processes.append(process)
         return process
 
@@ -123,7 +134,7 @@ class Stack:
 
     def log(self):
         """All that the processes have printed."""
-        return (self.folder / "log").read_text()
+        return self._log_file.read_text()
 
     def get(self, path, **params):
         reply = self.http.get(path, params=params)

@@ -11,10 +11,10 @@ from tests.stack import Stack
 STORED = Path(__file__).parents[1] / "stored" / "v1"
 
 
-def test_fits_of_the_first_release_get_what_follows_from_what_they_kept(tmp_path):
+def test_fits_of_the_first_release_get_what_follows_from_what_they_kept(tmp_path, forks):
     expected = json.loads((STORED / "expected.json").read_text())
     shutil.copytree(STORED / "data", tmp_path / "data")
-    with Stack(tmp_path) as stack:
+    with Stack(tmp_path, forks) as stack:
         stack.start(workers=0)
         stack.http.headers["Authorization"] = f"Bearer {expected['key']}"
         for family in expected["fits"]:

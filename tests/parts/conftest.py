@@ -73,11 +73,11 @@ def table_of(reply):
 
 
 @pytest.fixture(scope="package")
-def running(tmp_path_factory, s3_server):  # noqa: F811
+def running(tmp_path_factory, s3_server, forks):  # noqa: F811
     """The service's own data lies inside the allowed folder, where it must stay out of reach."""
     allowed = tmp_path_factory.mktemp("site") / "allowed"
     sources = [f"default={allowed.as_uri()}", f"default=s3://{BUCKET}/allowed", "other=file:///"]
-    with Stack(allowed / "service", sources=sources, threads=1, **HOOKS) as stack:
+    with Stack(allowed / "service", forks, sources=sources, threads=1, **HOOKS) as stack:
         stack.env = {name: value for name, value in stack.env.items() if not name.startswith("AWS_")}
         stack.env |= aws_environment(s3_server)
         yield stack.start()

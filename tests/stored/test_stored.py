@@ -50,10 +50,10 @@ def test_a_stored_version_is_checked_in():
     assert VERSIONS
 
 
-def test_the_database_and_data_sets_open_and_the_unfinished_fit_finishes(version, tmp_path):
+def test_the_database_and_data_sets_open_and_the_unfinished_fit_finishes(version, tmp_path, forks):
     folder, expected = version
     shutil.copytree(folder / "data", tmp_path / "data")
-    with Stack(tmp_path) as stack:
+    with Stack(tmp_path, forks) as stack:
         stack.start()
         stack.http.headers["Authorization"] = f"Bearer {expected['key']}"
         for family, stored in expected["fits"].items():

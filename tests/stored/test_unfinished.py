@@ -17,11 +17,11 @@ def version(request):
     return request.param, json.loads((request.param / "expected.json").read_text())
 
 
-def test_fits_caught_at_any_stage_finish_after_an_upgrade(version, tmp_path):
+def test_fits_caught_at_any_stage_finish_after_an_upgrade(version, tmp_path, forks):
     folder, expected = version
     assert set(expected["fits"]) == {"screening", "sweep", "bootstrap", "open_round"}
     shutil.copytree(folder / "data", tmp_path / "data")
-    with Stack(tmp_path) as stack:
+    with Stack(tmp_path, forks) as stack:
         stack.start()
         for stage, stored in expected["fits"].items():
             fit, before = stack.wait(stored["id"]), stored["result"]
