@@ -27,6 +27,7 @@ from emserve.specs.encoding import Encoder
 from emserve.specs.times import REPEATED_SHARE, times_of
 from emserve.tables.columns import quoted
 from emserve.tables.table import Table
+from emserve.tables.zones import HOUR, is_shown_twice
 
 SORTED_AT_ONCE = 2**18
 FEW_REPEATS = 60  # an hour of minutes, which a small live request may hold when clocks change
@@ -71,7 +72,9 @@ class UnitSource(Source):
         self.is_absent: Array | None = None  # [n] whether a row stands for an absent step, if any does
         self._gaps: Gaps | None = None
         self._repeated_rows = np.empty(0, dtype=int)
-        self._shared_places = np.empty(0, dtype=int)  # before the gaps are filled
+        # The places of the rows that share a step or go back, before the gaps are filled, and `n_absent` before each.
+        self._shared = np.empty((2, 0), dtype=int)
+        self._lacks_steps = False  # and not only the hour that clocks skip
         self.absent_before = np.zeros(len(self.lengths), dtype=int)  # steps since each unit's earlier rows
         self._scatter(table, units.of_rows, folder)
         frequency = encoder.layout.frequency
@@ -137,21 +140,39 @@ class UnitSource(Source):
     def _sort(self, times: Array) -> Array:
         """Gives the places of the rows that have the time of the row before, unless the layout allows ties.
 
-        Such rows keep the table's order, or reverse it in a unit whose times never rise.
+        Such rows keep the table's order, or reverse it in a unit whose times never rise. A unit whose times fall
+        only where clocks are set back is in order already.
         """
         allows_ties = self.encoder.layout.allows_ties
         repeats = [np.empty(0, dtype=int)]
         for span, units, followers in self._followers():
-            if len(fallen := followers[times[followers] < times[followers - 1]]):
+            ordinary = self._without_setbacks(times, followers)
+            if len(fallen := ordinary[times[ordinary] < times[ordinary - 1]]):
                 risen = followers[times[followers] > times[followers - 1]]
                 backwards = np.setdiff1d(units[fallen - span.start], units[risen - span.start])
                 places = np.arange(len(units)) * np.where(np.isin(units, backwards), -1, 1)
-                order = span.start + np.lexsort((places, times[span], units))
+                keys = np.where(np.isin(units, units[fallen - span.start]), times[span], 0)
+                order = span.start + np.lexsort((places, keys, units))
                 for column in (*self._stacked, self.input_rows, times):
                     column[span] = column[order]
+                ordinary = self._without_setbacks(times, followers)
             if not allows_ties:
-                repeats.append(followers[times[followers] == times[followers - 1]])
+                repeats.append(ordinary[times[ordinary] == times[ordinary - 1]])
         return np.concatenate(repeats)
+
+    def _without_setbacks(self, times: Array, followers: Array) -> Array:
+        return followers[~self._are_set_back(times[followers - 1], times[followers])]
+
+    def _are_set_back(self, earlier: Array, later: Array) -> Array:
+        """Whether each later time comes one step after the earlier, on a local clock that was set back an hour."""
+        layout = self.encoder.layout
+        frequency = layout.frequency
+        if frequency is None or not layout.has_dates or layout.time_zones or frequency.step > HOUR:
+            return np.zeros(len(later), dtype=bool)
+        may_be = abs(later + HOUR - earlier - frequency.step) < frequency.step / 2
+        if may_be.any():
+            may_be[may_be] = is_shown_twice(earlier[may_be]) & is_shown_twice(later[may_be])
+        return np.asarray(may_be)
 
     def _uneven_steps(self, frequency: Frequency) -> tuple[Array, Array]:
         """The places of the rows that are not one step after the row before, and `n_absent` before each."""
@@ -164,19 +185,35 @@ class UnitSource(Source):
         return np.concatenate(places), np.concatenate(sizes)
 
     def _find_shared_steps(self, frequency: Frequency, can_jump: bool) -> None:
+        assert self.times is not None
         places, sizes = self._uneven_steps(frequency)
         shared = places[sizes < 0]
-        self._repeated_rows = self._given(shared)
+        earlier, later = self.times[shared - 1], self.times[shared]
+        is_step_later = frequency.runs_through_changes & (later - earlier > 0.75 * frequency.step)
+        is_on_time = is_step_later | self._are_set_back(earlier, later)
+        self._repeated_rows = self._given(shared[~is_on_time])
         if can_jump:
-            self._shared_places = shared
+            self._shared = np.stack([shared, sizes[sizes < 0]])
         elif len(shared):
-            self._drop(shared)
+            self._drop(np.union1d(shared, self._steps_taken_again(frequency, places[sizes < -1])))
+
+    def _steps_taken_again(self, frequency: Frequency, setbacks: Array) -> Array:
+        """The places of the rows that follow these, until the clock is past the step at which it was set back."""
+        assert self.times is not None
+        found = [np.empty(0, dtype=int)]
+        for place in setbacks.tolist():
+            unit_end = self._starts[np.searchsorted(self._starts, place, side="right")]
+            following = np.arange(place, min(unit_end, place + 2 * int(HOUR / frequency.step) + 1))
+            found.append(following[frequency.n_absent(self.times[[place - 1]], self.times[following]) < 0])
+        return np.concatenate(found)
 
     def _fill_gaps(self, times: Array, frequency: Frequency, can_jump: bool, folder: Path | None) -> None:
         """An absent step has the weight, and the place in the table, of the row before it."""
         places, sizes = self._uneven_steps(frequency)
         if not (is_gap := sizes > 0).any():
             return
+        after = places[is_gap]
+        self._lacks_steps = bool((times[after] - times[after - 1] > 1.25 * frequency.step).any())
         self._gaps = gaps = Gaps.of(places[is_gap], sizes[is_gap], self.n_rows, frequency, can_jump)
         n_steps = self.n_rows + int(gaps.filled.sum())
         stacked = scratch_array((self.n_stacked, n_steps), folder)
@@ -203,8 +240,7 @@ class UnitSource(Source):
     @cached_property
     def jumps(self) -> tuple[Array, Array]:
         """The places of the rows that share a step or follow a gap that is not filled, and `n_absent` before each."""
-        places = self._shared_places
-        sizes = np.full(len(self._shared_places), -1)
+        places, sizes = self._shared
         if (gaps := self._gaps) is None:
             return places, sizes
         places = gaps.moved(np.append(places, gaps.places[gaps.are_long]))
@@ -292,7 +328,11 @@ class UnitSource(Source):
         return int(self.lengths.max())
 
     def notices(self) -> list[Notice]:
-        gaps = [self._gaps.decision(self.encoder.layout.time_column or "")] if self._gaps else []
+        gaps = (
+            [self._gaps.decision(self.encoder.layout.time_column or "")]
+            if self._gaps and self._lacks_steps
+            else []
+        )
         return gaps + [Decision(each.code, each.detail, "model.sequence_column") for each in self.repeats()]
 
     def repeats(self) -> list[Notice]:
@@ -322,7 +362,8 @@ class UnitSource(Source):
         layout = self.encoder.layout
         if layout.frequency is not None:
             self.absent_before[units] = layout.frequency.n_absent(last_times, times)
-        return rows[times < last_times if layout.allows_ties else times <= last_times]
+        is_early = times < last_times if layout.allows_ties else times <= last_times
+        return rows[is_early & ~self._are_set_back(last_times, times)]
 
     def edges(self, block_rows: int) -> Array:
         firsts = np.searchsorted(self._starts, np.arange(0, self.n_rows, block_rows))

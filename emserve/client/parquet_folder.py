@@ -101,8 +101,10 @@ def _shared_schema(files: list[str]) -> pa.Schema:
     fields = []
     orders = {}
     for field in pa.unify_schemas(schemas, promote_options="permissive"):
-        if not (declared := [each[field.name] for each in declarations if field.name in each]):
-            fields.append(field)
+        declared = [each[field.name] for each in declarations if field.name in each]
+        if not any(each.is_categorical for each in declared):
+            zones = {each.time_zone for each in declared}
+            fields.append(field.with_type(pa.timestamp("us", *zones)) if len(zones) == 1 else field)
             continue
         is_ordered = all(each.is_ordered for each in declared)
         fields.append(field.with_type(pa.dictionary(pa.int32(), field.type, is_ordered)))
@@ -122,9 +124,10 @@ def _batches(file: str, keys: dict[str, object], schema: pa.Schema) -> Iterator[
             columns = []
             for field in schema:
                 kind = _plain(field).type
+                is_categorical = pa.types.is_dictionary(field.type)
                 if field.name in part.column_names:
                     cells = part[field.name].cast(kind, safe=kind != TIMESTAMP).combine_chunks()
                 else:
                     cells = pa.repeat(keys.get(field.name), len(part)).cast(kind)
-                columns.append(cells if kind == field.type else cells.dictionary_encode().cast(field.type))
+                columns.append((cells.dictionary_encode() if is_categorical else cells).cast(field.type))
             yield pa.record_batch(columns, schema=schema)

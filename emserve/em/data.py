@@ -86,6 +86,7 @@ class Variable:
     may_be_censored: bool = False  # a duration. One that is censored at 0 says nothing, so it may be missing
     date_format: str | None = None  # "date", or how numbers write dates. Its values are days since 1970
     waves: tuple[Wave, ...] = ()  # its seasons' terms, as a predictor
+    time_zone: str | None = None  # on whose clock a date with seasons counts its days
     has_slope: bool = True  # false for a time that only serves seasons
     is_key: bool = False  # its levels name units, so they match only as they are spelled
     # The fit chose the form that limits its values. So a cell outside them is not refused, and reads as missing.

@@ -52,7 +52,8 @@ class SequenceFamily(Family):
     def after_gap(self, parameters: Parameters, carried: Fields, n_steps: Array) -> Fields:
         """The states after `n_steps` [sequences] ≥ 1 rows with no cells, at a cost of about log n_steps.
 
-        If the clock `shares_steps`, −1 asks for the state from which the same step comes again.
+        If the clock `shares_steps`, −1 asks for the state from which the same step comes again, and −1 − k for
+        that from which the seasons of k steps earlier do.
         """
 
     @abstractmethod

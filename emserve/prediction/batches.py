@@ -25,6 +25,7 @@ from emserve.prediction.outside_support import OutsideSupport
 from emserve.prediction.predictor import Predictor
 from emserve.specs.encoding import Encoder
 from emserve.specs.layout import Layout
+from emserve.specs.times import in_zones_of
 from emserve.tables.columns import quoted
 from emserve.tables.table import Table
 
@@ -56,6 +57,7 @@ class Scoring:
         self._family = family
         self._table = table
         self._notices: list[Notice] = []
+        layout = in_zones_of(table, continuation.in_known_zones(layout) if continuation else layout)
         if family.unit.is_ordered:
             layout = self._without_absent_keys(layout, bool(continuation and continuation.needs_names))
         self._names = [

@@ -22,6 +22,7 @@ from emserve.tables.levels import match_levels
 Resume = bool | dict[str, Any] | None  # the API's `continue`
 
 STATE_KEYS = {"model", "follows_training", "sequences", "last_times", "states"}
+ZONES = "time_zones"  # in a state whose rows have ruled out some of the fit's
 # A state must fit in the next request, beside its rows.
 MOST_STATE_VALUES, MOST_NAME_BYTES = 1_800_000, 8 * 2**20
 STATE_LEFT_OUT = Notice(
@@ -68,6 +69,7 @@ class Continuation:
         family: SequenceFamily,
         training: FinalStates,
         fingerprint: str,
+        time_zones: tuple[str, ...],
         resume: Resume,
         scores_training: bool = False,
     ) -> None:
@@ -76,6 +78,7 @@ class Continuation:
         self._family = family
         self._training = training
         self._fingerprint = fingerprint
+        self._fits_zones = self._zones = time_zones
         self._given = None
         self._follows_training = bool(resume)
         if isinstance(resume, dict):
@@ -91,8 +94,10 @@ class Continuation:
             sent = {TAIL: self._training.states[TAIL][[0] * len(state["sequences"])], **state["states"]}
             states = {name: np.array(sent[name], dtype=float) for name in self._training.states}
             given = FinalStates(state["sequences"], states, state["last_times"])
+            self._zones = tuple(state.get(ZONES, self._fits_zones))
             if (
-                state.keys() == STATE_KEYS
+                state.keys() - {ZONES} == STATE_KEYS
+                and set(self._zones) <= set(self._fits_zones)
                 and isinstance(state["follows_training"], bool)
                 and self._is_valid(given)
             ):
@@ -121,6 +126,9 @@ class Continuation:
     def ends(self) -> FinalStates:
         """What a forecast without data follows."""
         return self._given or self._training
+
+    def in_known_zones(self, layout: Layout) -> Layout:
+        return layout if self._zones == self._fits_zones else layout.in_zones(self._zones)
 
     @property
     def needs_names(self) -> bool:
@@ -210,12 +218,14 @@ class Continuation:
             final = {name: np.concatenate([value, given.states[name][idle]]) for name, value in final.items()}
         if len(names) * n_values > MOST_STATE_VALUES:
             return None
+        zones = unit_source.encoder.layout.time_zones
         return {
             "model": self._fingerprint,
             "follows_training": self._follows_training,
             "sequences": names,
             "last_times": times,
             "states": {name: states.tolist() for name, states in final.items()},
+            **({} if zones == self._fits_zones else {ZONES: list(zones)}),
         }
 
 

@@ -11,6 +11,7 @@ from emserve.numerics import arrays
 from emserve.numerics.arrays import Array
 from emserve.prediction.continuation import FinalStates
 from emserve.prediction.future import future_rows
+from emserve.prediction.gaps import after_gaps
 from emserve.prediction.predictor import Predictor, modelled
 from emserve.specs.layout import Layout
 from emserve.specs.times import written_times
@@ -32,7 +33,11 @@ def forecast_sequences(
     names, carried = ends.names, ends.states
     hint = "Ask for fewer steps, or send only some sequences as data"
     Limits().enforce("max_reply_rows", steps * len(names), "The number of steps over all sequences", hint)
-    times = _times_ahead(layout, ends.last_times, steps)
+    times, distances = _rows_ahead(layout, ends.last_times, steps)
+    # An hour that comes again takes the seasons back, so the forecast begins that much earlier.
+    n_back = np.minimum(distances.min(axis=1) - 1, 0)
+    carried = after_gaps(predictor, carried, n_back)
+    places = distances - n_back[:, None] - 1
     ahead = future_rows(family, layout, future, names, steps, times)
     with np.errstate(all="ignore"):
         if reply_limits:
@@ -43,12 +48,14 @@ def forecast_sequences(
             n_cells = steps * len(names) * sum(each.size for each in figures if each is not None)
             reply_limits.enforce("max_reply_cells", n_cells, "The number of figures in this forecast", hint)
             reserve("reply", CELL_BYTES * n_cells)
-        forecast = family.forecast(parameters, carried, steps, coverage, ahead)
+        forecast = family.forecast(parameters, carried, int(places.max()) + 1, coverage, ahead)
     sequences = (
         {
             "sequence": name,
             "times": None if (own := times[place]) is None else written_times(own, layout),
-            **_sequence_forecast(layout, forecast, place, np.asarray if reply_limits else _lists),
+            **_sequence_forecast(
+                layout, forecast, (place, places[place]), np.asarray if reply_limits else _lists
+            ),
         }
         for place, name in enumerate(names)
     )
@@ -59,13 +66,17 @@ def forecast_sequences(
     }
 
 
-def _times_ahead(layout: Layout, last_times: list[float | None], steps: int) -> list[Array | None]:
-    """[steps] for each sequence that has a last time on a regular clock."""
+def _rows_ahead(
+    layout: Layout, last_times: list[float | None], count: int
+) -> tuple[list[Array | None], Array]:
+    """The times [count] for each sequence that has a last time on a regular clock, and the steps [sequences, count]."""
+    plain = np.tile(np.arange(1, count + 1), (len(last_times), 1))
     if (frequency := layout.frequency) is None:
-        return [None] * len(last_times)
-    known = np.array([time or 0 for time in last_times])
-    ahead = frequency.times_after(known[:, None], np.arange(1, steps + 1))
-    return [None if last is None else times for last, times in zip(last_times, ahead, strict=True)]
+        return [None] * len(last_times), plain
+    is_known = np.array([time is not None for time in last_times])
+    ahead, distances = frequency.next_rows(np.array([time or 0 for time in last_times]), count)
+    times = [own if known else None for known, own in zip(is_known, ahead, strict=True)]
+    return times, np.where(is_known[:, None], distances, plain)
 
 
 def _lists(values: Array) -> list[Any]:
@@ -74,8 +85,9 @@ def _lists(values: Array) -> list[Any]:
 
 @np.errstate(all="ignore")
 def _sequence_forecast(
-    layout: Layout, forecast: Forecast, place: int, listed: Callable[[Array], Any]
+    layout: Layout, forecast: Forecast, place: tuple[int, Array], listed: Callable[[Array], Any]
 ) -> dict[str, Any]:
+    """`place` is the sequence's, and those of its rows among the forecast's steps."""
     reply: dict[str, Any] = {}
     for name in ("mean", "median", "lower", "upper"):
         values = getattr(forecast, name)[place]

@@ -13,7 +13,7 @@ from emserve.prediction.predictor import Predictor, steps_within
 
 
 def after_gaps(predictor: Predictor, carried: Fields, n_steps: Array) -> Fields:
-    """The states after `n_steps` [sequences] absent steps, which may be 0, or −1 where a step is shared."""
+    """The states after `n_steps` [sequences] absent steps, which may be 0, or negative where steps are shared."""
     if not len(moved := np.flatnonzero(n_steps)):
         return carried
     family = predictor.family

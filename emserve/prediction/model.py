@@ -122,7 +122,9 @@ class FittedModel:
         if self.document.sequences is None or self._ends is None:
             return None
         assert isinstance(self._family, SequenceFamily)
-        return Continuation(self._family, self._ends, self._fingerprint, resume, training)
+        return Continuation(
+            self._family, self._ends, self._fingerprint, self.layout.time_zones, resume, training
+        )
 
     def scoring(
         self,
@@ -318,6 +320,7 @@ class FittedModel:
             continuation = self.continuation(True if resume is None else resume)
             assert continuation is not None
             ends = continuation.ends
+            layout = continuation.in_known_zones(self.layout)
         else:
             scoring = self.scoring(table, self.continuation(resume))
             assert scoring.unit_source is not None
@@ -325,9 +328,10 @@ class FittedModel:
             last = scoring.unit_source.ends()
             times = last["last_times"] or [None] * len(last["names"])
             ends = FinalStates(last["names"], scoring.final_states, times)
+            layout = self.layout.in_zones(scoring.unit_source.encoder.layout.time_zones)
             warnings = scoring.notices()
             refuse_first(overflows(ends.states, 0, "Sequence"))
-        found = forecast_sequences(self.predictor, self.layout, ends, steps, coverage, future, reply_limits)
+        found = forecast_sequences(self.predictor, layout, ends, steps, coverage, future, reply_limits)
         return found | {"warnings": warnings}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from emserve.numerics.arrays import Array
+from emserve.tables.zones import HOUR, instants_of, local_times
 
 DAY = 86_400_000_000  # microseconds
 WEEK = 7 * DAY
@@ -47,6 +48,7 @@ class Frequency:
     week: str = EVERY_DAY  # the open days, from Monday
     hours: tuple[tuple[int, int], ...] = ()  # the runs of open slots in a day; none if all are open
     phase: int = 0  # from midnight to the day's first slot
+    zone: str | None = None  # whose clock the slots, days and seasons follow, unless that is UTC
     named_periods: tuple[float, ...] = ()  # in steps: the seasons that the request names
     shares_steps: bool = (
         False  # a row between two steps shares the earlier one, so that seasons keep their phase
@@ -55,6 +57,16 @@ class Frequency:
     @property
     def has_closed_slots(self) -> bool:
         return self.week != EVERY_DAY or bool(self.hours)
+
+    @property
+    def runs_through_changes(self) -> bool:
+        """Whether rows keep coming at the same distances when clocks change, as they do every hour."""
+        return HOUR % self.step == 0 and not self.has_closed_slots
+
+    @property
+    def _counted_zone(self) -> str | None:
+        """Where rows run through a change of clocks, only a season skips or repeats an hour's steps."""
+        return None if self.runs_through_changes and not self.shares_steps else self.zone
 
     @cached_property
     def _slots_a_day(self) -> int:
@@ -78,6 +90,9 @@ class Frequency:
 
     def distances(self, earlier: Array, later: Array) -> Array:
         """In steps, not rounded. A row in a closed slot is a step of its own."""
+        return self._distances(*(local_times(self._counted_zone, each) for each in (earlier, later)))
+
+    def _distances(self, earlier: Array, later: Array) -> Array:
         distances = (later - earlier) / self.step
         if not self.has_closed_slots:
             return distances
@@ -87,16 +102,32 @@ class Frequency:
         return distances - (stop - first - n_open)
 
     def n_absent(self, earlier: Array, later: Array) -> Array:
-        """The steps between the times of two consecutive rows, or −1 where they share one."""
-        n_steps = np.rint(self.distances(earlier, later))
+        """The steps between the times of two consecutive rows, or −1 where they share one.
+
+        Where dates that share steps go back, as when clocks change, it is −1 less the steps that they go back.
+        """
+        earlier, later = (local_times(self._counted_zone, each) for each in (earlier, later))
+        n_steps = np.rint(self._distances(earlier, later))
         if self.shares_steps and self.has_closed_slots:
             first, last = (self._n_open_before(self.slots_of(each) + 1) for each in (earlier, later))
             n_steps = last - first
-        least = np.where(self.shares_steps & (later >= earlier), -1, 0)
+        least = np.where(self.shares_steps & (self.dated | (later >= earlier)), -MOST_STEPS, 0)
         return np.clip(n_steps - 1, least, MOST_STEPS).astype(np.int64)
 
     def times_after(self, times: Array, n_steps: Array) -> Array:
         """The times so many steps later. The two arguments broadcast."""
+        zone = self._counted_zone
+        return instants_of(zone, self._times_after(local_times(zone, times), n_steps))
+
+    def next_rows(self, times: Array, count: int) -> tuple[Array, Array]:
+        """[m, count] twice: the times of the rows that will follow `times` [m], and how many steps later each is."""
+        numbers = np.arange(1, count + 1)
+        if self._counted_zone is None or not self.runs_through_changes:
+            return self.times_after(times[:, None], numbers), np.tile(numbers, (len(times), 1))
+        ahead = self._times_after(times[:, None], numbers)
+        return ahead, 1 + self.n_absent(times[:, None], ahead)
+
+    def _times_after(self, times: Array, n_steps: Array) -> Array:
         if self.months:
             return self._months_after(times.astype(np.int64), n_steps * self.months)
         if self.has_closed_slots:

@@ -14,7 +14,7 @@ from emserve.errors import InvalidRequest, Notice
 from emserve.numerics.arrays import Array
 from emserve.specs.layout import Layout
 from emserve.specs.support import lacks_zero, outside_domain
-from emserve.specs.times import days_of
+from emserve.specs.times import days_of, local_unix_times
 from emserve.tables.cells import as_levels, as_numbers, one_array, without_codes
 from emserve.tables.columns import Column, Declared, quoted
 from emserve.tables.levels import NO_ANSWER, labels_to_codes, match_categories, match_levels
@@ -57,9 +57,10 @@ def given_numbers(
     """In the data's own units. A label stands for its code."""
     if variable.date_format:
         dates = without_codes(one_array(cells), missing_codes)
-        return days_of(dates, variable.name, variable.date_format, first_row)
+        return days_of(dates, variable.name, variable.date_format, first_row, variable.time_zone)
     coded = labels_to_codes(cells, dict(variable.labels))
-    return as_numbers(coded, variable.name, missing_codes=missing_codes, first_row=first_row)
+    numbers = as_numbers(coded, variable.name, missing_codes=missing_codes, first_row=first_row)
+    return local_unix_times(numbers, variable.time_zone) if variable.time_zone else numbers
 
 
 def log_jacobian_of(variables: Sequence[Variable], values: Array) -> Array | None:

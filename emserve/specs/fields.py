@@ -20,3 +20,8 @@ class Body(BaseModel):
     """Unknown fields are refused, so that a typing error never passes as a default."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def unless_null() -> Any:
+    """A field that only some models have, so `result.model` leaves it out for the others."""
+    return Field(None, exclude_if=lambda value: value is None)

@@ -7,6 +7,7 @@ from emserve.distributions.uniform_noise import Box
 from emserve.em.data import Variable
 from emserve.numerics.parallel_analysis import Eigenvalues
 from emserve.specs.clock import Frequency
+from emserve.tables.zones import is_utc
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ class Layout:
     frequency: Frequency | None = None  # of a regular clock. Without one, each row is one step
     has_dates: bool = False  # the times are dates, whether or not their cells are numbers
     time_format: str | None = None  # in which the time column's numbers write dates
+    # The zones whose clock the data may follow, of which the first is in use. With none, that is UTC.
+    time_zones: tuple[str, ...] = ()
+    writes_offsets: bool = False  # the times were local, and so are those of replies
     # "quarter", "month" or "day" → its column, where the time column holds years.
     date_parts: dict[str, str] = field(default_factory=dict)
     # True for a group that shares loadings, whose factors' means and covariance are parameters.
@@ -81,6 +85,25 @@ class Layout:
             [name for name in (self.nested_in, self.unit_column) if name is not None]
             if self.unit_column
             else []
+        )
+
+    @property
+    def time_zone(self) -> str | None:
+        """None for UTC."""
+        return self.time_zones[0] if self.time_zones and not is_utc(self.time_zones[0]) else None
+
+    @property
+    def zoned_column(self) -> str | None:
+        """The one that seasons are terms of, or else that orders the rows."""
+        return next((variable.name for variable in self.variables if variable.waves), self.time_column)
+
+    def in_zones(self, zones: tuple[str, ...]) -> "Layout":
+        layout = replace(self, time_zones=zones)
+        zone = layout.time_zone
+        return replace(
+            layout,
+            frequency=self.frequency and replace(self.frequency, zone=zone),
+            variables=tuple(replace(v, time_zone=zone) if v.waves else v for v in self.variables),
         )
 
     def without_time(self) -> "Layout":

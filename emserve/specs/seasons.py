@@ -13,9 +13,11 @@ from emserve.specs.base import bad_model
 from emserve.specs.clock import DAY, YEAR, Frequency, Period, duration_of, steps_in
 from emserve.specs.clock_detection import find_frequency
 from emserve.specs.column_selection import ColumnSelector
+from emserve.specs.fields import unless_null
 from emserve.specs.layout import Layout
 from emserve.specs.predictors import predictor_of
 from emserve.specs.terms import Terms
+from emserve.specs.time_zones import NEEDS_ONE_COLUMN, TimeZone, Zones
 from emserve.specs.times import MICROSECONDS_IN
 from emserve.tables.columns import Column, quoted
 
@@ -29,12 +31,16 @@ LEAST_SPREAD = 0.2
 class Seasons(Terms):
     time_column: str | None = None
     """What `seasons` are terms of. Default: the only column of the kind `time`."""
+    time_zone: TimeZone | None = unless_null()
+    """Whose clock the seasons follow, such as "Europe/Berlin" or "UTC". Default: the one that the data does."""
     seasons: Annotated[list[Period], Field(max_length=MAX_SEASONS, fail_fast=True)] = []
     """Periods, such as "7d", "1y" or a number of steps. Each adds sines and cosines of the time column as terms."""
 
     def with_seasons(self, selector: ColumnSelector, layout: Layout) -> Layout:
         """The layout has a regression's variables. The time column joins them, unless it is a predictor already."""
         if not self.seasons:
+            if self.time_zone is not None and not layout.time_zones:
+                raise bad_model("time_zone", NEEDS_ONE_COLUMN)
             return layout
         column = self._time_of_seasons(selector, layout)
         variables = list(layout.variables)
@@ -47,6 +53,9 @@ class Seasons(Terms):
                 f"Seasons need dates or numbers in a column of their own, and {quoted(time.name)} is none."
             )
             raise bad_model("time_column", detail)
+        if _unit_of(column, time) not in (None, YEAR):
+            layout = self._in_followed_zone(selector, layout, column)
+            time = replace(time, time_zone=layout.time_zone)
         values = selector.sample_of(time, column) + time.centre
         waves = _waves(self.seasons, time, values, _unit_of(column, time), layout.frequency)
         variables[place] = replace(time, waves=waves)
@@ -56,6 +65,16 @@ class Seasons(Terms):
         )
         selector.decide("season_terms", detail, "model.seasons")
         return replace(layout, variables=tuple(variables))
+
+    def _in_followed_zone(self, selector: ColumnSelector, layout: Layout, column: Column) -> Layout:
+        """Sequences whose rows come at fixed times of day have shown their zone already."""
+        if layout.frequency and not layout.frequency.runs_through_changes:
+            return layout
+        zones = Zones(selector, column, self.time_zone)
+        followed = zones.of_values([selector.column(layout.names[-1], "model.response_column")])
+        if layout.time_column is None:
+            zones.decide(followed)
+        return zones.applied(layout, followed)
 
     def _time_of_seasons(self, selector: ColumnSelector, layout: Layout) -> Column:
         if name := layout.time_column or self.time_column:

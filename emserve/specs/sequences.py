@@ -4,11 +4,13 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from emserve.em.data import Rows, Unit
-from emserve.specs.base import Components
+from emserve.specs.base import Components, bad_model
 from emserve.specs.clock import DAY, Frequency, Period, steps_in
 from emserve.specs.column_selection import ColumnSelector
+from emserve.specs.fields import unless_null
 from emserve.specs.layout import Layout
 from emserve.specs.time_columns import FIELD, TimeColumns
+from emserve.specs.time_zones import NEEDS_ONE_COLUMN, TimeZone, Zones
 from emserve.specs.times import LEADING_ROWS, leading_pairs
 from emserve.tables.columns import quoted
 
@@ -27,6 +29,8 @@ class Sequences(Components):
     """Orders the rows. Default: a column of the kind `time`, else the file's order."""
     time_of_day_column: str | None = None
     """Times of day, or hours, that go with the dates in `time_column`. Default: the only one, if dates repeat."""
+    time_zone: TimeZone | None = unless_null()
+    """Whose clock days and seasons follow, such as "Europe/Berlin" or "UTC". Default: the one that the data does."""
 
     def modelled_columns(self) -> list[str]:
         """Those that the request names as such."""
@@ -53,7 +57,7 @@ class Sequences(Components):
                 selector.column(name, f"model.{field}")
                 if name in taken:
                     selector.role(name, field)  # which refuses a column's second role
-        columns = TimeColumns(selector, layout, self.modelled_columns())
+        columns = TimeColumns(selector, layout, self.modelled_columns(), self.time_zone)
         if self.time_column is None:
             layout = columns.chosen(self.time_of_day_column)
         else:
@@ -70,7 +74,24 @@ class Sequences(Components):
         # A time_column that is named may not repeat, so one with ties is left to be chosen again.
         time_column = None if layout.allows_ties else layout.time_column
         times = {"time_column": time_column, "time_of_day_column": layout.time_of_day_column}
+        if layout.has_dates and len(layout.time_columns) == 1:
+            zones = Zones(selector, selector.column(layout.time_columns[0], FIELD), self.time_zone)
+            layout = self._in_followed_clock(selector, layout, zones)
+            times["time_zone"] = zones.settled(layout.time_zones)
+        elif self.time_zone is not None:
+            raise bad_model("time_zone", NEEDS_ONE_COLUMN)
         return super().resolved(selector, layout, **times, **fields)
+
+    def _in_followed_clock(self, selector: ColumnSelector, layout: Layout, zones: Zones) -> Layout:
+        """Times that run through a change of clocks do not show their zone, and only seasons depend on it."""
+        frequency = layout.frequency
+        if frequency and frequency.shares_steps and frequency.runs_through_changes:
+            modelled = [selector.column(name, "model.columns") for name in layout.names]
+            layout = layout.in_zones(zones.of_values(modelled))
+        has_waves = any(variable.waves for variable in layout.variables)
+        if has_waves or (frequency and (frequency.shares_steps or not frequency.runs_through_changes)):
+            zones.decide(layout.time_zones)
+        return layout
 
     def _say_what_orders_rows(self, selector: ColumnSelector, layout: Layout) -> None:
         names = " and ".join(map(quoted, layout.time_columns))

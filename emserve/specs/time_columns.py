@@ -7,6 +7,7 @@ from emserve.specs.base import bad_model
 from emserve.specs.clock_detection import find_frequency
 from emserve.specs.column_selection import ColumnSelector
 from emserve.specs.layout import Layout
+from emserve.specs.time_zones import Zones
 from emserve.specs.times import Pairs, holds_numbers, leading_pairs
 from emserve.tables.cells import one_array
 from emserve.tables.columns import Column
@@ -20,9 +21,12 @@ NEEDS_DATES = "Times of day need dates. Name those in time_column."
 
 
 class TimeColumns:
-    def __init__(self, selector: ColumnSelector, layout: Layout, modelled: Collection[str]) -> None:
+    def __init__(
+        self, selector: ColumnSelector, layout: Layout, modelled: Collection[str], zone: str | None
+    ) -> None:
         """`layout` has the sequence column. The `modelled` columns are no clock, unless they are named as one."""
         self._selector = selector
+        self._zone = zone
         codes = {column.name: column.missing_codes for column in selector.columns if column.missing_codes}
         self._layout = replace(layout, missing_codes=codes)
         taken = {*modelled, *layout.unit_columns, layout.weight_column}
@@ -99,9 +103,12 @@ class TimeColumns:
         if layout.time_of_day_column is not None and not layout.has_dates:
             raise bad_model("time_of_day_column", NEEDS_DATES)
         column = self._selector.column(str(layout.time_column), FIELD)
-        differ = ~pairs.are_tied
-        are_years = column.time_format == "%Y"
-        frequency = find_frequency(pairs.earlier[differ], pairs.later[differ], layout.has_dates, are_years)
+        pairs = pairs.untied
+        if layout.has_dates and len(layout.time_columns) == 1:
+            zones = Zones(self._selector, column, self._zone)
+            followed, frequency = zones.of_steps(pairs)
+            return zones.applied(replace(layout, frequency=frequency), followed)
+        frequency = find_frequency(pairs.earlier, pairs.later, layout.has_dates, column.time_format == "%Y")
         return replace(layout, frequency=frequency)
 
 

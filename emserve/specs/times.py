@@ -1,6 +1,6 @@
 """Between the cells of time columns and the times that order rows: microseconds since 1970, or plain numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,13 @@ from emserve.tables.cells import (
 from emserve.tables.columns import quoted
 from emserve.tables.numbers import PLAIN_NUMBER, matches
 from emserve.tables.table import Table
+from emserve.tables.zones import local_times, offsets_at, spell_offset, zones_of
 
 LEADING_ROWS = 2**17  # from which a clock is worked out
 # Of the rows. So few repeat a time by accident, as when clocks change. More mean that a key is lacking.
 REPEATED_SHARE = 0.02
 MICROSECONDS_IN = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
+UNIX_FLOOR = 1e8  # seconds. Unix times lie between this and a thousand times as much
 DATES = "date"  # the format of a variable whose cells are no numbers
 _FULL_FORMAT = "%Y%m%d%H%M%S"
 _FIRST_INSTANT = 101_000_000  # the digits after the year of 1 January, 00:00:00
@@ -92,15 +94,23 @@ def read_dates(cells: pa.Array, name: str, time_format: str | None, first_row: i
     return dates
 
 
-def days_of(cells: pa.Array, name: str, date_format: str, first_row: int) -> Array:
-    """Days since 1970, NaN where missing. `date_format` is as in `Variable`."""
+def days_of(cells: pa.Array, name: str, date_format: str, first_row: int, zone: str | None = None) -> Array:
+    """Days since 1970 on the zone's clock, NaN where missing. `date_format` is as in `Variable`."""
     is_given = np.asarray(pc.invert(cells.is_null(nan_is_null=True)))
     if not is_given.any():
         return np.full(len(cells), np.nan)
     # A given cell stands in for the missing ones, so that a refusal has the right row's number.
     filled = cells.take(np.maximum.accumulate(np.where(is_given, np.arange(len(cells)), is_given.argmax())))
     dates = read_dates(filled, name, None if date_format == DATES else date_format, first_row)
-    return np.where(is_given, dates / DAY, np.nan)
+    return np.where(is_given, local_times(zone, dates) / DAY, np.nan)
+
+
+def local_unix_times(numbers: Array, zone: str) -> Array:
+    """In their own unit, which their size shows. Missing ones stay so."""
+    given = np.maximum(np.nan_to_num(numbers), UNIX_FLOOR)
+    per_second = 1000.0 ** np.floor(np.log10(given / UNIX_FLOOR) / 3)
+    offsets = offsets_at(zone, given / per_second * 1e6)
+    return numbers + offsets / 1e6 * per_second
 
 
 def times_of(batch: pa.Table, table: Table, layout: Layout, first_row: int) -> Array:
@@ -135,11 +145,25 @@ def written_times(times: Array, layout: Layout) -> list[Any]:
     times = times.astype(np.int64)
     if layout.time_format and len(layout.time_columns) == 1:
         return _numbers_from_dates(times, layout.time_format).tolist()
+    unit = "us" if (times % 1_000_000).any() else "s"
+    if layout.writes_offsets:
+        local = local_times(layout.time_zone, times)
+        texts = np.datetime_as_string(local.astype("datetime64[us]"), unit=unit).tolist()
+        return [
+            text + spell_offset(ahead) for text, ahead in zip(texts, (local - times).tolist(), strict=True)
+        ]
     is_daily = layout.frequency is not None and layout.frequency.step >= DAY and not (times % DAY).any()
-    dates = times.astype("datetime64[us]")
-    if is_daily:
-        return np.datetime_as_string(dates, unit="D").tolist()
-    return np.datetime_as_string(dates, unit="us" if (times % 1_000_000).any() else "s").tolist()
+    return np.datetime_as_string(times.astype("datetime64[us]"), unit="D" if is_daily else unit).tolist()
+
+
+def in_zones_of(table: Table, layout: Layout) -> Layout:
+    """Training rows of one offset leave the zone open. New rows of another offset show which it is."""
+    name = layout.zoned_column
+    if len(layout.time_zones) < 2 or name is None or not table.has(name):
+        return layout
+    column = table.converted([name]).get(name)
+    allowed = column.time_zones if column else zones_of(one_array(table.read([name])[0]))
+    return layout.in_zones(tuple(zone for zone in layout.time_zones if zone in allowed) or layout.time_zones)
 
 
 @dataclass(frozen=True)
@@ -154,6 +178,10 @@ class Pairs:
     @property
     def are_tied(self) -> Array:
         return np.asarray(self.earlier == self.later)
+
+    @property
+    def untied(self) -> "Pairs":
+        return replace(self, earlier=self.earlier[~self.are_tied], later=self.later[~self.are_tied])
 
     @property
     def often_tie(self) -> bool:

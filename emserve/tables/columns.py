@@ -34,6 +34,7 @@ class Declared(BaseModel, frozen=True):
     holds_labels: bool = Field(False, description="Its cells are the labels, and not the codes.")
     is_weight: bool = Field(False, description="It is the file's weight variable.")
     unit: str | None = Field(None, description="That of its format: `s` for a duration.")
+    time_zone: str | None = Field(None, description="That of its timestamps.")
     stored_scale: float | None = Field(
         None,
         description="Where its format changes a number: the file stores the value (a date's days since 1970) "
@@ -82,6 +83,9 @@ class Column(BaseModel):
     other_names: list[str] = Field([], description="Its cells in the header's further rows, or its label.")
     other_spellings: dict[str, str] = Field({}, description="Cells → the level that they count as.")
     time_format: TimeFormat | None = Field(None, description="How its numbers write times, if they do.")
+    time_zones: list[str] = Field(
+        [], description="The zones that its times' offsets allow, if they have any."
+    )
     declared: Declared = Declared()
 
     @property

@@ -10,7 +10,7 @@ import pyarrow as pa
 from emserve.errors import InvalidRequest, Notice
 from emserve.limits import MIB, Limits
 from emserve.tables.cells import is_numeric, is_time, one_array
-from emserve.tables.columns import Column, quoted, refuse_repeated_names
+from emserve.tables.columns import Column, Declared, quoted, refuse_repeated_names
 from emserve.tables.converter import Converter
 from emserve.tables.inference import TypeInference
 from emserve.tables.kinds.rules import with_kind
@@ -51,7 +51,12 @@ class Conversion:
         for batch in source.batches():
             enforce_columns(len(source.names), limits)
             self._inferences += [
-                TypeInference(source.is_typed, self._codes(name), self._options.default_missing)
+                TypeInference(
+                    source.is_typed,
+                    self._codes(name),
+                    self._options.default_missing,
+                    source.declared.get(name, Declared()).time_zone,
+                )
                 for name in source.names[len(self._inferences) :]
             ]
             parsed = [
@@ -216,6 +221,8 @@ class Conversion:
             column.declared = self._source.declared.get(column.name, column.declared)
             if is_numeric(converter.type):
                 column.unit = converter.inference.unit or column.declared.unit
+            if is_time(converter.type):
+                column.time_zones = converter.inference.time_zones
             keeps_words = converter.inference.is_text or not self._options.default_missing
             count = None if keeps_words else profile.level_counts.__getitem__
             columns.append(with_kind(column, self.n_rows, profile.row_order, count))

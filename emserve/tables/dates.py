@@ -46,9 +46,9 @@ _QUARTER = "[qkt](?P<quarter>[1-4])"  # also kwartaal or kvartal, and trimestre
 _WEEK_WORD = "(?:week|wk|[ck]?w) ?"  # also calendar week, and Kalenderwoche
 _WEEK = rf"{_WEEK_WORD}(?P<week>\d\d?)"
 _CLOCK = (
-    r"(?:(?:[t:]|,? +| at )(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:[.,]\d+)?))?"
+    r"(?:[t:]|,? +| at )(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:[.,]\d+)?))?"
     rf"[ \x{{202f}}]?(?:(?P<half>[ap])\.?m\.?)? ?(?P<zone>{'|'.join(_ZONES)})?"
-    r"(?:(?P<zone_sign>[-+])(?P<zone_hour>\d\d??)(?::?(?P<zone_minute>\d\d))?)?(?: \([a-z ]+\)| utc)?)?"
+    r"(?:(?P<zone_sign>[-+])(?P<zone_hour>\d\d??)(?::?(?P<zone_minute>\d\d))?)?(?: \([a-z ]+\)| utc)?"
 )
 # `first` and `next` are the day and the month, in an order that the spelling leaves open.
 _SPELLINGS = [
@@ -100,18 +100,43 @@ def _parse_english(text: pa.Array, day_first: bool) -> pa.Array:
     text = keep_where(matches(text, DATE_LIKE), text)
     if text.null_count == len(text):
         return dates
-    text = pc.replace_substring_regex(text, _YEAR_LAST, r"\1 \2 \4 \3")
-    text = pc.replace_substring_regex(text, _COMPACT, r"\1-\2-\3t\4:\5:\6")
+    text = _with_clock_last(text)
     for spelling in _SPELLINGS:
         if text.null_count == len(text):
             break
         if not matches(text, f"^{spelling}").true_count:  # far quicker to compile without the clock
             continue
-        parts = pc.extract_regex(text, f"^{spelling}{_CLOCK}$")
+        parts = pc.extract_regex(text, f"^{spelling}(?:{_CLOCK})?$")
         if parts.null_count < len(parts):
             dates = pc.coalesce(dates, _assemble(parts, day_first))
             text = keep_where(parts.is_null(), text)
     return dates
+
+
+def _with_clock_last(text: pa.Array) -> pa.Array:
+    text = pc.replace_substring_regex(text, _YEAR_LAST, r"\1 \2 \4 \3")
+    return pc.replace_substring_regex(text, _COMPACT, r"\1-\2-\3t\4:\5:\6")
+
+
+def parse_offsets(text: pa.Array) -> np.ndarray:
+    """By how many microseconds each time is written ahead of UTC. NaN for one without a zone or an offset."""
+    text = _with_clock_last(pc.utf8_lower(pc.utf8_trim_whitespace(text)))
+    parts = pc.extract_regex(text, f"{_CLOCK}$")
+    fields = dict(zip(parts.type.names, parts.flatten(), strict=True))
+    is_written = pc.or_(pc.not_equal(fields["zone"], ""), pc.not_equal(fields["zone_sign"], ""))
+    return np.where(np.asarray(is_written.fill_null(False)), 6e7 * _zone_minutes(fields), np.nan)
+
+
+def _numbers(digits: pa.Array, default: int = 0) -> np.ndarray:
+    digits = keep_where(pc.not_equal(digits, ""), digits)
+    return pc.replace_substring(digits, ",", ".").cast(pa.float64()).fill_null(default).to_numpy()
+
+
+def _zone_minutes(fields: dict[str, pa.Array]) -> np.ndarray:
+    minutes = 60 * _numbers(fields["zone_hour"]) + _numbers(fields["zone_minute"])
+    is_behind = np.asarray(pc.equal(fields["zone_sign"], "-").fill_null(False))
+    named = pa.array(_ZONES.values()).take(pc.index_in(fields["zone"], pa.array(_ZONES)))
+    return np.where(is_behind, -minutes, minutes) + 60 * named.fill_null(0).to_numpy()
 
 
 def _assemble(parts: pa.StructArray, day_first: bool) -> pa.Array:
@@ -121,10 +146,7 @@ def _assemble(parts: pa.StructArray, day_first: bool) -> pa.Array:
         fields.update(zip(order, (fields["first"], fields["next"]), strict=True))
 
     def number(name: str, default: int = 0) -> np.ndarray:
-        if name not in fields:
-            return np.full(len(parts), default)
-        digits = keep_where(pc.not_equal(fields[name], ""), fields[name])
-        return pc.replace_substring(digits, ",", ".").cast(pa.float64()).fill_null(default).to_numpy()
+        return _numbers(fields[name], default) if name in fields else np.full(len(parts), default)
 
     def holds(name: str, value: str) -> np.ndarray:
         return pc.equal(fields[name], value).fill_null(False).to_numpy(zero_copy_only=False)
@@ -138,9 +160,7 @@ def _assemble(parts: pa.StructArray, day_first: bool) -> pa.Array:
         month = 3 * number("quarter") - 2 if "quarter" in fields else number("month", 1)
     hour, minute, second = number("hour"), number("minute"), number("second")
     hour = np.where(holds("half", ""), hour, hour % 12 + 12 * holds("half", "p"))
-    zone = (60 * number("zone_hour") + number("zone_minute")) * np.where(holds("zone_sign", "-"), -1, 1)
-    named = pc.index_in(fields["zone"], pa.array(_ZONES))
-    zone += 60 * pa.array(_ZONES.values()).take(named).fill_null(0).to_numpy()
+    zone = _zone_minutes(fields)
 
     months = (12 * (year - 1970) + month - 1).astype(np.int64).astype("datetime64[M]")
     days = months.astype("datetime64[D]") + (number("day", 1) - 1).astype(np.int64)

@@ -1,4 +1,4 @@
-"""The categories that pandas, polars, Arrow and a Table Schema declare."""
+"""The categories and time zones that pandas, polars, Arrow and a Table Schema declare."""
 
 import base64
 import json
@@ -21,6 +21,8 @@ def declared_categories(
     orders = json.loads((schema.metadata or {}).get(ORDERS_KEY, "{}"))
     declared = {}
     for place, field in enumerate(schema):
+        if zone := getattr(field.type, "tz", None):
+            declared[field.name] = Declared(time_zone=zone)
         if not pa.types.is_dictionary(field.type) or is_time(field.type.value_type):
             continue
         order = None

@@ -17,6 +17,7 @@ from emserve.tables.durations import DURATION, SECONDS, are_durations, count_dur
 from emserve.tables.kinds.identifiers import TELEPHONE
 from emserve.tables.numbers import keep_where, matches
 from emserve.tables.units import Suffixes, read_suffixes
+from emserve.tables.zones import shared_zones, zones_of
 
 MISSING_WORDS = frozenset(
     spelling
@@ -57,6 +58,8 @@ class TypeInference:
     is_typed: bool
     codes: list[str]
     default_missing: bool
+    declared_zone: str | None = None
+    time_zones: list[str] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, tuple[int, str]] = field(default_factory=dict)  # (row, cell)
     units: Counter[str] = field(default_factory=Counter)  # cells with each unit or flag
@@ -75,6 +78,7 @@ class TypeInference:
             if is_time(cells.type):
                 kind = "time"
                 self.time_type = cells.type
+                self.time_zones = shared_zones(self.time_zones, zones_of(cells, self.declared_zone))
             elif is_numeric(cells.type) and not pa.types.is_integer(cells.type):
                 kind = "."
             self._count_all(kind, cells)
@@ -182,7 +186,10 @@ class TypeInference:
             count("month first", by_month.is_valid())
             count("padded date", pc.and_(by_day.is_valid(), pc.starts_with(distinct, "0")))
             count("two dates", pc.not_equal(by_day, by_month))
-            self.counts["clock"] += has_clock(pc.coalesce(by_day, by_month))
+            dates = pc.coalesce(by_day, by_month)
+            self.counts["clock"] += has_clock(dates)
+            if matches(distinct, r"\d:\d\d|\d[Tt]\d").true_count:
+                self.time_zones = shared_zones(self.time_zones, zones_of(distinct.filter(dates.is_valid())))
 
     @property
     def suffixes(self) -> Suffixes:

@@ -28,7 +28,7 @@ MODEL = {
     "random_effects": ["intercept", "x^2"], "sequence_column": "s", "lags": 2, "transition_columns": ["x"],
     "components_per_state": 2, "item_column": "i", "rater_column": "r", "vote_column": "v", "noise": "isotropic",
     "rotation": "promax", "factors": {"speed, in all": [ODD, "x"]}, "trend": "damped", "harmonics": 3,
-    "item_model": "rasch", "quadrature_points": 21,
+    "item_model": "rasch", "quadrature_points": 21, "time_zone": "Europe/Berlin",
 }  # fmt: skip
 
 

@@ -11,13 +11,13 @@ from emserve.families.state_space.structural.fields import (
     STRUCTURAL_FIELDS,
     StructuralFields,
     is_structural_init,
-    unless_null,
 )
 from emserve.model.family import Family
 from emserve.model.selection import Candidate
 from emserve.specs.base import Sizes, bad_model
 from emserve.specs.column_selection import ColumnSelector
 from emserve.specs.examples import example_data
+from emserve.specs.fields import unless_null
 from emserve.specs.kinds import require_numeric
 from emserve.specs.layout import Layout
 

@@ -9,6 +9,7 @@ from emserve.specs.column_selection import ColumnSelector
 from emserve.specs.distributions import Distributions, ordinal_variable
 from emserve.specs.encoding import NO_LABEL
 from emserve.specs.layout import Layout
+from emserve.specs.times import in_zones_of
 from emserve.tables.columns import quoted
 
 FIELD = "options.init.retain"
@@ -24,6 +25,7 @@ def grown_layout(spec: ModelSpec, layout: Layout, selector: ColumnSelector) -> L
     selector.apply_kinds(spec.kinds)
     # A batch without the label column has unknown labels, and a later one may have it again.
     label_column = getattr(spec, "label_column", None)
+    layout = in_zones_of(selector.table, layout)
     layout = replace(layout, label_column=label_column if selector.table.has(label_column or "") else None)
     for name in (*layout.inputs(training=True), *layout.keys):
         selector.column(name, "data", may_be_empty=True)

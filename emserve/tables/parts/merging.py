@@ -23,6 +23,7 @@ from emserve.tables.profile import Profile, limit_levels
 from emserve.tables.source import enforce_columns, row_group_rows
 from emserve.tables.table import Table
 from emserve.tables.units import singular
+from emserve.tables.zones import shared_zones
 
 MOST_WARNINGS = 100
 NAMED_COLUMNS = 10
@@ -88,6 +89,7 @@ class _MergedColumn:
     keeps_words: bool = False  # an upload said that words such as N/A are answers
     is_row_number: bool = True  # in every part
     unit: str | None = None
+    time_zones: list[str] = field(default_factory=list)
     declared: Declared | None = None
 
     def add(self, part: Part, first_row: int, column: Column, profile: Profile) -> None:
@@ -109,6 +111,7 @@ class _MergedColumn:
         if self.unit and column.unit and singular(self.unit) != singular(column.unit):
             raise self._conflict(part, f"is in {quoted(column.unit)}", f"in {quoted(self.unit)}")
         self.unit = self.unit or column.unit
+        self.time_zones = shared_zones(self.time_zones, column.time_zones)
         self._add_declared(part, column.declared)
         self.order_spans_parts |= is_numeric(profile.kind) and 0 < self.profile.n_values < LEADING_ROWS
         self.profile.extend(profile, self.profile.kind)
@@ -166,6 +169,7 @@ class _MergedColumn:
         column.read_as_missing = dict(self.read_as_missing.most_common(FEW_LEVELS))
         column.other_names = self.other_names
         column.unit = self.unit
+        column.time_zones = self.time_zones
         column.declared = self.declared or Declared()
         if self.is_row_number and (self.name == "index" or INDEX_NAME.fullmatch(self.name)):
             column.is_row_number = True

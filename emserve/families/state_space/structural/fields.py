@@ -22,7 +22,7 @@ from emserve.model.selection import Candidate
 from emserve.specs.base import bad_model
 from emserve.specs.clock import Period, steps_in
 from emserve.specs.column_selection import ColumnSelector, bad_column
-from emserve.specs.fields import Count
+from emserve.specs.fields import Count, unless_null
 from emserve.specs.layout import Layout
 from emserve.specs.sequences import Sequences
 from emserve.tables.columns import Column, quoted
@@ -34,11 +34,6 @@ Seasons = Annotated[list[Period], Field(max_length=4)]
 Harmonics = Annotated[Count, Field(le=100)]
 _HARMONICS = TypeAdapter[Harmonics](Harmonics)
 _SEASONS = TypeAdapter[Seasons](Seasons)
-
-
-def unless_null() -> Any:
-    """A field that only one kind of model has, so `result.model` leaves it out for the other."""
-    return Field(None, exclude_if=lambda value: value is None)
 
 
 class StructuralFields(Sequences):

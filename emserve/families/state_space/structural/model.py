@@ -255,6 +255,11 @@ class StructuralModel(SequenceFamily):
             for j, own in enumerate(variances):
                 begun = carried["has_begun"][:, j] > 0
                 states = {name: carried[prefix + name][begun, j] for name in ("mean", "covariance")}
+                for n_back in np.unique(n_steps[n_steps < -1]).tolist():
+                    turn = structure.turn(n_back + 1)
+                    turned = n_steps[begun] == n_back
+                    states["mean"][turned] = states["mean"][turned] @ turn.T
+                    states["covariance"][turned] = turn @ states["covariance"][turned] @ turn.T
                 steps = np.diag(own @ structure.step_weights)
                 for name, moved in after_gap(structure.transition, steps, states, n_steps[begun]).items():
                     later[prefix + name][begun, j] = moved

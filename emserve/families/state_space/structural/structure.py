@@ -95,16 +95,22 @@ class Structure:
     @cached_property
     def transition(self) -> Array:
         """A [k, k]"""
-        matrix = np.eye(self.size)
+        matrix = self.turn(1)
         if self.damping is not None:
             matrix[LEVEL, TREND] = 1
             matrix[TREND, TREND] = self.damping
+        return matrix
+
+    def turn(self, n_steps: int) -> Array:
+        """[k, k] moves only the seasons, by so many steps forwards or back."""
+        matrix = np.eye(self.size)
+        angles = n_steps * self._angles
         seasonal = np.arange(self.first_seasonal, self.size)
         is_second = self._harmonics[2]
-        matrix[seasonal, seasonal] = np.cos(self._angles)
+        matrix[seasonal, seasonal] = np.cos(angles)
         seconds = seasonal[is_second]
-        matrix[seconds - 1, seconds] = np.sin(self._angles[is_second])
-        matrix[seconds, seconds - 1] = -np.sin(self._angles[is_second])
+        matrix[seconds - 1, seconds] = np.sin(angles[is_second])
+        matrix[seconds, seconds - 1] = -np.sin(angles[is_second])
         return matrix
 
     @cached_property
