@@ -17,7 +17,7 @@ from emserve.model.family import Family
 from emserve.model.selection import Candidate, Grid
 from emserve.schemas.requests import Options
 from emserve.search.context import SearchOptions
-from emserve.specs.base import ModelSpec
+from emserve.specs.base import ChoosesDependence, ModelSpec
 from emserve.specs.forms import OpenColumn
 from emserve.specs.joint import is_joint
 from emserve.specs.layout import Layout
@@ -58,8 +58,12 @@ class Plan(BaseModel):
         return parse_model(self.model)
 
     @property
+    def is_dependence_open(self) -> bool:
+        return isinstance(self.spec, ChoosesDependence) and self.spec.is_dependence_open and not self.init
+
+    @property
     def needs_pilot(self) -> bool:
-        return bool(self.open_columns) or self.is_noise_open
+        return bool(self.open_columns) or self.is_noise_open or self.is_dependence_open
 
     @cached_property
     def search_options(self) -> SearchOptions:

@@ -26,10 +26,10 @@ from emserve.fitting.updates.memory import (
     with_earlier_rows,
 )
 from emserve.fitting.updates.sequences import joined_ends
-from emserve.inference.rater_dependence import dependence_warnings
 from emserve.model.description.last_pass import criteria_n, e_step_sums, final_states
 from emserve.model.description.rare_groups import rare_group
 from emserve.model.family import Family, Rotatable
+from emserve.model.residuals import HasPairResiduals
 from emserve.model.selection import Candidate, Score, penalty, small_sample_penalty
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 from emserve.search.refinement import Refinement, is_degenerate
@@ -37,6 +37,7 @@ from emserve.search.standing import AGREEING
 from emserve.specs.layout import Layout
 
 CRITERIA = ("aic", "bic", "sabic", "caic")
+PAIRED_ROWS = 50_000  # of the sample on which pairs are tested for a warning
 STOPS = {
     "max_iter": Notice(
         "not_converged", "The run reached max_iter before it met tol. Raise options.max_iter, or options.tol."
@@ -92,7 +93,9 @@ def build_result(context: FitContext, work: Refinement) -> CandidateResult | Non
         return None
     notices = family.diagnose(statistics, parameters) + context.check_identifiability(work.candidate)
     notices += residual_warnings(family, sums)
-    notices += dependence_warnings(family, parameters, context.source, plan.spec.weight_type == "sampling")
+    if isinstance(family, HasPairResiduals):
+        sample = context.source().sample(PAIRED_ROWS, family.sample_windows)
+        notices += family.pair_warnings(parameters, sample, plan.spec.weight_type == "sampling")
     notices += plan.spec.decisions(work.candidate)
     if runs := work.finished:
         best = runs.take([0])

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from emserve.errors import Notice
-from emserve.families.dawid_skene.model import RaterModel
 from emserve.families.factor_analysis.model import FactorModel
-from emserve.inference import rater_dependence
 from emserve.inference.bivariate import bivariate_residuals
 from emserve.inference.factor_fit import factor_fit
 from emserve.inference.pattern_fit import pattern_fit
 from emserve.inference.training import Training, class_table, json_values
 from emserve.model.description.autocorrelation import autocorrelation, lagged_sums
+from emserve.model.residuals import HasPairResiduals
 from emserve.model.sequences import SequenceFamily
 
 N_LAGS = 10
+PAIRED_ROWS = 2**14  # at once
 NOT_CHI_SQUARED = Notice(
     "not_computed",
     "With sampling weights or clusters, or on an update's new rows, these statistics are not χ²-distributed. They "
@@ -29,9 +29,9 @@ def diagnostics(training: Training) -> dict[str, Any]:
     notices: list[Notice] = []
     if isinstance(training.family, FactorModel):
         fit, pairs = factor_fit(training, notices)
-    elif isinstance(training.family, RaterModel):
+    elif isinstance(training.family, HasPairResiduals):
         fit = None
-        pairs = _rater_residuals(training, training.family, notices)
+        pairs = _pair_residuals(training, training.family, notices)
     else:
         fit = pattern_fit(training, notices)
         pairs = bivariate_residuals(training, notices)
@@ -48,13 +48,14 @@ def diagnostics(training: Training) -> dict[str, Any]:
     }
 
 
-def _rater_residuals(training: Training, family: RaterModel, notices: list[Notice]) -> list[dict[str, Any]]:
-    if len(family.raters) < rater_dependence.FEWEST_RATERS and training.layout.label_column is None:
-        notices.append(rater_dependence.UNTESTABLE)
-    training.reserve("the pairs of raters", rater_dependence.n_bytes(family, training.source))
-    blocks = (rows for _, rows in training.blocks(rater_dependence.BLOCK_ROWS))
-    pairs = rater_dependence.rater_pairs(family, training.parameters, blocks, training.is_sampled)
-    return rater_dependence.listed_raters(family, pairs)
+def _pair_residuals(
+    training: Training, family: HasPairResiduals, notices: list[Notice]
+) -> list[dict[str, Any]]:
+    source = training.source
+    block_rows = min(source.n_rows, PAIRED_ROWS + source.longest_unit)
+    training.reserve("the residuals of pairs", family.pair_bytes(block_rows, source.n_rows))
+    blocks = (rows for _, rows in training.blocks(PAIRED_ROWS))
+    return family.pair_residuals(training.parameters, blocks, training.is_sampled, notices)
 
 
 def _classification(training: Training) -> list[list[float | None]] | None:

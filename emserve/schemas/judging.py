@@ -30,7 +30,7 @@ class BivariateResidual(Reply):
     p_value: float | None
     """Small if the two columns share more than the model explains. Null under sampling weights or clusters."""
     excess_agreement: float | None = None
-    """Of two raters: the share of their common items on which they agree, less what the model expects."""
+    """Of two raters: the share of their common items on which they agree, less what independence would give."""
 
 
 class Diagnostics(Reply):

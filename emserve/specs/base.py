@@ -204,6 +204,21 @@ class ModelSpec(Body):
         return Layout((), weight_column=self.weight_column)
 
 
+class ChoosesDependence(ModelSpec):
+    """For families that can find out from a sample, before the search, which of their sources are dependent."""
+
+    @property
+    @abstractmethod
+    def is_dependence_open(self) -> bool:
+        """Of a resolved model."""
+
+    @abstractmethod
+    def with_chosen_dependence(
+        self, layout: Layout, sample: Rows, criterion: str
+    ) -> tuple[Self, list[Notice]]:
+        """This model with that settled, and what to tell the user. The layout must still serve it."""
+
+
 class Components(ModelSpec):
     """For families with chosen columns and a number of components."""
 

@@ -29,6 +29,7 @@ MODEL = {
     "components_per_state": 2, "item_column": "i", "rater_column": "r", "vote_column": "v", "noise": "isotropic",
     "rotation": "promax", "factors": {"speed, in all": [ODD, "x"]}, "trend": "damped", "harmonics": 3,
     "item_model": "rasch", "quadrature_points": 21, "time_zone": "Europe/Berlin",
+    "dependent_raters": [["1", ODD], ["2"]],
 }  # fmt: skip
 
 
@@ -55,6 +56,8 @@ def test_every_field_has_a_control_and_comes_back_from_it(family):
         ("state_space", "seasons", "none", []),
         ("state_space", "seasons", "auto", "auto"),
         ("state_space", "transforms", "none", {}),
+        ("dawid_skene", "dependent_raters", "1, 2", [["1", "2"]]),
+        ("dawid_skene", "dependent_raters", "none", []),
     ],
 )
 def test_text_is_read_as_the_field_needs_it(family, name, text, value):

@@ -1,19 +1,19 @@
 """Dawid and Skene's (1979) model of votes:  p(an item's votes) = Σ_k π_k Π_votes θ[rater, k, vote].
 
 A block is a sparse table of counts, items × (rater, vote). One product with it gives every item's scores, and
-one with its transpose every rater's statistics.
+one with its transpose every rater's statistics. For raters who share their errors, see opinions.py.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse import csr_array
 
 from emserve.distributions.probabilities import MixingWeights, Probabilities
-from emserve.em.axes import NamedArray
+from emserve.em.axes import NamedArray, Path
 from emserve.em.composite import Composite
 from emserve.em.data import Rows, Unit, Variable
 from emserve.em.model import Cost
@@ -21,28 +21,55 @@ from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, refu
 from emserve.em.pooling import places_among, scattered
 from emserve.em.prior import NeedsPrior, Prior
 from emserve.errors import Notice
+from emserve.families.dawid_skene import pairs
+from emserve.families.dawid_skene.opinions import (
+    OF_OPINIONS,
+    OF_VOTES,
+    OPINIONS,
+    Evidence,
+    SetVotes,
+    given_sets,
+    rater_sets,
+)
 from emserve.model.family import Family, Initializer, Start
+from emserve.model.residuals import HasPairResiduals
 from emserve.model.results import RowResults
 from emserve.numerics import arrays, simplex
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, normalize
 
-FEWEST_VOTES = 3  # on some item, or the classes' shares and the raters' errors trade off freely
+# Independent ones, on some item. With fewer, the classes' shares and the raters' errors trade off freely.
+FEWEST_VOTES = 3
 SAMPLED_VOTES = 10  # on an item, at most
 LISTED = 5
 # A confusion is mostly chance with fewer votes for each class. That matters once such raters cast this share.
 VOTES_PER_CLASS, NOTABLE_SHARE = 30, 0.1
 PSEUDO_VOTES = 5  # for each class, of the weak prior
+FEWEST_RATERS = 5
+UNTESTABLE = Notice(
+    "not_computed",
+    f"With fewer than {FEWEST_RATERS} raters, a bias that all but one share looks like the truth, and leaves no "
+    "residual. Only gold answers in model.label_column can show it.",
+)
 
 
 @dataclass(frozen=True)
 class VoteCounts:
-    counts: csr_array  # [items, R K]
+    counts: csr_array  # [items, R K] of the independent raters
     weights: Array  # [items]
     with_enough_votes: float  # the weight of the items that have enough votes, or a gold answer
     allowed: Array | None  # [K, items] the classes that each item's gold answer leaves open
+    of_sets: list[SetVotes]
 
 
-class RaterModel(Family, Composite):
+class Prepared(NamedTuple):
+    log_weights: Array  # [S, K, 1]
+    log_confusions: Array  # [R K, S K] by rater and vote
+    opinions: Array | None  # [S, sets, K, K]
+
+
+class RaterModel(Family, Composite, HasPairResiduals):
+    """In the parameter "confusions", a dependent rater's rows are its set's opinions. Users see the true classes."""
+
     unit = Unit.ITEM
     unimodal = True  # other optima exist, but only the one above the majority vote keeps the classes' meaning
     sample_windows = 1
@@ -55,6 +82,7 @@ class RaterModel(Family, Composite):
         fixed: frozenset[str] = frozenset(),
         may_use_prior: bool = False,
         has_gold: bool = False,
+        dependent: Sequence[Sequence[str]] = (),
     ) -> None:
         """With `may_use_prior`, it also warns of raters whose votes are merely too few to do without one."""
         assert rater.levels and vote.levels
@@ -63,10 +91,22 @@ class RaterModel(Family, Composite):
         self.variables = (rater, vote)
         self.raters = rater.levels
         self.classes = vote.levels
-        shape = n_raters, k, _ = len(rater.levels), len(vote.levels), len(vote.levels)
-        self._confusions = Probabilities("confusions", "counts", shape, fixed, axes=(1,))
-        super().__init__([MixingWeights(k, fixed), self._confusions])
-        self.cost = Cost(row=10 + 5 * k, step=5_000 + 100 * n_raters * k * k)
+        n_raters = len(self.raters)
+        k = len(self.classes)
+        self.sets = rater_sets(dependent, self.raters)
+        self.set_of = np.full(n_raters, -1)  # −1 for an independent rater
+        for number, each in enumerate(self.sets):
+            self.set_of[each.members] = number
+        self._confusions = Probabilities("confusions", "counts", (n_raters, k, k), fixed, axes=(1,))
+        factors = [MixingWeights(k, fixed), self._confusions]
+        if self.sets:
+            held = fixed | {OPINIONS} if "confusions" in fixed else fixed
+            factors.append(
+                Probabilities(OPINIONS, "opinion_counts", (len(self.sets), k, k), held, axes=(1, 2))
+            )
+        super().__init__(factors)
+        self.variant = self.set_of.tobytes()
+        self.cost = Cost(row=10 + 5 * k, step=5_000 + 100 * n_raters * k * k + 50_000 * len(self.sets))
 
     def has_observations(self, rows: Rows) -> Array:
         return np.logical_or.reduceat(~np.isnan(rows.values).any(axis=0), rows.first_rows)
@@ -75,22 +115,28 @@ class RaterModel(Family, Composite):
         return float(n_cells.min())  # a vote takes a cell of each column
 
     def pack(self, rows: Rows) -> VoteCounts:
+        assert rows.lengths is not None
         k = self.n_components
-        codes = rows.values[0] * self.n_components + rows.values[1]
-        cast = ~np.isnan(codes)
-        n_votes = np.add.reduceat(cast, rows.first_rows, dtype=int)
+        raters, votes = rows.values
+        codes = raters * k + votes
+        cast = ~np.isnan(codes) & ~np.isin(raters, np.flatnonzero(self.set_of >= 0))
+        n_independent = np.add.reduceat(cast, rows.first_rows, dtype=int)
         counts = csr_array(
-            (np.ones(cast.sum()), codes[cast].astype(int), np.append(0, np.cumsum(n_votes))),
-            shape=(len(n_votes), len(self.raters) * k),
+            (np.ones(cast.sum()), codes[cast].astype(int), np.append(0, np.cumsum(n_independent))),
+            shape=(len(n_independent), len(self.raters) * k),
         )
-        weights = rows.weights[rows.first_rows] * (n_votes > 0)
-        has_enough = n_votes >= FEWEST_VOTES
+        items = np.arange(len(rows.lengths)).repeat(rows.lengths)
+        of_sets = [SetVotes.of(each.members, k, items, raters, votes) for each in self.sets]
+        for each in of_sets:
+            n_independent[each.items] += 1
+        weights = rows.weights[rows.first_rows] * (n_independent > 0)
+        has_enough = n_independent >= FEWEST_VOTES
         allowed = None
         if rows.labels is not None:
             gold = np.maximum.reduceat(rows.labels, rows.first_rows)
             has_enough |= gold >= 0
             allowed = (gold < 0) | (gold == np.arange(k)[:, None])
-        return VoteCounts(counts, weights, float(weights[has_enough].sum()), allowed)
+        return VoteCounts(counts, weights, float(weights[has_enough].sum()), allowed, of_sets)
 
     def initializer(self, rows: Rows) -> Initializer:
         return MajorityVote(self, self.pack(rows))
@@ -99,38 +145,49 @@ class RaterModel(Family, Composite):
         """Each rater is shrunk to the pooled confusion, as the majority vote shows it."""
         super().use_prior(prior)
         if "confusions" not in self.fixed:
-            counts = MajorityVote(self, self.pack(prior.rows)).counts(np.ones(len(self.raters)))["counts"]
+            # Without the sets, so that models with different sets have one prior, and can be compared.
+            plain = RaterModel(self.variables[0], self.variables[1])
+            counts = MajorityVote(plain, plain.pack(prior.rows)).counts(np.ones(len(self.raters)))["counts"]
             self._confusions.pseudo_counts = (
                 PSEUDO_VOTES * _pooled_confusion(counts, 1 / self.n_components)[0]
             )
 
-    def prepare(self, parameters: Parameters) -> tuple[Array, Array]:
-        """Log-weights [S, K, 1], and log-confusions [R K, S K] by rater and vote."""
-        logs = simplex.finite_log(parameters["confusions"]).transpose(1, 3, 0, 2)
-        return simplex.finite_log(parameters["weights"])[..., None], logs.reshape(
-            -1, parameters["weights"].size
-        )
+    def prepare(self, parameters: Parameters) -> Prepared:
+        weights = parameters["weights"]
+        logs = simplex.finite_log(parameters["confusions"]).transpose(1, 3, 0, 2).reshape(-1, weights.size)
+        return Prepared(simplex.finite_log(weights)[..., None], logs, parameters.get(OPINIONS))
 
-    def _posterior(self, prepared: tuple[Array, Array], votes: VoteCounts) -> tuple[Array, Array]:
-        """[S, K, items], and the log-densities [S, items]."""
-        log_weights, logs = prepared
+    def _posterior(self, prepared: Prepared, votes: VoteCounts) -> tuple[Array, Array, list[Evidence]]:
+        """[S, K, items], the log-densities [S, items], and each set's evidence."""
+        log_weights, logs, opinions = prepared
         scores = np.add((votes.counts @ logs).T.reshape(*log_weights.shape[:2], -1), log_weights, order="C")
+        evidence = []
+        for number, own in enumerate(votes.of_sets):
+            assert opinions is not None
+            evidence.append(Evidence(own, opinions[:, number], logs))
+            scores[..., own.items] += evidence[-1].log_likelihoods
         totals, log_density = normalize(scores, votes.allowed)
         scores /= totals[:, None]
-        return scores, log_density
+        return scores, log_density, evidence
 
-    def vote_sums(self, posterior: Array, votes: VoteCounts) -> Sums:
+    def vote_sums(self, posterior: Array, opinions: Sequence[tuple[Array, Array]], votes: VoteCounts) -> Sums:
+        """From the classes' weighted posterior, and for each set what `Evidence.opinions` gives."""
         size, k, n_items = posterior.shape
         counts = (votes.counts.T @ posterior.reshape(-1, n_items).T).reshape(-1, k, size, k)
-        return {"sizes": posterior.sum(axis=-1), "counts": np.ascontiguousarray(counts.transpose(2, 0, 3, 1))}
+        sums = {"sizes": posterior.sum(axis=-1), "counts": np.ascontiguousarray(counts.transpose(2, 0, 3, 1))}
+        for own, (of_items, _) in zip(votes.of_sets, opinions, strict=True):
+            sums["counts"][:, own.members] = own.member_counts(of_items)
+        if opinions:
+            sums["opinion_counts"] = np.stack([table for _, table in opinions], axis=1)
+        return sums
 
-    def e_step(self, prepared: tuple[Array, Array], block: VoteCounts) -> Sums:
-        posterior, log_density = self._posterior(prepared, block)
+    def e_step(self, prepared: Prepared, block: VoteCounts) -> Sums:
+        posterior, log_density, evidence = self._posterior(prepared, block)
         posterior *= block.weights
         return {
             "log_likelihood": (log_density * block.weights).sum(axis=-1),
             "with_enough_votes": np.full(len(posterior), block.with_enough_votes),
-            **self.vote_sums(posterior, block),
+            **self.vote_sums(posterior, [each.opinions(posterior) for each in evidence], block),
         }
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
@@ -139,9 +196,32 @@ class RaterModel(Family, Composite):
         }
 
     def convert_statistics(self, statistics: Statistics, source: Any) -> Statistics:
-        by_rater = np.moveaxis(statistics["counts"], 1, -1)
-        counts = scattered(by_rater, places_among(self.raters, source.raters), len(self.raters))
-        return {"counts": np.moveaxis(counts, -1, 1)}
+        converted = {"counts": _moved(statistics["counts"], source.raters, self.raters)}
+        if self.sets:
+            none = np.zeros_like(statistics["counts"][:, :0])
+            earlier = [each.name for each in source.sets]
+            names = [each.name for each in self.sets]
+            converted["opinion_counts"] = _moved(statistics.get("opinion_counts", none), earlier, names)
+        return converted
+
+    def confusions(self, parameters: Parameters) -> Array:
+        """[R, true class, vote] of one run."""
+        confusions = parameters["confusions"][0].copy()
+        for number, each in enumerate(self.sets):
+            confusions[each.members] = parameters[OPINIONS][0, number] @ confusions[each.members]
+        return confusions
+
+    def accuracies(self, parameters: Parameters) -> Array:
+        return np.diagonal(self.confusions(parameters), axis1=1, axis2=2) @ parameters["weights"][0]
+
+    def _counts_by_class(self, statistics: Statistics) -> Array:
+        """[S, R, true class, vote]. A member's counts are shared among the classes as its set's opinions are."""
+        counts = statistics["counts"].copy()
+        for number, each in enumerate(self.sets):
+            joint = statistics["opinion_counts"][:, [number]]
+            classes = joint / np.maximum(joint.sum(axis=2, keepdims=True), 1e-300)
+            counts[:, each.members] = classes @ counts[:, each.members]
+        return counts
 
     def _switched(self, counts: Array) -> Array:
         """[K] the classes that would agree with more of their items' votes under each other's names.
@@ -154,11 +234,11 @@ class RaterModel(Family, Composite):
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
         """A run whose classes have changed names never beats one whose classes have not."""
-        return np.array([self._switched(counts).any() for counts in statistics["counts"]])
+        return np.array([self._switched(counts).any() for counts in self._counts_by_class(statistics)])
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         notices = []
-        counts = statistics["counts"][0]
+        counts = self._counts_by_class(statistics)[0]
         if (switched := self._switched(counts)).any():
             detail = (
                 f"Items of the classes {_listed(self.variables[1], switched)} get more votes for each other's class "
@@ -168,11 +248,20 @@ class RaterModel(Family, Composite):
         if "confusions" in self.fixed:
             return notices
         if not statistics["with_enough_votes"][0]:
+            counted = ", if those of a set of dependent raters count as one" if self.sets else ""
             detail = (
-                f"No item has {FEWEST_VOTES} votes, so the data cannot tell raters' errors from the classes' shares. "
-                "Collect more votes on some items, or give gold answers in model.label_column."
+                f"No item has {FEWEST_VOTES} votes{counted}, so the data cannot tell raters' errors from the classes' "
+                "shares. Collect more independent votes on some items, or give gold answers in model.label_column."
             )
             notices.append(Notice("not_identified", detail))
+        for number, each in enumerate(self.sets):
+            if np.isclose(counts[each.members].sum(), statistics["opinion_counts"][0, number].sum()):
+                detail = (
+                    f"No item has two votes from the set {each.name!r:.200}, so the data cannot tell its shared "
+                    "errors from its members' own. Their accuracies hold. Take it out of model.dependent_raters."
+                )
+                notices.append(Notice("not_identified", detail))
+                break
         k = self.n_components
         n_votes = counts.sum(axis=(1, 2)).round()
         few = n_votes < max(self._votes_per_class, k - 1) * k
@@ -185,24 +274,73 @@ class RaterModel(Family, Composite):
             notices.append(NeedsPrior("few_rows", detail))
         return notices
 
+    def rater_pairs(
+        self, parameters: Parameters, blocks: Iterable[Rows], is_sampled: bool
+    ) -> pairs.RaterPairs:
+        scored = ((rows, self.infer(parameters, rows).class_probabilities) for rows in blocks)
+        return pairs.rater_pairs(self.confusions(parameters), scored, is_sampled)
+
+    def pair_residuals(
+        self, parameters: Parameters, blocks: Iterable[Rows], is_sampled: bool, notices: list[Notice]
+    ) -> list[dict[str, Any]]:
+        """Those within a set show how much its members share."""
+        if len(self.raters) < FEWEST_RATERS and not self._has_gold:
+            notices.append(UNTESTABLE)
+        return pairs.listed_raters(self.raters, self.rater_pairs(parameters, blocks, is_sampled))
+
+    def pair_bytes(self, block_rows: int, n_rows: int) -> float:
+        return pairs.n_bytes(len(self.raters), block_rows, n_rows)
+
+    def pair_warnings(self, parameters: Parameters, sample: Rows, is_sampled: bool) -> list[Notice]:
+        found = self.rater_pairs(parameters, [sample], is_sampled)
+        return pairs.dependence_warnings(self.raters, found.across(self.set_of))
+
+    def resolve_fixed(self, name: str) -> list[str]:
+        """A dependent rater's confusion is fixed only if its set's opinions are."""
+        if name == "confusions" and self.sets:
+            return [name, OPINIONS]
+        return super().resolve_fixed(name)
+
+    def _by_rater(self, parameter: str, path: Path, rater: str) -> NamedArray:
+        """The component is the true class or the opinion that is given, and the level is what follows from it."""
+        axes = self.named_array(parameter, "component", level=self.variables[1].levels or ()).axes
+        return NamedArray(parameter, axes, path, {"rater": rater})
+
+    def _confusion_arrays(self, chosen: Array) -> list[NamedArray]:
+        names = [self.raters[place] for place in np.flatnonzero(chosen)]
+        return [self._by_rater("confusions", ("confusions", name), name) for name in names]
+
     def named_arrays(self) -> list[NamedArray]:
-        """A confusion's component is the true class, and its level is the vote."""
-        axes = self.named_array("confusions", "component", level=self.variables[1].levels or ()).axes
-        confusions = [
-            NamedArray("confusions", axes, ("confusions", name), {"rater": name}) for name in self.raters
-        ]
-        return [self.named_array("weights", "component"), *confusions]
+        named = [self.named_array("weights", "component"), *self._confusion_arrays(self.set_of < 0)]
+        for each in self.sets:
+            named.append(self._by_rater(OF_OPINIONS, (OPINIONS, each.name, OF_OPINIONS), each.name))
+            names = [self.raters[member] for member in each.members]
+            named += [self._by_rater(OF_VOTES, (OPINIONS, each.name, OF_VOTES, name), name) for name in names]
+        return named
+
+    def derived_arrays(self) -> list[NamedArray]:
+        return self._confusion_arrays(self.set_of >= 0)
 
     def export(self, parameters: Parameters) -> dict[str, Any]:
-        return {
+        exported = {
             "classes": list(self.classes or ()),
             "weights": parameters["weights"][0].tolist(),
-            "confusions": dict(zip(self.raters, parameters["confusions"][0].tolist(), strict=True)),
+            "confusions": dict(zip(self.raters, self.confusions(parameters).tolist(), strict=True)),
         }
+        for number, each in enumerate(self.sets):
+            exported.setdefault(OPINIONS, {})[each.name] = {
+                "raters": list(each.listed),
+                OF_OPINIONS: parameters[OPINIONS][0, number].tolist(),
+                OF_VOTES: {self.raters[at]: parameters["confusions"][0, at].tolist() for at in each.members},
+            }
+        return exported
 
     def parse(self, given: dict[str, Any]) -> Parameters:
-        """Raters and classes that are not given begin like the others. Raters that the model lacks are ignored."""
-        refuse_unknown(given, ["classes", *self.specs])
+        """Raters and classes that are not given begin like the others. Raters that the model lacks are ignored.
+
+        A set's own tables overrule its members' confusions.
+        """
+        refuse_unknown(given, ["classes", "weights", "confusions", OPINIONS])
         k = self.n_components
         known = len(given.get("classes") or self.classes or ())
         parameters = {}
@@ -211,7 +349,16 @@ class RaterModel(Family, Composite):
             if (weights <= 0).any():
                 raise bad_init("weights", "must be positive: a class of weight 0 could never gain an item")
             parameters["weights"] = simplex.with_new_levels(weights, k)
-        by_rater = given.get("confusions") or {}
+        entries = given_sets(given)
+        by_rater = {
+            rater: (f"confusions.{rater}", table) for rater, table in (given.get("confusions") or {}).items()
+        }
+        by_set = {}
+        for name in (each.name for each in self.sets if each.name in entries):
+            path = f"{OPINIONS}.{name}"
+            by_set[name] = f"{path}.{OF_OPINIONS}", entries[name].get(OF_OPINIONS)
+            for rater, table in entries[name][OF_VOTES].items():
+                by_rater[rater] = f"{path}.{OF_VOTES}.{rater}", table
         present = np.array([rater in by_rater for rater in self.raters])
         if known < k and self.fixed:
             new = _listed(self.variables[1], np.arange(k) >= known)
@@ -220,42 +367,60 @@ class RaterModel(Family, Composite):
             raise bad_init(
                 "confusions", f"is fixed, but lacks the raters {_listed(self.variables[0], ~present)}"
             )
+        if lacking := [each.name for each in self.sets if each.name not in by_set and OPINIONS in self.fixed]:
+            raise bad_init(OPINIONS, f"is fixed, but lacks the set {lacking[0]!r}")
         if present.any():
-            tables = _parse_tables(
-                {rater: by_rater[rater] for rater in self.raters if rater in by_rater}, known
-            )
-            confusions = np.tile(0.9 * np.eye(k) + 0.1 / k, (len(self.raters), 1, 1))
-            confusions[:, :known] = simplex.with_new_levels(tables.mean(axis=0), k)
-            confusions[present, :known] = simplex.with_new_levels(tables, k)
-            parameters["confusions"] = confusions[None]
+            parameters["confusions"] = _parse_tables(by_rater, self.raters, known, k)
+        if by_set:
+            parameters[OPINIONS] = _parse_tables(by_set, [each.name for each in self.sets], known, k)
         return parameters
 
     def infer(self, parameters: Parameters, rows: Rows) -> RowResults:
-        (posterior,), (log_density,) = self._posterior(self.prepare(parameters), self.pack(rows))
+        (posterior,), (log_density,), _ = self._posterior(self.prepare(parameters), self.pack(rows))
         return RowResults(label=posterior.argmax(axis=0), probabilities=posterior.T, log_density=log_density)
 
     def impute(self, parameters: Parameters, rows: Rows) -> Array:
         """The vote that the row's rater, or if unknown the average rater, would most likely have cast."""
-        posterior = self.infer(parameters, rows).class_probabilities
-        return self._with_votes(parameters, rows, posterior, lambda chances: chances.argmax(axis=1))
+        return self._with_votes(
+            parameters, rows, lambda chances: chances, lambda chances: chances.argmax(axis=1)
+        )
 
     def draw_missing(self, parameters: Parameters, rows: Rows, rng: np.random.Generator) -> Array:
-        classes = arrays.draw(self.infer(parameters, rows).class_probabilities, rng)
-        certain = np.eye(self.n_components)[classes]
-        return self._with_votes(parameters, rows, certain, lambda chances: arrays.draw(chances, rng))
+        def drawn(chances: Array) -> Array:
+            return arrays.draw(chances, rng)
+
+        return self._with_votes(
+            parameters, rows, lambda chances: np.eye(self.n_components)[drawn(chances)], drawn
+        )
 
     def _with_votes(
-        self, parameters: Parameters, rows: Rows, posterior: Array, choose: Callable[[Array], Array]
+        self,
+        parameters: Parameters,
+        rows: Rows,
+        settle: Callable[[Array], Array],
+        choose: Callable[[Array], Array],
     ) -> Array:
-        """The rows' cells. Each blank vote is chosen from its chances, given its item's `posterior` [items, K]."""
+        """The rows' cells, with each blank vote chosen from its chances.
+
+        `settle` takes the chances [n, K] of classes or opinions, and may make one in each row certain.
+        """
         assert rows.lengths is not None
-        confusions = parameters["confusions"][0]
-        (raters, votes) = rows.values
-        confusions = np.concatenate([confusions, confusions.mean(axis=0, keepdims=True)])
+        (posterior,), _, evidence = self._posterior(self.prepare(parameters), self.pack(rows))
+        classes = settle(posterior.T)
+        raters, votes = rows.values
         blank = np.isnan(votes)
+        items = np.arange(len(classes)).repeat(rows.lengths)[blank]
+        raters = np.nan_to_num(raters[blank], nan=-1).astype(int)
+        seen = classes[items]  # what each rater votes on: the class, or the opinion of its set
+        for number, each in enumerate(evidence):
+            opinions = classes @ parameters[OPINIONS][0, number]
+            opinions[each.votes.items] = each.opinions(classes.T[None])[0][0].T
+            is_own = np.isin(raters, each.votes.members)
+            seen[is_own] = settle(opinions)[items[is_own]]
+        average = self.confusions(parameters).mean(axis=0, keepdims=True)
+        tables = np.concatenate([parameters["confusions"][0], average])
         filled = rows.values.copy()
-        tables = confusions[np.nan_to_num(raters[blank], nan=-1).astype(int)]
-        filled[1, blank] = choose(np.vecmat(posterior.repeat(rows.lengths, axis=0)[blank], tables))
+        filled[1, blank] = choose(np.vecmat(seen, tables[raters]))
         return filled
 
     def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
@@ -266,12 +431,16 @@ class RaterModel(Family, Composite):
         n_items = items[-1] + 1
         raters = rng.permutation(n_raters)[(rng.integers(n_raters, size=n_items)[items] + seats) % n_raters]
         classes = rng.choice(self.n_components, size=n_items, p=parameters["weights"][0])
-        votes = arrays.draw(parameters["confusions"][0, raters, classes[items]], rng)
+        seen = classes[items]
+        for number in range(len(self.sets)):
+            opinions = arrays.draw(parameters[OPINIONS][0, number, classes], rng)
+            seen = np.where(self.set_of[raters] == number, opinions[items], seen)
+        votes = arrays.draw(parameters["confusions"][0, raters, seen], rng)
         return Rows(np.array([raters, votes], dtype=float), np.ones(n), lengths=np.bincount(items))
 
     def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
-        recalls = np.diagonal(parameters["confusions"][0], axis1=1, axis2=2)
-        figures = np.column_stack([recalls @ parameters["weights"][0], recalls]).tolist()
+        recalls = np.diagonal(self.confusions(parameters), axis1=1, axis2=2)
+        figures = np.column_stack([self.accuracies(parameters), recalls]).tolist()
         return [
             {
                 "title": "Accuracy of each rater",
@@ -292,21 +461,49 @@ class MajorityVote(Initializer):
         return self._model.project(arrays.join([self._one(start) for start in starts]))
 
     def counts(self, trust: Array) -> Sums:
-        """Those of an E-step whose posterior is each class's share of an item's trusted votes, or its gold answer."""
-        tallies = (self._votes.counts @ np.kron(trust[:, None], np.eye(self._model.n_components))).T[None]
-        if self._votes.allowed is not None:
-            is_known = ~self._votes.allowed.all(axis=0)
-            tallies = np.where(is_known, self._votes.allowed, tallies)
-        shares = tallies / np.maximum(tallies.sum(axis=1, keepdims=True), 1e-300)
-        return self._model.vote_sums(shares * self._votes.weights, self._votes)
+        """Those of an E-step whose posterior is each class's share of an item's trusted votes, or its gold answer.
+
+        A set casts one vote, which is shared out as its members' are.
+        """
+        votes = self._votes
+        tallies = self._tallies(votes.counts, trust)
+        of_sets = [_shares(self._tallies(each.counts, trust[each.members])) for each in votes.of_sets]
+        for each, shares in zip(votes.of_sets, of_sets, strict=True):
+            tallies[..., each.items] += shares
+        if votes.allowed is not None:
+            is_known = ~votes.allowed.all(axis=0)
+            tallies = np.where(is_known, votes.allowed, tallies)
+        classes = _shares(tallies) * votes.weights
+        opinions = [
+            (shares * votes.weights[each.items], classes[..., each.items] @ shares.mT)
+            for each, shares in zip(votes.of_sets, of_sets, strict=True)
+        ]
+        return self._model.vote_sums(classes, opinions, votes)
+
+    def _tallies(self, counts: csr_array, trust: Array) -> Array:
+        """[1, K, items]"""
+        return (counts @ np.kron(trust[:, None], np.eye(self._model.n_components))).T[None]
 
     def _one(self, start: Start) -> Parameters:
         k = self._model.n_components
         n_raters = len(self._model.raters)
         sums = self.counts(start.rng.exponential(size=n_raters) if start.number else np.ones(n_raters))
+        counts = {"weights": sums["sizes"] + 1 / k}
         # A rater of few votes, or none among these rows, begins like the average rater.
-        counts, sizes = sums["counts"] + _pooled_confusion(sums["counts"]), sums["sizes"] + 1 / k
-        return {"weights": sizes / sizes.sum(), "confusions": counts / counts.sum(axis=-1, keepdims=True)}
+        pooled = _pooled_confusion(sums["counts"])
+        counts["confusions"] = sums["counts"] + pooled
+        if self._model.sets:
+            counts[OPINIONS] = sums["opinion_counts"] + pooled
+        return {name: each / each.sum(axis=-1, keepdims=True) for name, each in counts.items()}
+
+
+def _shares(tallies: Array) -> Array:
+    return tallies / np.maximum(tallies.sum(axis=1, keepdims=True), 1e-300)
+
+
+def _moved(counts: Array, earlier: Sequence[str], names: Sequence[str]) -> Array:
+    """Tables [S, earlier, K, K] at their names' places among `names`, with zeros for the others."""
+    return np.moveaxis(scattered(np.moveaxis(counts, 1, -1), places_among(names, earlier), len(names)), -1, 1)
 
 
 def _pooled_confusion(counts: Array, smoothing: float = 0.0) -> Array:
@@ -315,11 +512,16 @@ def _pooled_confusion(counts: Array, smoothing: float = 0.0) -> Array:
     return pooled / pooled.sum(axis=-1, keepdims=True)
 
 
-def _parse_tables(by_rater: dict[str, Any], k: int) -> Array:
-    spec = ParameterSpec((k, k), "simplex", 0)
-    return np.concatenate(
-        [parse_parameter(f"confusions.{rater}", spec, table) for rater, table in by_rater.items()]
-    )
+def _parse_tables(given: dict[str, tuple[str, Any]], names: Sequence[str], known: int, k: int) -> Array:
+    """[1, names, K, K] from some names' paths and tables of `known` classes. The others get the mean table."""
+    spec = ParameterSpec((known, known), "simplex", 0)
+    present = np.array([name in given for name in names])
+    entries = [given[name] for name in names if name in given]
+    parsed = np.concatenate([parse_parameter(path, spec, table) for path, table in entries])
+    tables = np.tile(0.9 * np.eye(k) + 0.1 / k, (len(names), 1, 1))
+    tables[:, :known] = simplex.with_new_levels(parsed.mean(axis=0), k)
+    tables[present, :known] = simplex.with_new_levels(parsed, k)
+    return tables[None]
 
 
 def _listed(variable: Variable, chosen: Array) -> str:

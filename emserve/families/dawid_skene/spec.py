@@ -1,18 +1,27 @@
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from emserve.em.data import Unit
+from pydantic import Field
+
+from emserve.em.data import Rows, Unit
 from emserve.em.parameters import bad_init
+from emserve.errors import Decision, Notice
 from emserve.families.dawid_skene.model import RaterModel
-from emserve.model.family import Family
-from emserve.specs.base import ModelSpec
+from emserve.families.dawid_skene.opinions import OF_VOTES, given_sets
+from emserve.families.dawid_skene.set_search import Finding, SetSearch
+from emserve.specs.base import ChoosesDependence, bad_model
 from emserve.specs.column_selection import ColumnSelector, bad_column
 from emserve.specs.encoding import NO_LABEL
+from emserve.specs.fields import Names
 from emserve.specs.layout import Layout
-from emserve.tables.columns import quoted
+from emserve.tables.columns import first_few, quoted
+
+FIELD = "model.dependent_raters"
 
 
-class DawidSkene(ModelSpec):
+class DawidSkene(ChoosesDependence):
     """True labels from the votes of noisy raters, each with a confusion matrix of their own. A row is one vote."""
 
     family: Literal["dawid_skene"]
@@ -24,6 +33,11 @@ class DawidSkene(ModelSpec):
     """The vote. Its levels, sorted, are the classes."""
     label_column: str | None = None
     """Gold answers: an item's true class, on any of its rows. Empty where unknown."""
+    dependent_raters: Annotated[list[Annotated[Names, Field(min_length=1)]], Field(fail_fast=True)] | None = (
+        None
+    )
+    """Sets of raters who share their errors, each of which then counts as one source. [] takes all for independent.
+    Default: the sets that the votes show, unless they change little."""
 
     title = "Dawid–Skene"
     component_noun = "class"
@@ -75,7 +89,46 @@ class DawidSkene(ModelSpec):
             )
             selector.decide("raters_left_out", detail, "options.init")
         layout = replace(layout, variables=variables, unit_column=self.item_column)
-        return self, self._with_gold(selector, layout)
+        sets = self._resolved_sets(selector, variables[0].levels or ())
+        return self._with_sets(sets), self._with_gold(selector, layout)
+
+    def _resolved_sets(self, selector: ColumnSelector, raters: tuple[str, ...]) -> list[list[str]] | None:
+        """None leaves them to the data. Given parameters, constraints and plain maximum likelihood do not."""
+        sets = self.dependent_raters
+        if sets is None:
+            if not (selector.init or self.constraints or self.prior == "none"):
+                return None
+            sets = [
+                entry.get("raters") or list(entry[OF_VOTES]) for entry in given_sets(selector.init).values()
+            ]
+            sets = list(filter(None, sets))
+        named = Counter(name for names in sets for name in names)
+        if repeated := [name for name, count in named.items() if count > 1]:
+            detail = f"The rater {quoted(repeated[0])} is in {FIELD} twice. Join its sets into one."
+            raise bad_model("dependent_raters", detail)
+        # A group, or the rows of a refit, may well lack some.
+        if absent := sorted(named.keys() - set(raters)):
+            detail = f"These raters in {FIELD} are not in this data, so their sets go without them: {_names(absent)}."
+            selector.decide("raters_left_out", detail, FIELD)
+        return sets
+
+    @property
+    def is_dependence_open(self) -> bool:
+        return self.dependent_raters is None
+
+    def with_chosen_dependence(
+        self, layout: Layout, sample: Rows, criterion: str
+    ) -> tuple[Self, list[Notice]]:
+        def build(sets: list[list[str]]) -> RaterModel:
+            return self._with_sets(sets).build(layout, frozenset())
+
+        found = SetSearch(build, sample, criterion, self.weight_type == "sampling").run()
+        if found is None:
+            return self._with_sets([]), []
+        return self._with_sets(found.chosen.names), list(_described(found, criterion))
+
+    def _with_sets(self, sets: list[list[str]] | None) -> Self:
+        return self.model_copy(update={"dependent_raters": sets})
 
     def _with_gold(self, selector: ColumnSelector, layout: Layout) -> Layout:
         if self.label_column is None:
@@ -93,10 +146,15 @@ class DawidSkene(ModelSpec):
     def sizes(self, layout: Layout) -> list[int] | None:
         return [len(layout.classes)] if layout.classes else super().sizes(layout)
 
-    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+    def build(self, layout: Layout, fixed: frozenset[str]) -> RaterModel:
         rater, vote = layout.variables
         return RaterModel(
-            rater, vote, fixed, may_use_prior=self.prior == "auto", has_gold=layout.label_column is not None
+            rater,
+            vote,
+            fixed,
+            may_use_prior=self.prior == "auto",
+            has_gold=layout.label_column is not None,
+            dependent=self.dependent_raters or (),
         )
 
     def takes_new_levels(self, name: str) -> bool:
@@ -104,3 +162,24 @@ class DawidSkene(ModelSpec):
 
     def shown_columns(self, layout: Layout) -> list[str]:
         return [self.item_column, *layout.names]
+
+
+def _names(raters: list[str]) -> str:
+    return first_few([quoted(name) for name in raters])
+
+
+def _described(found: Finding, criterion: str) -> Iterator[Notice]:
+    sets = first_few([f"({_names(names)})" for names in found.chosen.names], most=4)
+    detail = (
+        f"Each of these sets of raters shares its errors, and counts as one source: {sets}. That fits better by "
+        f"{criterion.upper()}. For independent raters, set {FIELD} to []."
+    )
+    yield Decision("dependent_raters_chosen", detail, FIELD)
+    if found.rival:
+        detail = (
+            f"The data does not identify which raters are biased. It fits about as well if {sets} are right, and "
+            f"the bias is shared by ({_names(found.rival.names[0])}). The fit took the more plausible "
+            "reading, by the size of the set and the spread of the raters' skills, and the accuracies and labels "
+            f"rest on that. To settle it, give more gold answers in model.label_column, or name the set in {FIELD}."
+        )
+        yield Notice("dependent_raters", detail)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from emserve.fitting.forms.decisions import HEAVY_TAILS, form_decisions
+from emserve.fitting.forms.dependence import with_chosen_dependence
 from emserve.fitting.forms.pilot import Pilot
 from emserve.fitting.plan import Plan
 from emserve.fitting.planning import plan_model
@@ -26,6 +27,8 @@ OF_THE_FORMS = ("diagonal_only", "far_value", "slow_fit")  # notices that other 
 
 def with_chosen_forms(plan: Plan, table: Table) -> Plan:
     """A plan with no open column. It depends on nothing else, so any worker may compute it, or compute it again."""
+    if plan.is_dependence_open:
+        plan = with_chosen_dependence(plan, table)
     if not plan.needs_pilot:
         return plan
     with np.errstate(all="ignore"), single_threaded_blas:

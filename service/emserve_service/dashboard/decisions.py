@@ -18,6 +18,7 @@ OPPOSITES: dict[str, tuple[Any, str]] = {
     "transforms": ({}, "Use no transforms"),
     "point_masses": ({}, "Use no point masses"),
     "steps": ({}, "Take cells as exact"),
+    "dependent_raters": ([], "Take the raters for independent"),
     "prior": ("none", "Use no prior"),
     "weight_column": (None, "Use equal weights"),
 }

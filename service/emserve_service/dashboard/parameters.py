@@ -31,6 +31,8 @@ _PROBABILITIES = {
     "transitions",
     "probabilities",
     "confusions",
+    "opinion_probabilities",
+    "vote_probabilities",
 }
 
 

@@ -20,6 +20,20 @@ def gappy_votes(rng):
     return with_missing(rng, votes(rng), share=0.1, names=["rater", "vote"])
 
 
+def shared_votes(rng, n_items=200):
+    """Two judges vote on an opinion of their own, and three people on the truth. A fifth of the votes are blank."""
+    truth = rng.random(n_items) < 0.4
+    opinion = truth ^ (rng.random(n_items) < 0.2)
+    cast = np.stack([opinion, opinion, truth, truth, truth]) ^ (rng.random((5, n_items)) < 0.15)
+    rater, item = np.indices(cast.shape).reshape(2, -1)
+    columns = {
+        "item": item,
+        "rater": np.char.add("r", rater.astype(str)),
+        "vote": np.where(cast.ravel(), "b", "a"),
+    }
+    return with_missing(rng, columns, share=0.2, names=["vote"])
+
+
 MODEL = {"family": "dawid_skene", "item_column": "item", "rater_column": "rater", "vote_column": "vote"}
 
 
@@ -39,4 +53,5 @@ CASES = [
     ),
     Case("dawid_skene", MODEL, votes, recovery_rows=100_000, recovery_tolerance=0.04),
     Case("dawid_skene_missing", MODEL, gappy_votes, recovery_rows=100_000, recovery_tolerance=0.04),
+    Case("dawid_skene_sets", MODEL | {"dependent_raters": [["r1", "r0"]]}, shared_votes),
 ]

@@ -21,6 +21,7 @@ AUTOMATIC = ""  # in place of a family's name: the data decides
 JSON_OPTIONS = ("init", "fixed", "threads", "shards")  # these share one box
 PER_COLUMN = ("kinds", "distributions", "transforms", "event_columns")  # chosen in the table of columns
 _KEYED_BY_NEW_NAMES = ("factors", "dummies")  # other mappings are keyed by columns
+_NAME_CELLS = ("dependent_raters",)  # other lists of names are of columns
 _RANGE = re.compile(r"(?<![\w.-])(\d{1,4}) *[-–] *(\d{1,4})(?![\w.-])")
 
 
@@ -118,7 +119,7 @@ def _shape(name: str, field: FieldInfo) -> Input | Entries:
     if name.endswith("_column"):
         return Input("column")
     only, *others = _alternatives(field.annotation)
-    if others:
+    if others or name in _NAME_CELLS:
         return whole
     if _is_names(only):
         return Input("columns")
@@ -168,6 +169,7 @@ def _readings(text: str) -> Iterator[Any]:
     if text == "none":
         yield from ([], {})
     yield [value]
+    yield [items]
     yield [*map(_json_or_text, _RANGE.sub(_write_out, text).replace(",", " ").split())]
 
 

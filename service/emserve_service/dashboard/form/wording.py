@@ -36,6 +36,8 @@ HELP = {
     "rounding": "How a column with a step was rounded.",
     "missing": "Codes that count as missing, such as -99, 999. By default, those that the data makes plain.",
     "dummies": "The yes-or-no columns that are one question's levels. By default, those that the data makes plain.",
+    "dependent_raters": 'Raters who share their errors, such as a, b, c. Write several sets as [["a", "b"], '
+    '["c", "d"]], and independent raters as none. By default, the data decides.',
     "factors": "Each factor loads only on its own columns, and the factors correlate.",
     "constraints": "Fix a parameter at a value, or make it equal across components, groups or another axis. "
     "It goes by its name in the estimates, such as weights, means, probabilities, coefficients or loadings.",
@@ -51,7 +53,12 @@ _API_WORD = re.compile(
     _QUOTED
     + r"|\b(?:(?:model|options)\.([a-z_]+)|([a-z]+(?:_[a-z]+)+|(?<=and in )columns|[a-z]+(?==)))\b(=?)"
 )
-_JSON_PHRASES = {" to {}": " to none", " to null": " to none", " use null for ": " leave it empty for "}
+_JSON_PHRASES = {
+    " to {}": " to none",
+    " to []": " to none",
+    " to null": " to none",
+    " use null for ": " leave it empty for ",
+}
 _SENTENCE = re.compile(rf"(?:{_QUOTED}|.)+?(?:\.\s+(?=[A-Z])|$)", re.DOTALL)
 
 
