@@ -45,14 +45,17 @@ class Survival:
         return {"values": self.values.tolist(), "log_shares": self.log_shares.tolist()}
 
     @classmethod
-    def fit(cls, sample: Array, shape: float, weights: Array | None = None) -> "Survival":
-        """`sample` is finite, and `weights` count its values."""
+    def fit(
+        cls, sample: Array, shape: float, weights: Array | None = None, run_length: float = 1
+    ) -> "Survival":
+        """`sample` is finite, and `weights` count its values. Where they come in runs, the tail needs more of them."""
         values, places = np.unique(-sample, return_inverse=True)
         values, counts = -values, np.bincount(places, weights)  # from the largest
         at_least = np.maximum(np.cumsum(counts), 1)
         n = at_least[-1] + 1  # with the new value, which is as likely to fall in any gap between these
 
-        n_tail = int(np.searchsorted(at_least, min(n / 4, max(2 * np.sqrt(n), TAIL_COUNT)), side="right"))
+        tail_count = max(2 * np.sqrt(n), TAIL_COUNT * run_length)
+        n_tail = int(np.searchsorted(at_least, min(n / 4, tail_count), side="right"))
         n_tail = min(n_tail, len(values) - 1)
         threshold = values[n_tail]
         start = shape

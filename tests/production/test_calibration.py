@@ -11,6 +11,7 @@ import emserve
 from emserve.em.model import unsupported
 from emserve.families.mixture import Mixture
 from emserve.fitting.analyses import calibration, folds
+from emserve.fitting.analyses.held_out import run_length
 from emserve.prediction.survival import Survival
 from tests import engine
 
@@ -139,6 +140,14 @@ def test_rows_that_depend_on_each_other_keep_the_rate_and_do_not_drift(training_
         rates.append(np.mean(fit.predict(fresh)["p_value"] < 0.01))
         assert not fit.evaluate(training_rows(seed + 10))["drifted"]
     assert 0.002 < np.mean(rates) < 0.025
+
+
+@pytest.mark.parametrize("correlation", [0, 0.9])
+def test_the_length_of_a_run_follows_from_all_the_scores(correlation):
+    noise = np.random.default_rng(0).normal(size=(20, 2000))
+    scores = np.exp(signal.lfilter([1], [1, -correlation], noise))
+    expected = (1 + correlation**2) / (1 - correlation**2)
+    assert np.quantile(list(map(run_length, scores)), [0.1, 0.9]) == pytest.approx(expected, rel=0.35)
 
 
 def test_a_table_that_is_only_sorted_is_not_taken_for_a_series():

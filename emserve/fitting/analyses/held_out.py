@@ -27,7 +27,7 @@ from emserve.specs.layout import Layout
 
 FEWEST_ROWS = 10
 MOST_PATTERNS = 1_000  # each takes a simulation
-HIGH_SHARE = 0.1  # of the scores, whose runs are measured
+LEAST_CORRELATION = 0.3  # of two scores in one run. A small, lasting shift makes no run
 THINNED_PATTERNS = 4
 THINNED_PATTERN_ROWS = 2**10  # that are simulated
 THINNED_STEPS = 32  # of a sequence, that lack the same cells
@@ -164,18 +164,26 @@ def _with_few_patterns(rows: Fields) -> Fields:
     return arrays.take(rows, np.sort(order[: firsts[MOST_PATTERNS]])) if len(firsts) > MOST_PATTERNS else rows
 
 
+def run_length(scores: Array) -> float:
+    """How many rows in a row count as one: Bartlett's 1 + 2 Σ ρ², over the autocorrelations of the scores' ranks.
+
+    All the rows inform it. The highest alone are a few runs, whose lengths vary too much.
+    """
+    places = np.unique(scores, return_inverse=True)[1]
+    powers = abs(np.fft.rfft(places - places.mean(), 2 * len(scores))) ** 2
+    covariances = np.fft.irfft(powers)[: len(scores)]
+    n_lags = np.argmax(covariances <= LEAST_CORRELATION * covariances[0])
+    return float(1 + 2 * ((covariances[1:n_lags] / covariances[0]) ** 2).sum())
+
+
 def with_one_more_excursion(scores: Array, weights: Array) -> Array:
     """The weights, with the highest score counting for a whole run of high ones.
 
     A new row beats all of n independent ones once in n + 1. Where high scores come in runs, it does so as many times
-    more often as a run is long. That length is 1 over the extremal index, here by Ferro and Segers's estimator.
+    more often as a run is long.
     """
-    gaps = np.diff(np.flatnonzero(scores >= np.quantile(scores, 1 - HIGH_SHARE))) - 1.0
-    run_length = len(gaps) + 1.0  # if all are in one run
-    if gaps.any():
-        run_length = float(len(gaps) * (gaps @ (gaps - 1)) / (2 * gaps.sum() ** 2))
     counts = weights.copy()
-    counts[scores.argmax()] += max(run_length - 1, 0) * weights.mean()
+    counts[scores.argmax()] += (run_length(scores) - 1) * weights.mean()
     return counts
 
 
@@ -202,7 +210,9 @@ def _curve(
         survival = nearest.survival.joined(nearest.ratio, scores[used], _shape(ranks), counts)
         n_observed += (nearest.n_observed - n_observed) * nearest.ratio / (1 + nearest.ratio)
     else:
-        survival = Survival.fit(scores[used], _shape(ranks), counts)
+        survival = Survival.fit(
+            scores[used], _shape(ranks), counts, run_length(scores[used]) if has_runs else 1
+        )
     if not (np.isfinite(survival.values).all() and np.isfinite(survival.log_shares).all()):
         return None
     return {"n_observed": n_observed, **survival.document()}
