@@ -55,6 +55,15 @@ CASES = {
     "balances": ("account_balance", RNG.integers(10**6, 10**8, 60), "measurement"),
     "ids": ("store_id", RNG.integers(1, 30, 60), "identifier"),
     "three levels named id": ("party_id", ["left", "centre", "right"] * 20, "nominal"),
+    "seven answers named like an id": ("PID", RNG.integers(0, 7, 200), "ordinal"),
+    "seven participants": ("PID", np.arange(7).repeat(RNG.integers(20, 30, 7)), "identifier"),
+    "seven that take turns": ("PID", np.tile(np.arange(7), 30)[:-2], "identifier"),
+    "seven with equally many rows": ("PID", RNG.permutation(np.arange(7).repeat(30)), "identifier"),
+    "seven codes": ("party_id", RNG.integers(0, 7, 200), "nominal"),
+    "seven words": ("party_id", RNG.choice([*LIKERT[:3], "left", "right", "green", "other"], 200), "nominal"),
+    "seven long numbers": ("user", RNG.choice(RNG.integers(10**4, 10**5, 7), 200), "identifier"),
+    "amounts of the size of Unix times": ("bytes_per_day", RNG.integers(6e8, 29e8, 60), "measurement"),
+    "amounts of a span": ("sales_last_year", RNG.integers(6e8, 29e8, 60), "measurement"),
     "subjects in runs": ("x", np.repeat(np.arange(301, 321), 3), "identifier"),
 }
 

@@ -3,6 +3,8 @@
 import re
 from math import isclose, sqrt
 
+import numpy as np
+
 from emserve.tables.columns import Column
 from emserve.tables.kinds.names import words_of
 from emserve.tables.kinds.row_order import RowOrder
@@ -10,6 +12,10 @@ from emserve.tables.kinds.times import YEARS
 
 FEWEST_UNITS = 5
 FEWEST_UNNAMED_UNITS = 10
+# Answers and categories have few levels, each in many rows, and small codes.
+MOST_LEVELS = 12
+ROWS_PER_LEVEL = 5
+LARGEST_CODE = 99
 FEWEST_UNIQUE_CELLS = 30  # before it is telling that no value repeats
 LEAST_SERIAL_NUMBER = 100
 LEAST_ACCOUNT_NUMBER = 100_000
@@ -43,6 +49,8 @@ def is_identifier(column: Column, n_rows: int, order: RowOrder) -> bool:
         return False
     n_cells = n_rows - column.n_missing
     n_units = column.n_distinct or n_cells
+    if _holds_answers(column, n_cells, order):
+        return False
     if _IDENTIFIER.search(column.name) and n_units >= min(FEWEST_UNITS, n_cells):
         return True
     if n_units < FEWEST_UNITS:
@@ -62,6 +70,26 @@ def is_identifier(column: Column, n_rows: int, order: RowOrder) -> bool:
     if _POSSIBLE_UNIT.fullmatch(column.name):
         return order.is_grouped
     return n_units >= FEWEST_UNNAMED_UNITS and _has_serial_range(column) and order.is_numbered
+
+
+def names_keys(name: str) -> bool:
+    """Whether the name says that the column's numbers only stand for something, as in store_id."""
+    return bool(_IDENTIFIER.search(name))
+
+
+def _holds_answers(column: Column, n_cells: int, order: RowOrder) -> bool:
+    """Whether its cells are plainly a few answers or categories, whatever its name.
+
+    A few units have their rows together, or take turns, or have equally many.
+    """
+    levels = column.levels
+    if not levels or len(levels) > MOST_LEVELS or n_cells < ROWS_PER_LEVEL * len(levels):
+        return False
+    if column.type == "text":
+        return not any(character.isdigit() for level in levels for character in level)
+    codes = np.array(levels, dtype=float)
+    is_balanced = np.allclose([column.mean or 0, column.std or 0], [codes.mean(), codes.std()], rtol=1e-6)
+    return abs(codes).max() <= LARGEST_CODE and not (order.is_grouped or order.is_regular or is_balanced)
 
 
 def _names_long_number(name: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from emserve.tables.columns import Column, Kind
 from emserve.tables.dates import TIME_OF_DAY
 from emserve.tables.kinds.categories import no_answers, order_of_codes, other_spellings
-from emserve.tables.kinds.identifiers import is_identifier
+from emserve.tables.kinds.identifiers import is_identifier, names_keys
 from emserve.tables.kinds.names import words_of
 from emserve.tables.kinds.row_order import RowOrder
 from emserve.tables.kinds.scales import DICHOTOMIES, order_on, rating_order
@@ -109,7 +109,7 @@ def _kind_of_numbers(column: Column, n_rows: int) -> Kind:
     spread = column.std or 0
     n_values = column.n_distinct or n_rows
     words = words_of(column.name)
-    if n_values <= 2:
+    if n_values <= 2 or names_keys(column.name):
         return "nominal"
     if low >= 0 and _COUNT_WORDS.intersection(words[:1] + words[-1:]) and words != ["n"]:  # N1 is an item
         return "count"

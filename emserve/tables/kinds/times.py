@@ -26,12 +26,19 @@ _PER_SECOND: dict[TimeFormat, float] = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _YEAR = re.compile(r".*(year|jahr|jaar|年|年份|年度)|yr|fy|yyyy|a[nñ]o|anno|ann[eé]e|år|rok|год|vuosi|yıl")
 _TIME = re.compile(
     r".*(date|time|stamp|datum|zeit|日期|时间|日付)|t|ts|dt|at|epoch|unix|utc|clock|created|updated|modified|"
-    r"quarter|month|week|day|period|step|fecha|дата|yyyymm(dd)?|ymd"
+    r"fecha|дата|yyyymm(dd)?|ymd"
 )
+_SPAN = re.compile(r"quarter|month|week|day|period|step")
 
 
 def names_time(name: str) -> bool:
-    return any(_TIME.fullmatch(word) or _YEAR.fullmatch(word) for word in words_of(name))
+    return any(pattern.fullmatch(word) for word in words_of(name) for pattern in (_TIME, _SPAN, _YEAR))
+
+
+def _names_instants(name: str) -> bool:
+    """Names such as bytes_per_day and sales_last_year are of amounts."""
+    words = words_of(name)
+    return "per" not in words and (any(map(_TIME.fullmatch, words)) or (len(words) == 1 and names_time(name)))
 
 
 def time_format(column: Column, order: RowOrder) -> TimeFormat | None:
@@ -42,11 +49,14 @@ def time_format(column: Column, order: RowOrder) -> TimeFormat | None:
         return None
     if NAMED_YEARS[0] <= low and high <= NAMED_YEARS[1]:
         return "%Y" if _holds_years(column, low, high, order) else None
+    if low < NAMED_YEARS[0]:
+        return None
     is_named = names_time(column.name)
     written = _CALENDAR.get(len(str(int(low)))) if column.type == "integer" else None
     is_telling = is_named or len(set(order.examples)) >= FEWEST_DATES
     if written and is_telling and all(_is_date(number, written) for number in (low, high, *order.examples)):
         return written
+    is_named = _names_instants(column.name)
     first, last = NAMED_UNIX_TIMES if is_named else UNIX_TIMES
     for unit, per_second in _PER_SECOND.items():
         if first * per_second <= low and high <= last * per_second:
