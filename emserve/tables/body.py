@@ -5,6 +5,7 @@ What disagrees above it is the header, and below it notes. A row with one stray 
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import zip_longest
 
 from emserve.tables.dates import DATE_LIKE, TIME_OF_DAY
@@ -15,6 +16,7 @@ from emserve.tables.numbers import AMOUNT, FLAG, INFINITY, MAY_BE_AMOUNT, NUMBER
 Row = list[str]
 
 SAMPLE_ROWS = 20  # these show the columns' types
+LONGEST_VALUE = 50  # characters
 
 _AMOUNT = rf"(?!\(\d\))(?=.*(?:{MAY_BE_AMOUNT})){AMOUNT}"  # (1), (2), … number a table's columns
 _TYPES = {
@@ -33,7 +35,12 @@ def cell_type(cell: str) -> str:
         return ""
     if cell.replace(".", "", 1).isdecimal():  # most cells, at a tenth of the cost
         return "number"
-    bare = _FLAG.sub("", cell) if len(cell) < 50 else ""
+    return _type_by_patterns(cell) if len(cell) < LONGEST_VALUE else "word"
+
+
+@lru_cache(maxsize=4096)  # finding a header and a footer asks about the same cells many times
+def _type_by_patterns(cell: str) -> str:
+    bare = _FLAG.sub("", cell)
     return next((name for name, pattern in _PATTERNS if pattern.match(bare)), "word")
 
 

@@ -51,6 +51,9 @@ class Declared(BaseModel, frozen=True):
         return self.is_categorical and bool(self.is_ordered or self.value_labels)
 
 
+UNDECLARED = Declared()
+
+
 def codes_by_label(value_labels: Mapping[str, str]) -> dict[str, str]:
     """Without the labels that several codes share."""
     counts = Counter(value_labels.values())
@@ -86,7 +89,9 @@ class Column(BaseModel):
     time_zones: list[str] = Field(
         [], description="The zones that its times' offsets allow, if they have any."
     )
-    declared: Declared = Declared()
+    declared: Declared = Field(
+        default_factory=lambda: UNDECLARED
+    )  # a plain default is copied for each column
 
     @property
     def holds_categories(self) -> bool:

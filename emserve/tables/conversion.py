@@ -10,7 +10,7 @@ import pyarrow as pa
 from emserve.errors import InvalidRequest, Notice
 from emserve.limits import MIB, Limits
 from emserve.tables.cells import is_numeric, is_time, one_array
-from emserve.tables.columns import Column, Declared, quoted, refuse_repeated_names
+from emserve.tables.columns import UNDECLARED, Column, quoted, refuse_repeated_names
 from emserve.tables.converter import Converter
 from emserve.tables.inference import TypeInference
 from emserve.tables.kinds.rules import with_kind
@@ -55,7 +55,7 @@ class Conversion:
                     source.is_typed,
                     self._codes(name),
                     self._options.default_missing,
-                    source.declared.get(name, Declared()).time_zone,
+                    source.declared.get(name, UNDECLARED).time_zone,
                 )
                 for name in source.names[len(self._inferences) :]
             ]

@@ -15,7 +15,7 @@ from emserve.tables.columns import quoted
 from emserve.tables.dates import TIMESTAMP, has_clock, may_hold_dates, parse_dates
 from emserve.tables.durations import DURATION, SECONDS, are_durations, count_durations
 from emserve.tables.kinds.identifiers import TELEPHONE
-from emserve.tables.numbers import keep_where, matches
+from emserve.tables.numbers import keep_where, matches, scalar
 from emserve.tables.units import Suffixes, read_suffixes
 from emserve.tables.zones import shared_zones, zones_of
 
@@ -31,6 +31,8 @@ PADDING = " \t\r\n\0\u00a0\u2009\u202f\u3000\u200b\ufeff"
 MARKS = "^[-–—*.?_:…]+$|^: [a-z]{1,3}$"
 
 _TELEPHONE = re.compile(TELEPHONE)
+_IS_MARK = re.compile(MARKS).fullmatch
+_FEW_CELLS = 100  # up to here Python's regular expressions beat compiling Arrow's
 _CHOICES = re.compile(numbers.CHOICES)
 _TWO_READINGS = re.compile(numbers.TWO_READINGS)
 
@@ -38,11 +40,14 @@ _TWO_READINGS = re.compile(numbers.TWO_READINGS)
 def trimmed(text: pa.Array) -> pa.Array:
     """Without padding; null where nothing else is left."""
     text = pc.utf8_trim(text, PADDING)
-    is_filled = pc.not_equal(text, "")
+    is_filled = pc.not_equal(text, scalar(""))
     return text if is_filled.false_count == 0 else keep_where(is_filled, text)
 
 
 def is_missing_word(text: pa.Array) -> pa.Array:
+    if len(text) <= _FEW_CELLS:
+        found = [cell in MISSING_WORDS or bool(cell and _IS_MARK(cell)) for cell in text.to_pylist()]
+        return pa.array(found, pa.bool_())
     return pc.or_(pc.is_in(text, pa.array(MISSING_WORDS)), matches(text, MARKS).fill_null(False))
 
 
@@ -91,7 +96,7 @@ class TypeInference:
         text = without_codes(text, self.codes)
         if self.default_missing and not self.is_typed:
             is_word = is_missing_word(text)
-            self.counts["missing words"] += pc.and_(is_word, pc.not_equal(text, "NA")).true_count
+            self.counts["missing words"] += pc.and_(is_word, pc.not_equal(text, scalar("NA"))).true_count
             text = keep_where(pc.invert(is_word), text)
         if self._add_clean(text, first_row) is None:
             self._add_text(text, first_row)

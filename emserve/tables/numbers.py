@@ -1,6 +1,7 @@
 """Numbers as people write them, with either decimal mark, thousands separators, a currency or a percent sign."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -58,9 +59,15 @@ def matches(text: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(text, pattern)
 
 
+@cache
+def scalar(value: str | None, kind: pa.DataType | None = None) -> pa.Scalar:
+    """For constants. To convert one costs more than to use it on a short column."""
+    return pa.scalar(value, kind)
+
+
 def keep_where(mask: pa.Array, cells: pa.Array) -> pa.Array:
     """The cells, null where the mask is not true."""
-    return pc.if_else(mask, cells, pa.scalar(None, cells.type))
+    return pc.if_else(mask, cells, scalar(None, cells.type))
 
 
 def cast_or_none(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
@@ -84,10 +91,12 @@ def clean_numbers(text: pa.Array, decimal: str) -> pa.Array | None:
     if numbers is None or numbers.null_count == len(numbers):
         return numbers
     low, high = (end.as_py() for end in pc.min_max(numbers).values())
-    if not -EXACT_INTEGERS < low <= high < EXACT_INTEGERS or pc.any(pc.is_nan(numbers)).as_py():
+    has_nan = pa.types.is_floating(numbers.type) and pc.is_nan(numbers).true_count
+    if has_nan or not -EXACT_INTEGERS < low <= high < EXACT_INTEGERS:
         return None
     # Between "00" and "1" sort the cells that start as 007 or 0x1F do.
-    return None if pc.any(pc.and_(pc.greater_equal(text, "00"), pc.less(text, "1"))).as_py() else numbers
+    is_padded = pc.and_(pc.greater_equal(text, scalar("00")), pc.less(text, scalar("1")))
+    return None if is_padded.true_count else numbers
 
 
 class Amounts(NamedTuple):

@@ -31,8 +31,8 @@ def row_order(cells: Array) -> RowOrder:
     steps = np.diff(values)
     lengths = np.diff(starts, append=len(cells))
     gaps = np.diff(np.sort(values))
-    is_sorted = max(np.mean(steps > 0), np.mean(steps < 0)) >= MOST
-    is_grouped = gaps.min() > 0 and np.median(lengths) >= 2
+    is_sorted = max(np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)) >= MOST * len(steps)
+    is_grouped = gaps.min() > 0 and len(values) < len(cells) and np.median(lengths) >= 2
     return RowOrder(
         is_sorted=bool(is_sorted),
         is_regular=bool(is_sorted and np.mean(steps == np.median(steps)) > 0.5),
