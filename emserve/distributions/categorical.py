@@ -79,8 +79,7 @@ class Categorical(PseudoRowPrior):
         return {name: np.full((1, *spec.shape), 1 / spec.shape[-1]) for name, spec in self.specs.items()}
 
     def project(self, parameters: Parameters) -> Parameters:
-        """The floor is for estimates: a fixed 0 stays 0."""
-        return {name: simplex.raise_to_floor(parameters[name], not self.group.fixed) for name in self.specs}
+        return {name: simplex.raise_to_floor(parameters[name]) for name in self.specs}
 
     def probability_tables(self, parameters: Parameters) -> list[Array]:
         """[S, K, columns, levels] for each number of levels."""
@@ -181,7 +180,7 @@ class Categorical(PseudoRowPrior):
         known = given.get("levels") or levels
         if known != levels[: len(known)]:
             raise bad_init(f"{path}.levels", "must be a list of distinct strings")
-        if self.group.fixed and len(known) < len(levels):
+        if self.fixed and len(known) < len(levels):
             raise bad_init(
                 path, f"is fixed, but has no probability for the data's level {levels[len(known)]!r}"
             )

@@ -34,7 +34,7 @@ class Collapsible(ColumnDistribution):
 
     def _degeneracy(self, statistics: Statistics, parameters: Parameters) -> tuple[Array, Array]:
         """[S, K, m] collapsed; [S, K] so few rows that a mean and a variance would only fit chance."""
-        is_estimated = not self.group.fixed
+        is_estimated = not self.fixed
         needs_rows = self.has_variance and is_estimated and self.prior is None
         too_few = np.round(self.variance_rows(statistics)) < self.rows_needed(statistics, parameters)
         for name, constrained in self.constrained.items():

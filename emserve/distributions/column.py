@@ -21,7 +21,7 @@ class ColumnGroup(NamedTuple):
     variables: Sequence[Variable]
     columns: list[int]  # their places in a row
     k: int
-    fixed: bool
+    is_apart: bool = False  # from the other columns of its kind, so that it can be fixed as whole arrays
     is_alone: bool = False  # the model has no other columns
     # Of censored columns: their event columns' places among the covariates, and the values that mark events.
     events: list[tuple[int, int]] | None = None
@@ -29,10 +29,10 @@ class ColumnGroup(NamedTuple):
     @property
     def prefix(self) -> str:
         """It keeps this group's arrays apart from those of the other groups of its kind."""
-        fixed = "fixed " if self.fixed else ""
+        apart = "apart " if self.is_apart else ""
         censored = "censored " if self.events else ""
         rounded = "rounded " if self.variables[0].interval else ""
-        return f"{fixed}{censored}{rounded}{self.kind}:"
+        return f"{apart}{censored}{rounded}{self.kind}:"
 
     def censored(self, rows: Rows) -> Array | None:
         """[m, n] where all that is known is that the duration is at least the cell."""
@@ -47,27 +47,14 @@ class ColumnGroup(NamedTuple):
             noun = "columns" if len(names) > 1 else "column"
             yield k, f"{noun} {', '.join(names[:LISTED_COLUMNS])}"
 
-    def without_events(self, events: Array) -> list[Notice]:
-        """Warnings from each class's expected number of events [1, K, m]."""
-        if self.events is None or self.fixed:
-            return []
-        return [
-            Notice(
-                "not_identified",
-                f"Component {k} has only censored durations in {columns}. The data shows that they are long, "
-                "but not how long: read the class as those to whom the event does not happen, and ignore its "
-                "parameters there.",
-            )
-            for k, columns in self.flagged(np.round(events[0]) == 0)
-        ]
-
 
 def path_of(variable: Variable) -> str:
     return f"distributions.{variable.name}"
 
 
-def is_fixed(variable: Variable, fixed: frozenset[str]) -> bool:
-    return not fixed.isdisjoint({"distributions", path_of(variable)})
+def is_apart(variable: Variable, fixed: frozenset[str]) -> bool:
+    """Whether `options.fixed` singles it out."""
+    return path_of(variable) in fixed and "distributions" not in fixed
 
 
 class ColumnDistribution(Component):
@@ -90,10 +77,6 @@ class ColumnDistribution(Component):
         self.means, self.scales, self.floors = np.array(
             [(v.mean, v.scale, v.floor) for v in self.variables]
         ).T
-
-    @property
-    def fixed(self) -> frozenset[str]:  # type: ignore[override]
-        return frozenset(self.specs if self.group.fixed else ())
 
     def q_terms(self) -> dict[str, Array | int]:
         """One for each class and column."""
@@ -131,12 +114,23 @@ class ColumnDistribution(Component):
     def use_prior(self, prior: Prior) -> None:
         self.prior = prior
 
+    def without_events(self, events: Array) -> list[Notice]:
+        """Warnings from each class's expected number of events [1, K, m]."""
+        if self.group.events is None or self.fixed:
+            return []
+        return [
+            Notice(
+                "not_identified",
+                f"Component {k} has only censored durations in {columns}. The data shows that they are long, "
+                "but not how long: read the class as those to whom the event does not happen, and ignore its "
+                "parameters there.",
+            )
+            for k, columns in self.group.flagged(np.round(events[0]) == 0)
+        ]
+
     @property
     def public_names(self) -> list[str]:
         return ["distributions"]
-
-    def resolve_fixed(self, name: str) -> list[str]:
-        return list(self.specs) if name in ("distributions", *map(path_of, self.variables)) else []
 
     def parse(self, given: dict[str, Any]) -> Parameters:
         """A parameter is NaN in the columns that are not given."""

@@ -82,9 +82,7 @@ class LogLocationScale(LocationScale):
         return self.project(self.parameters_at(coordinates))
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
-        return super().diagnose(statistics, parameters) + self.group.without_events(
-            statistics["exact_counts"]
-        )
+        return super().diagnose(statistics, parameters) + self.without_events(statistics["exact_counts"])
 
     def class_means(self, parameters: Parameters) -> Array:
         locations, scales = self.location_and_scale(parameters)

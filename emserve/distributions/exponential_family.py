@@ -224,7 +224,7 @@ class Exponential(ExponentialFamily, Collapsible):
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         events = statistics["sums"][..., : self.shape[1]]
-        return super().diagnose(statistics, parameters) + self.group.without_events(events)
+        return super().diagnose(statistics, parameters) + self.without_events(events)
 
     def component_means(self, parameters: Parameters) -> Array:
         return 1 / parameters["rate"][0]

@@ -49,10 +49,10 @@ class DensityColumns(Collapsible, NewtonComponent):
         self.has_variance = self._continuous and p > 1
         self.cost = Cost(4 * n_groups, 10 * n_groups * (2 + p * (p + 3) / 2), 3_000 * n_groups)
 
-    def use_constraints(self, constrained: Mapping[str, Array]) -> None:
+    def use_constraints(self, constrained: Mapping[str, Array], fixed: frozenset[str]) -> None:
         """A distribution's own estimate knows nothing of them, and its statistics do not give Q's derivatives."""
-        super().use_constraints(constrained)
-        self._closed_form = False
+        super().use_constraints(constrained, fixed)
+        self._closed_form &= bool(fixed)
 
     def _pooled(self) -> Array:
         """[2, m, p] each column's rough coordinates, and their units."""

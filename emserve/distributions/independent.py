@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from emserve.distributions.column import ColumnDistribution, ColumnGroup, is_fixed
+from emserve.distributions.column import ColumnDistribution, ColumnGroup, is_apart
 from emserve.distributions.gaussian.covariance_structures import Structure
 from emserve.distributions.joint_table import JOINT, JointTable, check_given_tables
 from emserve.distributions.jointly_normal import JointlyNormal
@@ -40,12 +40,9 @@ def _factor(group: ColumnGroup) -> ColumnDistribution:
     )
 
 
-def _joint_table(
-    variables: Sequence[Variable], names: Sequence[str], k: int, fixed: frozenset[str]
-) -> JointTable:
+def _joint_table(variables: Sequence[Variable], names: Sequence[str], k: int) -> JointTable:
     places = list(map([variable.name for variable in variables].index, names))
-    is_held = not fixed.isdisjoint({"distributions", JOINT})
-    return JointTable(ColumnGroup("categorical", [variables[j] for j in places], places, k, is_held))
+    return JointTable(ColumnGroup("categorical", [variables[j] for j in places], places, k))
 
 
 class Independent(Product):
@@ -75,18 +72,18 @@ class Independent(Product):
                 joint.append(column)
             elif variable.name not in in_tables:
                 is_rounded = variable.interval is not None
-                members[kind, is_fixed(variable, fixed), variable.name in events, is_rounded].append(column)
+                members[kind, is_apart(variable, fixed), variable.name in events, is_rounded].append(column)
         groups: list[Factor] = []
-        for (kind, held, is_censored, _), js in members.items():
+        for (kind, apart, is_censored, _), js in members.items():
             own = [variables[j] for j in js]
             flags = [events[variable.name] for variable in own] if is_censored else None
-            groups.append(_factor(ColumnGroup(kind, own, js, k, held, len(js) == len(variables), flags)))
+            groups.append(_factor(ColumnGroup(kind, own, js, k, apart, len(js) == len(variables), flags)))
         self.joint = None
         if structure and joint:
-            group = ColumnGroup("gaussian", [variables[j] for j in joint], joint, k, fixed=False)
-            self.joint = JointlyNormal(group, structure, fixed)
+            group = ColumnGroup("gaussian", [variables[j] for j in joint], joint, k)
+            self.joint = JointlyNormal(group, structure)
             groups.append(self.joint)
-        self.joint_tables = [_joint_table(variables, names, k, fixed) for names in dependent]
+        self.joint_tables = [_joint_table(variables, names, k) for names in dependent]
         groups += self.joint_tables
         super().__init__(groups)
         self.variables = variables

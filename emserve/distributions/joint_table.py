@@ -4,6 +4,7 @@ A row's probability is the sum over the combinations that agree with its observe
 among those, in proportion to p.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -77,7 +78,7 @@ class JointTable(PseudoRowPrior):
         return {JOINT: np.full((1, *self.specs[JOINT].shape), 1 / len(self._labels))}
 
     def project(self, parameters: Parameters) -> Parameters:
-        return {JOINT: simplex.raise_to_floor(parameters[JOINT], not self.group.fixed)}
+        return {JOINT: simplex.raise_to_floor(parameters[JOINT])}
 
     def prepare(self, parameters: Parameters, offsets: Array) -> tuple[Array, Array]:
         return parameters[JOINT], offsets[..., None]
@@ -102,6 +103,10 @@ class JointTable(PseudoRowPrior):
         """Where the combinations of these levels of each column are among all."""
         codes = [places_among(own, wanted) for own, wanted in zip(self._levels, levels, strict=True)]
         return np.ravel_multi_index(np.ix_(*codes), self._n_levels).ravel()
+
+    def use_constraints(self, constrained: Mapping[str, Array], fixed: frozenset[str]) -> None:
+        super().use_constraints(constrained, fixed)
+        self._margins.fixed = fixed  # which parses the margins that stand for a table
 
     def q_terms(self) -> dict[str, Array | int]:
         return {JOINT: np.arange(self.n_components)[:, None]}
@@ -159,9 +164,6 @@ class JointTable(PseudoRowPrior):
     def public_names(self) -> list[str]:
         return ["distributions", JOINT]
 
-    def resolve_fixed(self, name: str) -> list[str]:
-        return [JOINT] if name in self.public_names else []
-
     def named_arrays(self) -> list[NamedArray]:
         axes: dict[str, Any] = {"component": range(self.n_components), "level": self._labels}
         return [NamedArray(JOINT, axes, (JOINT, self.name, "probabilities"), {"column": self.name})]
@@ -205,7 +207,7 @@ class JointTable(PseudoRowPrior):
             raise bad_init(f"{path}.levels", f"must list each column's levels: {self._levels!r:.1000}")
         places = self._places_of(known)
         new = np.setdiff1d(np.arange(len(self._labels)), places)
-        if self.group.fixed and len(new):
+        if self.fixed and len(new):
             raise bad_init(path, f"is fixed, but has no probability for the data's {self._labels[new[0]]!r}")
         spec = ParameterSpec((self.n_components, len(places)), "simplex", 0)
         table = parse_parameter(f"{path}.probabilities", spec, entry.get("probabilities"))

@@ -22,12 +22,12 @@ from emserve.numerics.arrays import Array, Parameters, Statistics
 class JointlyNormal(MultivariateNormal):
     """Users see each column's mean and variance under "distributions", and the matrices in "covariances"."""
 
-    def __init__(self, group: ColumnGroup, structure: Structure, fixed: frozenset[str]) -> None:
+    def __init__(self, group: ColumnGroup, structure: Structure) -> None:
         self.group = group
         self.prefix = "jointly normal:"
         self.names = [variable.name for variable in group.variables]
         self._marginals = Gaussian(group)
-        super().__init__(group.variables, group.k, structure, fixed)
+        super().__init__(group.variables, group.k, structure)
 
     def _own_rows(self, rows: Rows) -> Rows:
         return Rows(rows.values[self.group.columns], rows.weights)
@@ -88,8 +88,3 @@ class JointlyNormal(MultivariateNormal):
                 f"{path_of(lacking)}.variance", "is needed, as other jointly normal columns have one"
             )
         return parameters | super().parse({"variances": marginals["variance"][0].tolist()})
-
-    def resolve_fixed(self, name: str) -> list[str]:
-        if name == "distributions":
-            return list(self.specs)
-        return [self.covariance_name] if name == "covariances" else []

@@ -36,17 +36,16 @@ _INNER = "component:"
 class MixtureEmission(Component):
     unimodal = False
 
-    def __init__(self, inner: Component, m: int, fixed: frozenset[str] = frozenset()) -> None:
+    def __init__(self, inner: Component, m: int) -> None:
         """`inner` has K × `m` classes, state by state."""
         self.inner = inner
         self.m = m
         self.variables = inner.variables
         self.n_components = k = inner.n_components // m
-        self._weights = Probabilities(WEIGHTS, "mixture_counts", (k, m), fixed)
+        self._weights = Probabilities(WEIGHTS, "mixture_counts", (k, m))
         self.specs = self._weights.specs | {
             name: replace(spec, shape=(k, m, *spec.shape[1:])) for name, spec in inner.specs.items()
         }
-        self.fixed = fixed | inner.fixed
         self.start_smoothing = inner.start_smoothing
         self.can_pool = inner.can_pool
         self.fewest_rows = inner.fewest_rows
@@ -124,8 +123,11 @@ class MixtureEmission(Component):
         inner = self.inner.expected_log_density(*self._inner_arguments(statistics, parameters))
         return inner + self._weights.expected_log_density(statistics, parameters)
 
-    def use_constraints(self, constrained: Mapping[str, Array]) -> None:
-        self.inner.use_constraints({name: mask[0] for name, mask in self._flat(dict(constrained)).items()})
+    def use_constraints(self, constrained: Mapping[str, Array], fixed: frozenset[str]) -> None:
+        self._weights.use_constraints({}, fixed & {WEIGHTS})
+        masks = {name: mask[0] for name, mask in self._flat(dict(constrained)).items()}
+        self.inner.use_constraints(masks, fixed - {WEIGHTS})
+        self.fewest_rows = self.inner.fewest_rows
 
     def q_terms(self) -> dict[str, Array | int]:
         return {
@@ -245,9 +247,6 @@ class MixtureEmission(Component):
                 spec = ParameterSpec(shapes[name] or (self.n_components, self.m, d, d), "real", 0)
                 flat[name] = parse_parameter(name, spec, given[name]).reshape(-1, *spec.shape[2:]).tolist()
         return weights | self._nested(self.inner.parse(flat))
-
-    def resolve_fixed(self, name: str) -> list[str]:
-        return self._weights.resolve_fixed(name) + self.inner.resolve_fixed(name)
 
     def _mixed(self, parameters: Parameters, values: Array) -> Array:
         """[K, n] each state's average of values [K × M, n]."""

@@ -50,7 +50,6 @@ class MultinomialLogit(NewtonComponent):
         covariates: Sequence[Variable],
         places: Sequence[int],
         shape: tuple[int, ...],
-        fixed: frozenset[str] = frozenset(),
     ) -> None:
         """Users see `name`_terms, `name`_coefficients and `average_name`. `places` are in the rows' covariates.
 
@@ -63,7 +62,6 @@ class MultinomialLogit(NewtonComponent):
         self.places = list(places)
         self.design = Design(self.variables)
         self.n_components = k = shape[-1]
-        self.fixed = frozenset({"coefficients"} if f"{name}_coefficients" in fixed else ())
         p = len(self.design.terms)
         n_groups = prod(shape[:-1])
         axes = tuple(range(len(shape)))
@@ -192,7 +190,7 @@ class MultinomialLogit(NewtonComponent):
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
         """The intercepts' likelihood equations make the average equal to the expected counts' shares."""
         average = simplex.floored_shares(
-            statistics["expected" if self.fixed or self.constrained else "observed"], previous["average"]
+            statistics["expected" if self.constrained else "observed"], previous["average"]
         )
         moves = self.n_components > 1 and not self.fixed
         stepped = super().m_step(statistics, previous) if moves else previous
@@ -270,9 +268,6 @@ class MultinomialLogit(NewtonComponent):
         raw = self.design.parse(given, terms_name, name, spec.shape, bool(self.fixed))
         inner = self.design.to_inner(raw).reshape(1, *spec.shape, -1)
         return self.parameters_at(self.coordinates({"coefficients": inner})) | parameters
-
-    def resolve_fixed(self, name: str) -> list[str]:
-        return ["coefficients"] if name == f"{self.name}_coefficients" else []
 
     def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
         if self.n_components == 1:

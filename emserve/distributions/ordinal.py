@@ -164,7 +164,7 @@ class Ordinal(Categorical):
         table = simplex.with_new_levels(table, len(levels))[..., None, list(map(known_first.index, levels))]
         intercepts, slopes = nearest(table)
         gap = abs(np.exp(log_probabilities(intercepts, slopes)) - table).max()
-        if self.group.fixed and (gap > WITHIN_ROUNDING or len(known) < len(levels)):
+        if self.fixed and (gap > WITHIN_ROUNDING or len(known) < len(levels)):
             raise bad_init(path, "is fixed, but is no ordinal distribution of the data's levels")
         place = self._places[column][1]
         return {

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from emserve.distributions.categorical import Categorical
-from emserve.distributions.column import ColumnGroup, is_fixed, path_of
+from emserve.distributions.column import ColumnGroup, is_apart, path_of
 from emserve.distributions.independent import Independent
 from emserve.em.axes import NamedArray
 from emserve.em.component import Accumulate
@@ -40,10 +40,10 @@ def _level(value: float) -> str:
 class Indicator(Categorical):
     """Which of its column's values a cell is."""
 
-    def __init__(self, variables: Sequence[Variable], places: list[int], k: int, fixed: bool) -> None:
+    def __init__(self, variables: Sequence[Variable], places: list[int], k: int, apart: bool) -> None:
         self.heaped = [variables[place] for place in places]
         indicators = [Variable(each.name, (*map(_level, each.point_masses), OTHER)) for each in self.heaped]
-        super().__init__(ColumnGroup("point masses", indicators, places, k, fixed))
+        super().__init__(ColumnGroup("point masses", indicators, places, k, apart))
 
     def cells(self, rows: Rows) -> Array:
         cells = super().cells(rows)
@@ -71,12 +71,12 @@ class PointMasses(Product):
     def __init__(self, variables: Sequence[Variable], rest: Independent, fixed: frozenset[str]) -> None:
         """`rest` is the emission of `without_point_masses(variables)`."""
         self.places = [place for place, variable in enumerate(variables) if variable.point_masses]
-        by_fixed: dict[bool, list[int]] = {}
+        members: dict[bool, list[int]] = {}
         for place in self.places:
-            by_fixed.setdefault(is_fixed(variables[place], fixed), []).append(place)
+            members.setdefault(is_apart(variables[place], fixed), []).append(place)
         self.rest = rest
         self.indicators = [
-            Indicator(variables, own, rest.n_components, held) for held, own in by_fixed.items()
+            Indicator(variables, own, rest.n_components, apart) for apart, own in members.items()
         ]
         super().__init__([rest, *self.indicators])
         self.variables = variables

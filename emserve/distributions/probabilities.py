@@ -22,17 +22,9 @@ class Probabilities(Component):
     keeps_zeros = False  # whether a given 0 is part of the model's structure
     pseudo_counts: Array | None = None  # of the prior
 
-    def __init__(
-        self,
-        name: str,
-        counts: str,
-        shape: tuple[int, ...],
-        fixed: frozenset[str],
-        axes: tuple[int, ...] = (0,),
-    ) -> None:
+    def __init__(self, name: str, counts: str, shape: tuple[int, ...], axes: tuple[int, ...] = (0,)) -> None:
         self.name = name
         self.counts = counts
-        self.fixed = fixed
         self.n_components = shape[-1]
         n_free = int(np.prod(shape[:-1])) * (shape[-1] - 1)
         self.specs = {name: ParameterSpec(shape, "simplex", n_free, component_axes=axes, identifies=False)}
@@ -78,11 +70,7 @@ class Probabilities(Component):
 
     def project(self, parameters: Parameters) -> Parameters:
         table = parameters[self.name]
-        return {
-            self.name: table
-            if self.name in self.fixed
-            else simplex.raise_to_floor(table, self._possible(table))
-        }
+        return {self.name: simplex.raise_to_floor(table, self._possible(table))}
 
     def pooled_estimate(self) -> Parameters:
         shape = self.specs[self.name].shape
@@ -90,8 +78,8 @@ class Probabilities(Component):
 
 
 class MixingWeights(Probabilities):
-    def __init__(self, k: int, fixed: frozenset[str]) -> None:
-        super().__init__("weights", "sizes", (k,), fixed)
+    def __init__(self, k: int) -> None:
+        super().__init__("weights", "sizes", (k,))
 
     def parse(self, given: dict[str, Any]) -> Parameters:
         parameters = super().parse(given)

@@ -58,7 +58,7 @@ class Rounded(NewtonColumns):
         return np.zeros(len(statistics["counts"]), dtype=bool)
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
-        return self.group.without_events(statistics["exact_counts"])
+        return self.without_events(statistics["exact_counts"])
 
     @abstractmethod
     def inner_means(self, parameters: Parameters) -> Array:

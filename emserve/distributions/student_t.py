@@ -22,7 +22,6 @@ from emserve.em.means import is_transformed, mixed_means
 from emserve.em.parameters import (
     ParameterSpec,
     ParameterSpecs,
-    bad_init,
     flatten,
     parse_parameter,
     parse_parameters,
@@ -59,14 +58,12 @@ class Prepared:
 class MultivariateT(MultivariateNormal):
     unimodal = False
 
-    def __init__(
-        self, variables: Sequence[Variable], k: int, structure: Structure, fixed: frozenset[str] = frozenset()
-    ) -> None:
-        super().__init__(variables, k, structure, fixed)
+    def __init__(self, variables: Sequence[Variable], k: int, structure: Structure) -> None:
+        super().__init__(variables, k, structure)
         # The degrees of freedom are too loosely estimated to tell components apart.
         self.specs[DF] = ParameterSpec((k,), "positive", k, identifies=False)
         self.cost = self.cost.plus(3 * k, 15 * k, 1_500 * k)
-        self.accelerator = Squarem() if DF in fixed else DegreesOfFreedomSquarem()
+        self.accelerator = DegreesOfFreedomSquarem()
 
     def pack(self, rows: Rows) -> Any:
         normal = super().pack(rows)
@@ -190,12 +187,7 @@ class MultivariateT(MultivariateNormal):
         if given.get("scales") is not None:
             scales = parse_parameter("scales", self._covariance_specs["covariances"], given["scales"])
             parameters[self.covariance_name] = linalg.diagonal(scales) if self.structure.diagonal else scales
-            if self.covariance_name in self.fixed and (self.covariances(parameters) != scales).any():
-                raise bad_init("scales", "is fixed with correlations, which a diagonal structure cannot have")
         return parameters
-
-    def resolve_fixed(self, name: str) -> list[str]:
-        return [self.covariance_name if name == "scales" else name] if name in self.public_names else []
 
     def class_means(self, parameters: Parameters) -> Array:
         """There is none with one degree of freedom, and the exponential of a Student-t never has one."""
@@ -257,6 +249,8 @@ class DegreesOfFreedomSquarem(Squarem):
         self, specs: ParameterSpecs, before: RunBatch, runs: RunBatch, accepted: Array, refused: Array
     ) -> tuple[Array, Acceleration]:
         points, state = super().extrapolate(specs, before, runs, accepted, refused)
+        if DF in self.fixed:
+            return points, state
         statistics = runs.current.statistics
         a = unflatten(specs, runs.current.theta)[DF] / 2
         sizes = statistics["sizes"]

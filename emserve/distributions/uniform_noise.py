@@ -69,10 +69,9 @@ def _squared_excess(offsets: Array, sides: Array) -> Array:
 class UniformNoise(Probabilities):
     """As a factor of each component's density it is 1 − ε. The mixture adds the noise's own term."""
 
-    def __init__(self, box: Box, is_estimated: bool, fixed: frozenset[str]) -> None:
+    def __init__(self, box: Box, is_estimated: bool) -> None:
         """An estimated volume counts as a parameter."""
-        is_fixed = not fixed.isdisjoint({"noise_weight", "weights"})
-        super().__init__(SHARES, "noise_counts", (2,), frozenset([SHARES] if is_fixed else []), axes=())
+        super().__init__(SHARES, "noise_counts", (2,), axes=())
         self.box = box
         self.n_estimated = int(is_estimated)
 
@@ -143,9 +142,6 @@ class UniformNoise(Probabilities):
         """The box sets the density, whose estimate needs no start. A fixed one has already sized the box."""
         parsed = parse_parameters(_PUBLIC, given)
         return self.with_weight(parsed["noise_weight"]) if "noise_weight" in parsed else {}
-
-    def resolve_fixed(self, name: str) -> list[str]:
-        return [SHARES] if name in ("noise_weight", "weights") else []
 
     def draw(self, n: int, rng: np.random.Generator) -> Array:
         """[d, n]."""

@@ -77,7 +77,7 @@ class StudentT(LocationScale):
         return self.project({f: self.for_all(value) for f, value in zip(self.fields, values, strict=True)})
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
-        heaviest = self.on_bounds(self.coordinates(parameters))[0][0, ..., 2] & (not self.group.fixed)
+        heaviest = self.on_bounds(self.coordinates(parameters))[0][0, ..., 2] & (not self.fixed)
         return super().diagnose(statistics, parameters) + [
             Notice(
                 "parameter_on_boundary",

@@ -66,7 +66,7 @@ class ModelDocument:
 
     def build(self) -> tuple[Family, Parameters]:
         """The model's mathematics with no parameter held, and the fitted parameters as its arrays."""
-        family = self.spec.build(self.layout, frozenset())
+        family = self.spec.build(self.layout)
         return family, family.parse(self.parameters)
 
 

@@ -69,7 +69,7 @@ def _correct_means(document: Stored) -> None:
     needs_rows = layout.is_regression or spec.family in ("state_space", "multinomial_mixture")
     if not biased or needs_rows or any(variable.package for variable in layout.variables):
         return
-    family = spec.build(layout, frozenset())
+    family = spec.build(layout)
     components = summary["components"]
     shares = np.array([[component["share"] for component in components]])
     results = RowResults(

@@ -5,6 +5,7 @@ It covers all K latent classes at once. The API calls each class a component, as
 
 from abc import abstractmethod
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -69,9 +70,11 @@ class Component(Parametric):
         pooled = repeat(self.pooled_estimate(), len(responsibilities))
         sizes = responsibilities.sum(axis=-1)
         _, accumulate = self.log_density(self.prepare(pooled, np.zeros(sizes.shape)), block)
-        return self.m_step(
-            self.finalize_statistics(pooled, {"sizes": sizes, **accumulate(responsibilities)}), pooled
-        )
+        statistics = self.finalize_statistics(pooled, {"sizes": sizes, **accumulate(responsibilities)})
+        # Estimates of the fixed parameters tell which of the guessed classes is which.
+        free = copy(self)
+        free.fixed = frozenset()
+        return free.m_step(statistics, pooled)
 
     # Predictions, for one run
 

@@ -20,9 +20,8 @@ class Composite(Parametric):
         self.factors = factors
         self.n_components = factors[0].n_components
         self.specs = self._joined(lambda f: f.specs)
-        self.fixed = frozenset(f.prefix + name for f in factors for name in f.fixed if name in f.specs)
-        self.generalized = frozenset(f.prefix + name for f in factors for name in f.generalized) - self.fixed
-        self.defers_q = any(f.defers_q and f.specs.keys() - f.fixed for f in factors)
+        self.generalized = frozenset(f.prefix + name for f in factors for name in f.generalized)
+        self.defers_q = any(f.defers_q for f in factors)
         self.can_pool = all(f.can_pool for f in factors)
         self.cost = Cost(*map(sum, zip(*(f.cost for f in factors), strict=True)))
         self.fewest_rows = max(f.fewest_rows for f in factors)
@@ -39,8 +38,7 @@ class Composite(Parametric):
         return statistics | {"sizes": sums["sizes"]}
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
-        estimates = self._joined(lambda f: f.m_step(f.own(statistics), f.own(previous)))
-        return estimates | {name: previous[name] for name in self.fixed}
+        return self._joined(lambda f: f.m_step(f.own(statistics), f.own(previous)))
 
     def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
         return reduce(
@@ -93,9 +91,6 @@ class Composite(Parametric):
 
     def parse(self, given: dict[str, Any]) -> Parameters:
         return self._joined(lambda f: f.parse(given))
-
-    def resolve_fixed(self, name: str) -> list[str]:
-        return [f.prefix + own for f in self.factors for own in f.resolve_fixed(name)]
 
     def tables(self, parameters: Parameters) -> list[dict[str, Any]]:
         return [table for f in self.factors for table in f.tables(f.own(parameters))]

@@ -49,7 +49,6 @@ class Parametric(ABC):
     variables: Sequence[Variable] = ()
     n_components: int
     specs: ParameterSpecs
-    fixed: frozenset[str] = frozenset()  # parameters that the M-step leaves as they are
     # The parameters that the M-step moves by a Newton step, which may overshoot.
     generalized: frozenset[str] = frozenset()
     defers_q = False  # Q is no function of the statistics, so the next pass computes it
@@ -60,7 +59,7 @@ class Parametric(ABC):
 
     @property
     def n_parameters(self) -> int:
-        return sum(spec.n_free for name, spec in self.specs.items() if name not in self.fixed)
+        return sum(spec.n_free for spec in self.specs.values())
 
     # Fitting
 
@@ -111,12 +110,15 @@ class Parametric(ABC):
     # Constraints. A model without symmetries needs none of this, but it saves work: see em/constraints.
 
     constrained: Mapping[str, Array] = {}  # by spec: which of its numbers are fixed, or equal to others
+    # The specs that are fixed as wholes. What `m_step` gives for them is ignored, but it must fit the rest around them.
+    fixed: frozenset[str] = frozenset()
     counted_specs: Sequence[str] = ()  # probabilities whose term of Q is Σ `expected_counts` × log p
     variance_specs: Sequence[str] = ()  # those that `fit_variances` estimates
 
-    def use_constraints(self, constrained: Mapping[str, Array]) -> None:
+    def use_constraints(self, constrained: Mapping[str, Array], fixed: frozenset[str]) -> None:
         """Called once, before the first run, for the parts that a constraint involves."""
         self.constrained = constrained
+        self.fixed |= fixed
 
     def parts(self) -> list[Part]:
         return [Part(self, "", lambda arrays: arrays)]
@@ -209,10 +211,6 @@ class Parametric(ABC):
     def parse(self, given: dict[str, Any]) -> Parameters:
         """The inverse of `export`, for any subset of its own keys. Raises InvalidRequest."""
         return parse_parameters(self.specs, given)
-
-    def resolve_fixed(self, name: str) -> list[str]:
-        """The parameters behind a name in `options.fixed`."""
-        return [name] if name in self.specs else []
 
     def component_means(self, parameters: Parameters) -> Array:
         """[K, d] each component's typical value: its centre on the family's scale, or its likeliest level, or NaN."""

@@ -27,7 +27,6 @@ class Mixture(Composition):
     def __init__(
         self,
         emission: Component,
-        fixed: frozenset[str] = frozenset(),
         classes: Sequence[str] | None = None,
         initializer: Callable[[Composition, Rows], Initializer] = PartitionInitializer,
         weights: Component | None = None,
@@ -35,7 +34,7 @@ class Mixture(Composition):
     ) -> None:
         """`weights` are constant by default. `others` are any further factors of p(z)."""
         k = emission.n_components
-        self.weights = weights or MixingWeights(k, fixed)
+        self.weights = weights or MixingWeights(k)
         super().__init__([self.weights, *others], emission)
         self.row_factor = Product(self.factors)
         self.make_initializer = initializer

@@ -28,8 +28,8 @@ class Multinomial(Probabilities):
 
     means_vary_by_row = True
 
-    def __init__(self, variables: Sequence[Variable], k: int, fixed: frozenset[str]) -> None:
-        super().__init__("probabilities", "counts", (k, d := len(variables)), fixed)
+    def __init__(self, variables: Sequence[Variable], k: int) -> None:
+        super().__init__("probabilities", "counts", (k, d := len(variables)))
         self.specs["probabilities"] = replace(self.specs["probabilities"], identifies=True)
         self.variables = variables
         self.n_components = k
@@ -124,6 +124,6 @@ class MultinomialMixture(Membership):
     def expects_far_cells(self, name: str) -> bool:
         return True
 
-    def build(self, layout: Layout, fixed: frozenset[str]) -> Mixture:
-        emission = Multinomial(layout.variables, self.k, fixed)
-        return Mixture(emission, fixed, layout.classes, weights=self.mixing_weights(layout, fixed))
+    def build(self, layout: Layout) -> Mixture:
+        emission = Multinomial(layout.variables, self.k)
+        return Mixture(emission, layout.classes, weights=self.mixing_weights(layout))

@@ -97,10 +97,6 @@ class NoisyMixture(Mixture):
         implied = {"noise_weight": rest} if not noise and rest > 1e-9 else {}
         return super().parse(given | implied | {"weights": weights / weights.sum()})
 
-    def resolve_fixed(self, name: str) -> list[str]:
-        """Weights that follow from covariates cannot be held."""
-        return super().resolve_fixed(name) if name != "weights" or self.weights.resolve_fixed(name) else []
-
     def classify(self, parameters: Parameters, scores: Array, block: Any) -> RowResults:
         clusters = super().classify(parameters, scores, block)
         log_noise = self.log_noise(parameters, block)[0]

@@ -47,9 +47,7 @@ def grid_of(spec: ModelSpec, layout: Layout, sample: Rows, selector: ColumnSelec
     limits.enforce(
         "max_candidates", n_candidates, "The number of candidates", 'Shorten the lists, use "auto"'
     )
-    typical = spec.for_candidate(Candidate(sizes[min(3, len(sizes) - 1)], structures[-1])).build(
-        layout, frozenset()
-    )
+    typical = spec.for_candidate(Candidate(sizes[min(3, len(sizes) - 1)], structures[-1])).build(layout)
     costly = typical.cost.row * selector.table.n_rows + 10 * typical.cost.step > COSTLY_PASS
     larger_possible = sizes[-1] < min(most, spec.most_automatic(layout, sample))
     return Grid(

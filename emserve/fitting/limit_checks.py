@@ -43,7 +43,7 @@ def enforce_memory(
     """A rough estimate, meant to refuse only what is out of all proportion."""
     n_rows = source.n_rows
     sizes = grid.sizes[:8] if grid.auto_sizes else grid.sizes
-    largest = spec.for_candidate(Candidate(sizes[-1], grid.structures[-1])).build(layout, frozenset())
+    largest = spec.for_candidate(Candidate(sizes[-1], grid.structures[-1])).build(layout)
     n_starts = search_budget(largest, n_rows, options.n_starts).n_starts
     numbers = sum(prod(spec.shape) for spec in largest.specs.values())
     n_bytes = 8 * numbers * (20 * n_starts + 4 * (options.bootstrap or 0))

@@ -149,18 +149,14 @@ def _plan(
         check_analyses(spec, layout, options, grid, source)
         enforce_memory(spec, layout, grid, options, source, sample, limits)
         if refit:
-            family = spec.for_candidate(Candidate(grid.sizes[0], grid.structures[0])).build(
-                layout, frozenset()
-            )
+            family = spec.for_candidate(Candidate(grid.sizes[0], grid.structures[0])).build(layout)
             init = refit.start_of(family, layout)
         if init or options.fixed:
             asks_for_starts = (options.n_starts or 1) > 1 and not (
                 refit and "options.n_starts" in refit.inherited
             )
-            check_init(spec, layout, grid, options, init, selector.fixed, asks_for_starts)
-        smallest = spec.for_candidate(Candidate(grid.sizes[0], grid.structures[-1])).build(
-            layout, frozenset()
-        )
+            check_init(spec, layout, grid, options, init, asks_for_starts)
+        smallest = spec.for_candidate(Candidate(grid.sizes[0], grid.structures[-1])).build(layout)
         require_usable_rows(smallest, source)
         selector.notices += unused_rows_notices(smallest, source)
         dependence = None if spec.unit.is_grouped else row_dependence(source)

@@ -258,7 +258,9 @@ def _memory(
     if memory is None:
         return None
     if layout != plan.layout:
-        stored = plan.spec.for_candidate(candidate).build(layout, frozenset(plan.options.fixed))
+        stored = plan.spec.for_candidate(candidate).build(
+            replace(layout, fixed=frozenset(plan.options.fixed))
+        )
         memory = converted_memory(memory, stored, family)
     parts = plan.retained.memory.parts if plan.retained else {}
     parts = parts | dict.fromkeys(map(part_key, plan.part_hashes), 1.0)

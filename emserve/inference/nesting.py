@@ -13,13 +13,13 @@ import numpy as np
 
 from emserve.blocks.rows import open_source
 from emserve.documents.model import ModelDocument
-from emserve.em.constraints.selection import cell_sets
+from emserve.em.constraints.selection import CellSet, cell_sets
 from emserve.em.parameters import is_complete, permute
 from emserve.errors import InvalidRequest
 from emserve.inference.groups import TrainedModel
 from emserve.model.factor_scale import COVARIANCE, standard_values
 from emserve.model.family import Family, results_of
-from emserve.model.joint.family import JointGroups
+from emserve.model.joint.family import PARAMETERS, JointGroups
 from emserve.numerics.arrays import Array, Parameters
 from emserve.prediction.groups.model import groups_of, model_of_group
 from emserve.prediction.model import FittedModel
@@ -85,7 +85,7 @@ def _as_point_of(larger: ModelDocument, smaller: ModelDocument) -> tuple[Family,
     layout = replace(
         larger.layout, has_free_scale=COVARIANCE in smaller.parameters or larger.layout.has_free_scale
     )
-    family = larger.spec.build(layout, frozenset())
+    family = larger.spec.build(layout)
     given = {name: value for name, value in smaller.parameters.items() if name in family.public_names}
     try:
         parameters = standard_values(family.specs) | family.parse(_with_all_terms(given, larger.parameters))
@@ -127,22 +127,29 @@ def _require_constraints(
     own: dict[str | None, ModelDocument],
     fixed: frozenset[str],
 ) -> None:
-    """The larger fit's, which its `own` documents hold in the case of `options.fixed`. The factors' scale is none."""
-    implied = larger.spec.implied_constraints(larger.layout, fixed)
+    """The larger fit's, whose `own` documents have the values of `options.fixed`. The factors' scale is none."""
+    implied = larger.spec.short_forms(larger.layout, fixed)
     constraints = [
-        *(each for each in implied if each.parameter != COVARIANCE),
+        *(each for each in implied if each.paths or each.parameter != COVARIANCE),
         *larger.spec.stated_constraints,
     ]
-    if not (fixed or constraints):
+    if not constraints:
         return
     model = JointGroups({str(name): family for name, (family, _) in points.items()})
-    sets = [each for constraint in constraints for each in cell_sets(model.named_arrays(), constraint)]
+    arrays = model.named_arrays()
+    sets = [
+        each for constraint in constraints if not constraint.paths for each in cell_sets(arrays, constraint)
+    ]
+    estimates = {PARAMETERS: {str(name): document.parameters for name, document in own.items()}}
+    sets += [
+        CellSet([cell], replace(constraint, value=cell.value_in(estimates)))
+        for constraint in constraints
+        for array in filter(constraint.keeps_start_of, arrays)
+        for cell in array.cells()
+    ]
     parameters: Parameters = {}
-    held: Parameters = {}
-    for member, (name, (family, values)) in zip(model.members, points.items(), strict=True):
+    for member, (_, values) in zip(model.members, points.values(), strict=True):
         parameters |= member.named(values)
-        estimate = family.parse(own[name].parameters)
-        held |= member.named({spec: estimate[spec] for each in fixed for spec in family.resolve_fixed(each)})
 
     def broken(parameters: Parameters) -> Iterator[str]:
         exported = model.export(parameters)
@@ -151,8 +158,6 @@ def _require_constraints(
             value = values[0] if each.constraint.value is None else each.constraint.value
             if not np.allclose(values, value, rtol=1e-7, atol=1e-9):
                 yield each.constraint.source
-        if not all(np.allclose(parameters[name], value) for name, value in held.items()):
-            yield "options.fixed"
 
     orders = permutations(range(model.n_components)) if model.has_classes else [range(model.n_components)]
     renumbered = (permute(model.specs, parameters, np.array(order)) for order in islice(orders, MOST_ORDERS))

@@ -1,6 +1,7 @@
 """Any family under constraints: what the search, the result and its errors see of them."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import permutations
 from math import factorial
@@ -28,7 +29,7 @@ def constrained(family: Family, constraints: Sequence[Constraint]) -> Family:
         return family
     with np.errstate(all="ignore"):
         solved = ConstraintSet(family, constraints)
-    if not solved.selected.any():
+    if not solved.is_involved.any():
         return family
     result = narrowed(family, Constrained)  # type: ignore[type-abstract]
     result.impose(family, solved)
@@ -43,6 +44,7 @@ class Constrained(Family):
         self.constraints = constraints
         self.named_components = _named_components(constraints)
         self._constrain_accelerator()
+        self.generalized -= self.fixed
         # Where Q is known only to second order, the Newton step may overshoot. Numbers tied to it are halved with it.
         stepped = constraints.names_in(constraints.is_stepped)
         deferred = {
@@ -50,15 +52,22 @@ class Constrained(Family):
         }
         if deferred.intersection(stepped):
             self.generalized = self.generalized.union(stepped)
+        self.defers_q = self.defers_q and not deferred <= self.fixed
+        self.fewest_rows = min(self.fewest_rows, max(part.model.fewest_rows for part in self.parts()))
         # These counts assume that each class has variances of its own.
         if np.isin(constraints.numbers.ranges[constraints.selected], ("positive", "covariance")).any():
             self.fewest_rows = 0
+        if not self.fewest_rows:
             self.fewest_rows_to_rank = 0
 
     def _constrain_accelerator(self) -> None:
-        """Other accelerators need no change, as the M-step from their points restores the constraints."""
-        if isinstance(self.accelerator, Lbfgs) and not isinstance(self.accelerator, ConstrainedLbfgs):
-            self.accelerator = ConstrainedLbfgs(self.accelerator, self.constraints)
+        """Others than L-BFGS need not keep to the equations, as the M-step from their points restores them."""
+        accelerator = copy(self.accelerator)  # the default is shared among models
+        accelerator.fixed = self.fixed
+        if self.constraints.selected.any() and isinstance(accelerator, Lbfgs):
+            is_wrapped = isinstance(accelerator, ConstrainedLbfgs)
+            accelerator = accelerator if is_wrapped else ConstrainedLbfgs(accelerator, self.constraints)
+        self.accelerator = accelerator
 
     def use_prior(self, prior: Prior) -> None:
         super().use_prior(prior)
@@ -110,21 +119,26 @@ class Constrained(Family):
         distances[self.named_components, self.named_components] = 0
         return distances
 
-    def _if_allowed(self, changed: Parameters, parameters: Parameters) -> Parameters:
-        """A symmetry of the family need not be one of the constraints."""
-        theta = flatten(self.specs, changed)
-        return unflatten(
-            self.specs, choose(self.constraints.hold_at(theta), theta, flatten(self.specs, parameters))
-        )
+    def _if_allowed(self, changed: Parameters, parameters: Parameters, kept: frozenset[str]) -> Parameters:
+        """A symmetry of the family need not be one of the constraints, nor leave the `kept` specs as they are."""
+        theta, before = flatten(self.specs, changed), flatten(self.specs, parameters)
+        is_allowed = self.constraints.hold_at(theta)
+        is_allowed &= (theta == before)[:, self.constraints.numbers.within(kept)].all(axis=1)
+        return unflatten(self.specs, choose(is_allowed, theta, before))
 
     def canonical_rotation(self, parameters: Parameters, given: Parameters) -> Parameters:
-        return self._if_allowed(super().canonical_rotation(parameters, given), parameters)
+        return self._if_allowed(
+            super().canonical_rotation(parameters, given), parameters, self.constraints.whole.names
+        )
 
     def align(self, parameters: Parameters, reference: Parameters) -> Parameters:
-        return self._if_allowed(super().align(parameters, reference), parameters)
+        return self._if_allowed(
+            super().align(parameters, reference), parameters, self.constraints.whole.names
+        )
 
     def match(self, parameters: Parameters, reference: Parameters) -> Parameters:
-        return self._if_allowed(super().match(parameters, reference), parameters)
+        """A start is matched before the parameters that keep their starting values are laid over it."""
+        return self._if_allowed(super().match(parameters, reference), parameters, frozenset())
 
 
 def _named_components(constraints: ConstraintSet) -> list[int]:

@@ -74,22 +74,28 @@ class ModelSpec(Body):
         """This model with its columns and defaults filled in, and their layout. Raises InvalidRequest."""
 
     @abstractmethod
-    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
-        """The mathematics of one candidate, with the parameters that `options.fixed` names held."""
+    def build(self, layout: Layout) -> Family:
+        """The mathematics of one candidate, without constraints."""
 
     @property
     def stated_constraints(self) -> list[Constraint]:
         return [each.constraint(number) for number, each in enumerate(self.constraints)]
 
-    def implied_constraints(self, layout: Layout, fixed: frozenset[str]) -> list[Constraint]:
-        """Those for which other fields are short forms."""
+    def implied_constraints(self, layout: Layout) -> list[Constraint]:
+        """Those for which other fields of the model are short forms."""
         return []
+
+    def short_forms(self, layout: Layout, fixed: frozenset[str]) -> list[Constraint]:
+        """The constraints that `options.fixed` stands for, and the implied ones that it does not overrule."""
+        implied = [each for each in self.implied_constraints(layout) if each.parameter not in fixed]
+        return [*map(Constraint.at_start, sorted(fixed)), *implied]
 
     def build_constrained(self, layout: Layout, fixed: frozenset[str]) -> Family:
         """For fitting and for errors, and with groups of the pooled model. Predictions need only `build`."""
         own = (each if self.group_column is None else each.within(None) for each in self.constraints)
         stated = [each.constraint(number) for number, each in enumerate(own) if each]
-        return constrained(self.build(layout, fixed), [*self.implied_constraints(layout, fixed), *stated])
+        family = self.build(replace(layout, fixed=fixed))
+        return constrained(family, [*self.short_forms(layout, fixed), *stated])
 
     def sizes(self, layout: Layout) -> list[int] | None:
         """The numbers of components asked for; None leaves it open."""
@@ -107,7 +113,7 @@ class ModelSpec(Body):
         """The rest of `resolve`: the checks, notices and parts of the layout that need encoded rows, in order."""
         return layout
 
-    def bootstrap_unsupported_reason(self, layout: Layout, fixed: list[str]) -> str | None:
+    def bootstrap_unsupported_reason(self, layout: Layout, fixed: frozenset[str]) -> str | None:
         """Why standard errors would mean nothing for this request."""
         return None
 

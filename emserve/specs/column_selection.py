@@ -34,10 +34,6 @@ SCALES = (1e-100, 1e100)  # beyond these, variances and their products leave flo
 ExclusionRule = Callable[[Column], str | None]
 
 
-def bad_fixed(name: str, problem: str) -> InvalidRequest:
-    return InvalidRequest("invalid_fixed", f"options.fixed names {name!r}, {problem}.", field="options.fixed")
-
-
 def bad_column(name: str, problem: str, field: str = "model.columns") -> InvalidRequest:
     return InvalidRequest("unusable_column", f"Column {quoted(name)} {problem}.", field=field)
 
@@ -49,7 +45,7 @@ class ColumnSelector:
         self.columns = table.columns  # with the kinds that the request gives them
         self.kinds: Kinds = {}
         self.init = init  # the parameters given, whose levels and classes come first
-        self.fixed = list(fixed)  # the names in options.fixed, less those that the layout holds
+        self.fixed = fixed
         self.notices: list[Notice] = []
         self.open_columns: dict[str, OpenColumn] = {}  # those whose form the fit will choose
         self.scales_are_open = False  # the fit may take logarithms, in which a product is a sum
@@ -149,15 +145,6 @@ class ColumnSelector:
     def set_aside(self, name: str, field: str) -> None:
         """The column serves an option, so it is not chosen by default. The model may still name it."""
         self._set_aside.add(self.column(name, field).name)
-
-    def held(self, name: str) -> Any:
-        """Claim a parameter that the layout sets, and EM does not: its value if it is fixed, else None."""
-        if name not in self.fixed:
-            return None
-        self.fixed = [other for other in self.fixed if other != name]
-        if self.init.get(name) is None:
-            raise bad_fixed(name, "but options.init gives it no value")
-        return self.init[name]
 
     def leave_out_weightless(self, name: str) -> None:
         """Rows of weight 0 are not in the data, so they must set no column's centre, scale or levels."""

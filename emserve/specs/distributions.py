@@ -203,7 +203,6 @@ class Distributions(Transforms):
     def column_emission(
         self,
         layout: Layout,
-        fixed: frozenset[str],
         structure: Structure | None = None,
         dependent: Sequence[Sequence[str]] = (),
     ) -> Component:
@@ -211,7 +210,7 @@ class Distributions(Transforms):
         assert isinstance(self.distributions, dict)
         kinds = [self.distributions[name] for name in layout.names]
         return emission_of(
-            layout.variables, kinds, self.k, fixed, self.event_places(layout), structure, dependent
+            layout.variables, kinds, self.k, layout.fixed, self.event_places(layout), structure, dependent
         )
 
 

@@ -1,6 +1,7 @@
 """A request whose constraints bear on its groups, and the one model that it makes of them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from emserve.model.constrained import constrained
 from emserve.model.family import Family
@@ -23,8 +24,8 @@ def build_joint(
     pooled: Parameters | None = None,
 ) -> Family:
     """For one candidate's `spec`, and the layout of one group. Raises InvalidRequest."""
-    model = JointGroups({name: spec.build(layout, fixed) for name in names}, pooled)
-    constraints = [*spec.implied_constraints(layout, fixed), *spec.stated_constraints]
+    model = JointGroups({name: spec.build(replace(layout, fixed=fixed)) for name in names}, pooled)
+    constraints = [*spec.short_forms(layout, fixed), *spec.stated_constraints]
     if layout.has_free_scale and model.members[0].family.standard_scale()[0]:
         constraints = [*scale_constraints(model, constraints), *constraints]
     return constrained(model, constraints)

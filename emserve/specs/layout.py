@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+from pydantic import Field
 
 from emserve.distributions.uniform_noise import Box
 from emserve.em.data import Variable
@@ -53,6 +56,8 @@ class Layout:
     has_free_scale: bool = False
     allows_ties: bool = False  # rows of one time keep the table's order, or reverse it if its times fall
     open_codes: tuple[str, ...] = ()  # the columns whose missing codes the data settled, and not the request
+    # options.fixed, while a family is built. A column that it names has arrays of its own, to be fixed as wholes.
+    fixed: Annotated[frozenset[str], Field(exclude=True)] = frozenset()
 
     @property
     def names(self) -> list[str]:

@@ -44,9 +44,9 @@ class MembershipCovariates(Terms):
 
 
 class Membership(MembershipCovariates, Labelled):
-    def mixing_weights(self, layout: Layout, fixed: frozenset[str]) -> Component:
+    def mixing_weights(self, layout: Layout) -> Component:
         """Of a candidate."""
         if not self.membership_columns:
-            return MixingWeights(self.k, fixed)
+            return MixingWeights(self.k)
         places = layout.covariate_places(self.membership_columns)
-        return MultinomialLogit("membership", "weights", layout.covariates, places, (self.k,), fixed)
+        return MultinomialLogit("membership", "weights", layout.covariates, places, (self.k,))

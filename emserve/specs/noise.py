@@ -9,10 +9,11 @@ import numpy as np
 from pydantic import Field, StrictBool
 
 from emserve.distributions.uniform_noise import DENSITY, Box, UniformNoise
+from emserve.em.constraints.selection import Constraint, bad_fixed
 from emserve.em.parameters import parse_parameter
 from emserve.numerics.arrays import Array
 from emserve.specs.base import Components
-from emserve.specs.column_selection import ColumnSelector, bad_fixed
+from emserve.specs.column_selection import ColumnSelector
 from emserve.specs.layout import Layout
 from emserve.specs.scan import rows_with_weight
 from emserve.tables.table import Table
@@ -38,7 +39,9 @@ class Noise(Components):
                 box = smallest_box(slices, layout)
             else:
                 box = _bounding_box(slices, layout).with_log_volume(np.log(self.noise_component))
-            if (density := selector.held("noise_density")) is not None:
+            if "noise_density" in selector.fixed:
+                if (density := selector.init.get("noise_density")) is None:
+                    raise bad_fixed("noise_density", "but options.init gives it no value")
                 log_volume = -np.log(parse_parameter("noise_density", DENSITY, density)[0])
                 if self.noise_component is not True and abs(log_volume - box.log_volume) > ROUNDING:
                     problem = "but it is not 1 over the volume in model.noise_component. Set that to true"
@@ -47,11 +50,15 @@ class Noise(Components):
             layout = replace(layout, noise_box=box)
         return super().resolved(selector, layout, **fields)
 
-    def uniform_noise(self, layout: Layout, fixed: frozenset[str]) -> UniformNoise | None:
+    def uniform_noise(self, layout: Layout) -> UniformNoise | None:
         if layout.noise_box is None:
             return None
-        is_estimated = self.noise_component is True and "noise_density" not in fixed
-        return UniformNoise(layout.noise_box, is_estimated, fixed)
+        is_estimated = self.noise_component is True and "noise_density" not in layout.fixed
+        return UniformNoise(layout.noise_box, is_estimated)
+
+    def short_forms(self, layout: Layout, fixed: frozenset[str]) -> list[Constraint]:
+        """A fixed density is no parameter of EM's: it has sized the box."""
+        return super().short_forms(layout, fixed - {"noise_density"} if layout.noise_box else fixed)
 
 
 def _slices(table: Table, layout: Layout) -> Iterator[tuple[Array, Array]]:

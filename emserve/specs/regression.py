@@ -50,8 +50,8 @@ class Regressions(Seasons):
         layout = replace(layout, variables=(*predictors, *exposures, response), optional=(response.name,))
         return validate_design(selector, self.with_seasons(selector, layout), self), distribution
 
-    def implied_constraints(self, layout: Layout, fixed: frozenset[str]) -> list[Constraint]:
-        if not self.shared_variance or "variances" in fixed:
+    def implied_constraints(self, layout: Layout) -> list[Constraint]:
+        if not self.shared_variance:
             return []
         return [Constraint("variances", equal_across=["component"], source="model.shared_variance")]
 
@@ -92,10 +92,10 @@ class Regressions(Seasons):
             Variable(column.name, domain="positive", mean=mean, scale=column.std or mean, is_exposure=True)
         ]
 
-    def regression_emission(self, variables: Sequence[Variable], fixed: frozenset[str]) -> Regression:
+    def regression_emission(self, variables: Sequence[Variable]) -> Regression:
         """Of a candidate."""
         assert self.distribution is not None
-        return build_regression(self.distribution, variables, self.k, fixed)
+        return build_regression(self.distribution, variables, self.k)
 
 
 def predictor_names(layout: Layout) -> list[str]:

@@ -48,7 +48,7 @@ def test_a_diagonal_structure_holds_variances_but_no_correlations(fitted):
     model, init = {"covariance": "diag"}, {"parameters": fitted.parameters}
     held = engine.fit(X, model, init=init, fixed=["variances"])
     assert held.parameters["variances"] == fitted.parameters["variances"]
-    with pytest.raises(InvalidRequest, match="fixed with correlations"):
+    with pytest.raises(InvalidRequest, match="outside the model's structure"):
         engine.plan(X, model, init=init, fixed=["covariances"])
 
 

@@ -295,7 +295,7 @@ RESPONSES = {
 @pytest.mark.parametrize("distribution", RESPONSES)
 def test_a_responses_density_cdf_and_draws_are_scipys(distribution):
     regression, peer = (
-        build_regression(distribution, [Variable("y")], 1, frozenset()),
+        build_regression(distribution, [Variable("y")], 1),
         RESPONSES[distribution](0.7),
     )
     spreads = {"variances": np.array([[4.0]]), "dispersions": np.array([[1.5]])}

@@ -151,12 +151,16 @@ def test_the_trace_matches_dense_algebra(k, d):
 def test_the_m_step_and_the_count_are_right_whatever_is_fixed():
     (values, sequences), start = ragged(3), some_parameters(2, 3)
     counts = dict(zip(NAMES, [4, 3, 6, 6, 2, 3], strict=True))
+    n_symmetries = dict(zip(NAMES, [2, 1, 0, 4, 2, 1], strict=True))
     for fixed in (chosen for size in (0, 1, 2, 6) for chosen in combinations(NAMES, size)):
         fitted = textbook(with_runs(values), start, fixed)
         for name, value in textbook_step(sequences, start, fixed).items():
             assert_allclose(fitted.parameters[name], value, rtol=1e-8, err_msg=f"{name} with {fixed}")
-        is_basis_free = set(fixed) <= {"observation_covariance"}
-        assert fitted.result["n_parameters"] == 24 - sum(counts[name] for name in fixed) - 4 * is_basis_free
+        # The changes of basis that keep one generic matrix, covariance or vector. None keeps two of them.
+        left = [n_symmetries[name] for name in fixed if name != "observation_covariance"] or [4]
+        assert fitted.result["n_parameters"] == 24 - sum(counts[name] for name in fixed) - left[0] * (
+            len(left) == 1
+        )
 
 
 def test_one_sequence_keeps_its_initial_covariance_and_does_not_count_it():

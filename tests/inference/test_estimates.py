@@ -23,7 +23,7 @@ CASES = {case.name: case for case in all_cases()}
 def family_of(data, model, **options):
     plan = engine.plan(data, model, **options)
     first = Candidate(plan.grid.sizes[0], plan.grid.structures[0])
-    return plan.spec.for_candidate(first).build(plan.layout, frozenset())
+    return plan.spec.for_candidate(first).build(plan.layout)
 
 
 @pytest.mark.parametrize("name", CASES)

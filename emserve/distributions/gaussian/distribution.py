@@ -1,6 +1,6 @@
 """Gaussian components:  x | k ~ N(μ_k, Σ_k),  with Σ_k in one of the 14 structures and above a floor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from emserve.em.conditioning import conditional_noise
 from emserve.em.data import Rows, Variable
 from emserve.em.means import mixed_mean, normal_means
 from emserve.em.model import Cost
-from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, parse_parameters
+from emserve.em.parameters import ParameterSpec, parse_parameter, parse_parameters
 from emserve.em.prior import NeedsPrior, Prior
 from emserve.errors import Notice
 from emserve.numerics import linalg
@@ -38,9 +38,7 @@ class MultivariateNormal(Component):
     prior: NormalPrior | None = None
     takes_prior_by_run = True
 
-    def __init__(
-        self, variables: Sequence[Variable], k: int, structure: Structure, fixed: frozenset[str] = frozenset()
-    ) -> None:
+    def __init__(self, variables: Sequence[Variable], k: int, structure: Structure) -> None:
         d = len(variables)
         self.variables = variables
         self.n_components = k
@@ -71,11 +69,16 @@ class MultivariateNormal(Component):
             row = row + 20 * k * n_missing * (1 + n_missing)
         step = 2_000 + k * (20 * d if structure.diagonal else 2_000 + 60 * d**2 + d**3)
         self.cost = Cost(width, row, step + k * d * (1_000 + d**3 / 4) * (structure.code in ("EVE", "VVE")))
-        self.fixed = fixed.union(*map(self.resolve_fixed, fixed))
-        self._rows_needed = structure.rows_needed(d) * (self.covariance_name not in self.fixed)
+        self._rows_needed = structure.rows_needed(d)
         self.fewest_rows = k * self._rows_needed
         if structure.code[2] == "V" and self._rows_needed:
             self.fewest_rows_to_rank = max(n_free // MOST_PARAMETERS_PER_ROW, self.fewest_rows)
+
+    def use_constraints(self, constrained: Mapping[str, Array], fixed: frozenset[str]) -> None:
+        super().use_constraints(constrained, fixed)
+        if self.covariance_name in fixed:
+            self._rows_needed = 0
+            self.fewest_rows = 0
 
     def pack(self, rows: Rows) -> e_step.NormalBlock:
         return e_step.pack(rows.values, self.structure.diagonal)
@@ -305,9 +308,6 @@ class MultivariateNormal(Component):
             if given.get(name) is not None:
                 covariances = parse_parameter(name, spec, given[name])
                 if name != self.covariance_name:
-                    if name == "covariances" and name in self.fixed and np.triu(covariances, 1).any():
-                        problem = "is fixed with correlations, which lie outside the model's structure"
-                        raise bad_init(name, f"{problem}. Fix 'variances' instead")
                     covariances = (
                         linalg.diagonal(covariances)
                         if self.structure.diagonal
@@ -315,10 +315,6 @@ class MultivariateNormal(Component):
                     )
                 return {**parameters, self.covariance_name: covariances}
         return parameters
-
-    def resolve_fixed(self, name: str) -> list[str]:
-        is_covariance = name == "covariances" or (name == "variances" and len(self.variables) == 1)
-        return [self.covariance_name] if is_covariance else super().resolve_fixed(name)
 
     def _missing_cells(
         self, parameters: Parameters, block: e_step.NormalBlock

@@ -54,13 +54,10 @@ class Regression(Component, PredictsCells):
     means_vary_by_row = True
     rows_per_term = 1  # that it takes to place a line
 
-    def __init__(
-        self, variables: Sequence[Variable], k: int, fixed: frozenset[str], unit: float = 1.0
-    ) -> None:
+    def __init__(self, variables: Sequence[Variable], k: int, unit: float = 1.0) -> None:
         """`unit` is a typical size of η."""
         self.variables = variables
         self.n_components = k
-        self.fixed = fixed
         self.response = variables[-1]
         self.design = Design(variables[:-1])
         p = len(self.design.terms)

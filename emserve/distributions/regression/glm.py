@@ -25,8 +25,8 @@ class GeneralizedRegression(Regression, NewtonComponent):
     quadratic_spec: str | None = "coefficients"
     sum_names = (*NewtonComponent.sum_names, "gram")
 
-    def __init__(self, variables: Sequence[Variable], k: int, fixed: frozenset[str] = frozenset()) -> None:
-        super().__init__(variables, k, fixed)
+    def __init__(self, variables: Sequence[Variable], k: int) -> None:
+        super().__init__(variables, k)
         self.cost = self.cost.plus(row=self.cost.row + 60 * k)
 
     @abstractmethod

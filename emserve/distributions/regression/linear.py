@@ -1,6 +1,6 @@
 """Linear regression:  y | x, k ~ N(η, σ²_k),  with σ²_k above the response's floor."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,11 +29,16 @@ class LinearRegression(Regression):
     variance_specs: Sequence[str] = ("variances",)
     quadratic_spec: str | None = "coefficients"
 
-    def __init__(self, variables: Sequence[Variable], k: int, fixed: frozenset[str] = frozenset()) -> None:
-        super().__init__(variables, k, fixed, unit=variables[-1].scale)
+    def __init__(self, variables: Sequence[Variable], k: int) -> None:
+        super().__init__(variables, k, unit=variables[-1].scale)
         self.specs["variances"] = ParameterSpec((k,), "positive", k, self.response.scale**2)
-        if k > 1 and "variances" not in fixed:
+        if k > 1:
             self.fewest_rows = k * (2 * len(self.design.terms) + 1)
+
+    def use_constraints(self, constrained: Mapping[str, Array], fixed: frozenset[str]) -> None:
+        super().use_constraints(constrained, fixed)
+        if "variances" in fixed:
+            self.fewest_rows = 0
 
     def mean_of(self, linear: Array) -> Array:
         return linear
@@ -139,14 +144,13 @@ class LinearRegression(Regression):
         sizes = statistics["counts"]
         coefficients = parameters["coefficients"]
         variances = parameters["variances"]
-        if "variances" not in self.fixed:
-            least = MOST_SHRINKAGE * statistics["squares"] / sizes
-            squares = self._squares(statistics, coefficients)
-            if self.prior_scale is not None:
-                sizes = sizes + 1
-                squares = squares + self.prior_scale
-            estimates = np.maximum(squares / sizes, np.minimum(least, variances))
-            variances = np.where(sizes > 0, estimates, variances)
+        least = MOST_SHRINKAGE * statistics["squares"] / sizes
+        squares = self._squares(statistics, coefficients)
+        if self.prior_scale is not None:
+            sizes = sizes + 1
+            squares = squares + self.prior_scale
+        estimates = np.maximum(squares / sizes, np.minimum(least, variances))
+        variances = np.where(sizes > 0, estimates, variances)
         return {
             "variances": self.project({"coefficients": coefficients, "variances": variances})["variances"]
         }

@@ -46,9 +46,8 @@ class MixedRegression(LinearRegression, SubjectRegression, DeferredComponent):
         variables: Sequence[Variable],
         k: int,
         random_terms: Sequence[str],
-        fixed: frozenset[str] = frozenset(),
     ) -> None:
-        super().__init__(variables, k, fixed)
+        super().__init__(variables, k)
         self.random, q, p = RandomDesign(self.design, random_terms), len(random_terms), len(self.design.terms)
         self.specs[COVARIANCE] = ParameterSpec(
             (q, q),

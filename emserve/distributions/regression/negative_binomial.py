@@ -34,8 +34,8 @@ class NegativeBinomialRegression(CountRegression):
     generalized = frozenset({"coefficients", "dispersions"})
     quadratic_spec = None  # the dispersion is in the same term
 
-    def __init__(self, variables: Sequence[Variable], k: int, fixed: frozenset[str] = frozenset()) -> None:
-        super().__init__(variables, k, fixed)
+    def __init__(self, variables: Sequence[Variable], k: int) -> None:
+        super().__init__(variables, k)
         self.specs["dispersions"] = ParameterSpec((k,), "positive", k, identifies=False)
         self.cost = self.cost.plus(3 * k, 60 * k)
 

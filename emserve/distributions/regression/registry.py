@@ -11,16 +11,14 @@ from emserve.em.data import Variable
 
 ResponseDistribution = Literal["gaussian", "poisson", "negative_binomial", "bernoulli"]
 
-_GENERALIZED: dict[str, Callable[[Sequence[Variable], int, frozenset[str]], Regression]] = {
+_GENERALIZED: dict[str, Callable[[Sequence[Variable], int], Regression]] = {
     "poisson": PoissonRegression,
     "negative_binomial": NegativeBinomialRegression,
     "bernoulli": LogisticRegression,
 }
 
 
-def build_regression(
-    distribution: str, variables: Sequence[Variable], k: int, fixed: frozenset[str]
-) -> Regression:
+def build_regression(distribution: str, variables: Sequence[Variable], k: int) -> Regression:
     if distribution == "gaussian":
-        return LinearRegression(variables, k, fixed)
-    return _GENERALIZED[distribution](variables, k, fixed)
+        return LinearRegression(variables, k)
+    return _GENERALIZED[distribution](variables, k)

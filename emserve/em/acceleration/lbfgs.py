@@ -32,7 +32,6 @@ class Lbfgs(Accelerator):
 
     needed_from_start = True
     n_pairs: int  # of steps and changes in the gradient, from which curvature is estimated
-    fixed: frozenset[str]
 
     @abstractmethod
     def gradient(self, statistics: Statistics, parameters: Parameters) -> Gradient:

@@ -15,6 +15,7 @@ from emserve.numerics.arrays import Array, choose
 
 class Accelerator(ABC):
     needed_from_start = False  # plain EM is too slow even to tell good starts from poor ones
+    fixed: frozenset[str] = frozenset()  # the specs that are fixed as wholes
 
     @abstractmethod
     def extrapolate(

@@ -1,9 +1,10 @@
 """A model's constraints, solved once, with the M-step and the projection that follow from them.
 
 The M-step starts from the model's own, and replaces only what the constraints disturb:
-1. Probabilities get their exact maximum.
-2. Other numbers that share a term of Q with a constrained one get one Newton step.
-3. Variances that have a closed form are estimated again around the result. So are covariances that are wholly equal.
+1. Specs that are fixed as wholes stay as they are.
+2. Probabilities get their exact maximum.
+3. Other numbers that share a term of Q with a constrained one get one Newton step.
+4. Variances that have a closed form are estimated again around the result. So are covariances that are wholly equal.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from emserve.em.constraints.numbers import MATRICES, Numbers
 from emserve.em.constraints.probabilities import ConstrainedProbabilities
 from emserve.em.constraints.selection import Constraint, bad_constraint, cell_sets
 from emserve.em.constraints.subspace import solve
+from emserve.em.constraints.whole_arrays import WholeArrays
 from emserve.em.model import Parametric, Part
 from emserve.em.parameters import flatten, unflatten
 from emserve.errors import InvalidRequest
@@ -38,15 +40,23 @@ class ConstraintSet:
         self._parts = model.parts()
         self._source = constraints[0].source if len(constraints) == 1 else "model.constraints"
         arrays = model.named_arrays()
-        self.sets = [each for constraint in constraints for each in cell_sets(arrays, constraint)]
-        self._enforce_limit(sum(len(each.cells) for each in self.sets))
-        self._stated = list(constraint_equations(model, numbers, self.sets))
-        self.selected = np.zeros(len(numbers), bool)  # [P] the numbers that a constraint involves
+        at_start = [each for each in constraints if each.paths]
+        stated = [each for each in constraints if not each.paths]
+        self.sets = [each for constraint in stated for each in cell_sets(arrays, constraint)]
+        self.whole = whole = WholeArrays(model, numbers, at_start, self.sets)
+        newly_fixed = whole.names - model.fixed
+        model.fixed |= whole.names
+        self._is_fixed = numbers.within(whole.names)
+        self._enforce_limit(sum(len(each.cells) for each in whole.other_sets))
+        self._stated = list(constraint_equations(model, numbers, whole.other_sets))
+        self.selected = np.zeros(len(numbers), bool)  # [P] the numbers that an equation involves
         self.selected[[place for equation in self._stated for place in equation.coefficients]] = True
 
-        for part in self._parts_with(self.selected):
-            masks = {name: self.selected[numbers.places[part.prefix + name]] for name in part.model.specs}
-            part.model.use_constraints({name: mask for name, mask in masks.items() if mask.any()})
+        self.is_involved = self.selected | self._is_fixed  # [P]
+        for part in self._parts_with(self.is_involved):
+            masks = {name: self.is_involved[numbers.places[part.prefix + name]] for name in part.model.specs}
+            fixed = frozenset(name for name in masks if part.prefix + name in whole.names)
+            part.model.use_constraints({name: mask for name, mask in masks.items() if mask.any()}, fixed)
 
         self.is_restricted, ties = self._with_ties(self.selected)  # [P] those, and the numbers tied to them
         self.equations = [*ties, *self._stated]
@@ -68,18 +78,20 @@ class ConstraintSet:
         self._plan_newton_step(model)
         self.example = self._checked_example(model)  # [1, P] within the constraints, and of no special form
         n_unconstrained = len(solve(ties, self.is_restricted, numbers.sizes).free)
-        self.n_restrictions = n_unconstrained - len(self.subspace.free) - self._n_broken_symmetries()
+        n_removed = n_unconstrained - len(self.subspace.free)
+        n_removed += sum(numbers.specs[name].n_free for name in newly_fixed)
+        self.n_restrictions = n_removed - self._n_broken_symmetries(newly_fixed)
 
     # Which numbers are involved
 
     def names_in(self, chosen: Array) -> list[str]:
         """The specs that have some of the `chosen` [P] numbers."""
-        return list(dict.fromkeys(self.numbers.names[chosen].tolist()))
+        return [name for name, places in self.numbers.places.items() if chosen[places].any()]
 
     def _in_specs(self, attribute: str) -> Array:
         """[P] whether a number's spec is among those that its part lists under this attribute."""
         names = [part.prefix + name for part in self._parts for name in getattr(part.model, attribute)]
-        return np.isin(self.numbers.names, names)
+        return self.numbers.within(set(names))
 
     def _parts_with(self, chosen: Array) -> list[Part]:
         names = set(self.names_in(chosen))
@@ -90,7 +102,7 @@ class ConstraintSet:
             problem = (
                 f"involves {count:,} numbers, and at most {MOST_NUMBERS:,} can be fitted under constraints"
             )
-            raise bad_constraint(self._source, f"{problem}. To hold a whole parameter, use options.fixed")
+            raise bad_constraint(self._source, f"{problem}, unless whole parameters are fixed")
 
     def _with_ties(self, chosen: Array) -> tuple[Array, list[Equation]]:
         """[P] the chosen numbers and all that the model ties to them, and those ties."""
@@ -108,7 +120,8 @@ class ConstraintSet:
             if (own := own_ties(self.numbers, name, chosen)) is None:
                 problem = (
                     f"cannot restrict {name!r} under this structure, which ties the components' volumes, shapes or "
-                    "orientations. Use the covariance 'full', 'tied', 'diag' or 'spherical'"
+                    "orientations, except to fix all of it at values of that structure. Use the covariance 'full', "
+                    "'tied', 'diag' or 'spherical'"
                 )
                 raise bad_constraint(self._source, problem)
             ties += own
@@ -160,9 +173,7 @@ class ConstraintSet:
                 own_terms[places] = own.get(name, 0)
                 terms[places] = first + own_terms[places]
         is_variance = self._in_specs("variance_specs")
-        is_free = np.isin(
-            numbers.names, [n for n, spec in model.specs.items() if spec.n_free and n not in model.fixed]
-        )
+        is_free = numbers.within({name for name, spec in model.specs.items() if spec.n_free} - model.fixed)
         may_join = is_free & ~is_variance & ~self._in_specs("counted_specs")
         self._covariances = PooledCovariances(numbers, self._others, self._parts_with(self.is_restricted))
         is_pooled = self._covariances.is_pooled
@@ -180,7 +191,7 @@ class ConstraintSet:
             part for part in self._parts_with(stepped & ~is_variance) if part.model.variance_specs
         ]
         refitted = [part.prefix + name for part in self._refitted_parts for name in part.model.variance_specs]
-        self._is_refitted = np.isin(numbers.names, refitted) & is_free & ~stepped & ~is_pooled
+        self._is_refitted = numbers.within(set(refitted)) & is_free & ~stepped & ~is_pooled
         # [P] what the model's own M-step does not settle.
         self._waits = stepped | self._is_refitted | is_pooled
 
@@ -197,7 +208,7 @@ class ConstraintSet:
                 f"{upper[place]:.3g} that the model and the data's precision allow"
             )
             raise bad_constraint(source or self._source, problem)
-        example = self.project(self.numbers.draw(0))
+        example = self.project(self.numbers.projected(self.numbers.draw(0)))
         if not np.isfinite(example).all() or (example[0, is_share] < 0).any():
             problem = (
                 "leaves no valid model: probabilities must sum to 1, covariances be positive definite, and an "
@@ -211,41 +222,54 @@ class ConstraintSet:
             raise bad_constraint(self._source, f"leaves no valid model, as {problem}") from None
         return example
 
-    def _n_broken_symmetries(self) -> int:
+    def _n_broken_symmetries(self, fixed: frozenset[str]) -> int:
         """Constraints that only choose among equivalent parameters, such as rotations, restrict nothing."""
+        numbers = self.numbers
         moves = []
-        example = unflatten(self.numbers.specs, self.example)
-        for part in self._parts_with(self.selected):
+        example = unflatten(numbers.specs, self.example)
+        for part in self._parts_with(self.is_involved):
             for symmetry in part.model.symmetries(part.own(example)):
-                move = np.zeros(len(self.numbers))
+                move = np.zeros(len(numbers))
                 for name, change in symmetry.items():
-                    move[self.numbers.places[part.prefix + name]] = change[0]
-                moves.append(move)
+                    move[numbers.places[part.prefix + name]] = change[0]
+                # A spec's own count already leaves out a symmetry that moves no other spec.
+                if len(symmetry) > 1 or fixed.isdisjoint(part.prefix + name for name in symmetry):
+                    moves.append(move)
         if not moves:
             return 0
-        broken = self.subspace.residuals(self.example + moves) / self.numbers.sizes[self.subspace.places]
+        of_equations = self.subspace.residuals(self.example + moves) / numbers.sizes[self.subspace.places]
+        broken = np.hstack([of_equations, (moves / numbers.sizes)[:, numbers.within(fixed)]])
         return int(np.linalg.matrix_rank(broken, tol=1e-7))
 
     def fixed_parameters(self) -> Parameters:
-        """One run of the specs that are fixed as a whole."""
+        """One run of the specs whose values the constraints state in full."""
         constants = unflatten(self.numbers.specs, self.constants()[None])
-        return {name: values for name, values in constants.items() if not np.isnan(values).any()}
+        return {
+            name: each for name, each in constants.items() if not np.isnan(each).any()
+        } | self.whole.values
 
     # Fitting
 
     def violations(self, theta: Array) -> Array:
         """[S] the distance from the constraints, in units of the numbers' sizes."""
-        return np.linalg.norm(
-            self.subspace.residuals(theta) / self.numbers.sizes[self.subspace.places], axis=1
-        )
+        sizes = self.numbers.sizes
+        of_equations = self.subspace.residuals(theta) / sizes[self.subspace.places]
+        of_values = ((theta - self._with_stated_values(theta)) / sizes)[:, self._is_fixed]
+        return np.linalg.norm(np.hstack([of_equations, of_values]), axis=1)
+
+    def _with_stated_values(self, theta: Array) -> Array:
+        theta = theta.copy()
+        for name, value in self.whole.values.items():
+            theta[:, self.numbers.places[name]] = value
+        return theta
 
     def hold_at(self, theta: Array) -> Array:
         return self.violations(theta) < TOLERANCE
 
     def project(self, theta: Array) -> Array:
         """θ [S, P] nearby, within the constraints and the model's own ranges. NaN if there is none."""
-        given = theta
-        theta = self.numbers.projected(theta)
+        given = self._with_stated_values(theta)
+        theta = np.where(self._is_fixed, given, self.numbers.projected(given))
         if probabilities := self._probabilities:
             ours, floored = given[:, probabilities.places], theta[:, probabilities.places]
             too_small = (ours < PROBABILITY_FLOOR / 10) & (floored > 0) & self._is_moving
@@ -286,7 +310,12 @@ class ConstraintSet:
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
         specs = self.numbers.specs
-        unconstrained = flatten(specs, self._model.m_step(statistics, previous))
+        estimates = self._model.m_step(statistics, previous) | {
+            name: previous[name] for name in self._model.fixed
+        }
+        if not self._stated:
+            return estimates
+        unconstrained = flatten(specs, estimates)
         before = flatten(specs, previous)
         theta = np.where(self._waits, before, unconstrained)
         if probabilities := self._probabilities:

@@ -85,7 +85,7 @@ def _checked(
 
 def _not_held(model: Parametric, numbers: Numbers, cell: Cell, form: LinearForm, source: str) -> LinearForm:
     if any(numbers.names[place] in model.fixed for place in form[0]):
-        raise bad_constraint(source, f"selects {cell.name}, which is already held at its starting value")
+        raise bad_constraint(source, f"selects {cell.name}, whose whole parameter is already fixed")
     return form
 
 

@@ -1,5 +1,6 @@
 """What is known of each number in a model's flat parameters θ [P] before any data: its spec, size and range."""
 
+from collections.abc import Collection
 from math import prod
 
 import numpy as np
@@ -17,19 +18,19 @@ class Numbers:
     def __init__(self, model: Parametric) -> None:
         self.specs = model.specs
         self._model = model
-        counts = [prod(spec.shape) for spec in self.specs.values()]
+        self._counts = counts = [prod(spec.shape) for spec in self.specs.values()]
         self.names = np.repeat(list(self.specs), counts)  # [P] of the specs
         self.ranges = np.repeat([spec.constraint for spec in self.specs.values()], counts)  # [P]
         self.places = {
             name: own[0] for name, own in unflatten(self.specs, np.arange(len(self.names))[None]).items()
         }
         self._typical = model.project(placeholder(self.specs))
-        self.sizes = np.concatenate([self._sizes_of(name).ravel() for name in self.specs])  # [P]
+        self.sizes = np.concatenate([self.sizes_of(name).ravel() for name in self.specs])  # [P]
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def _sizes_of(self, name: str) -> Array:
+    def sizes_of(self, name: str) -> Array:
         spec = self.specs[name]
         typical = self._typical[name][0]
         if spec.constraint == "covariance":
@@ -39,6 +40,10 @@ class Numbers:
             return typical
         has_units = spec.constraint in ("real", "semidefinite")
         return np.broadcast_to(spec.scale if has_units else 1.0, spec.shape)
+
+    def within(self, names: Collection[str]) -> Array:
+        """[P] whether each number is of one of these specs."""
+        return np.repeat([name in names for name in self.specs], self._counts)
 
     def draw(self, seed: int) -> Array:
         """θ [1, P] of no special form, well above the floors. It ignores the model's own ties."""

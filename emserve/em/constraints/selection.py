@@ -5,21 +5,38 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from emserve.em.axes import Cell, Label, NamedArray, select
+from emserve.em.axes import Cell, Label, NamedArray, Path, select
 from emserve.errors import InvalidRequest
 
 LISTED = 12
+# Keys of `export` that hold the rest of another's numbers, or the same numbers under some structures.
+FIXED_WITH = {
+    "distributions": ("covariances", "joint_probabilities"),
+    "covariances": ("variances",),
+    "confusions": ("shared_opinions",),
+}
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """It has either a `value` or `equal_across`."""
+    """It has a `value`, or `equal_across`, or `paths`."""
 
     parameter: str
     labels: Mapping[str, Sequence[Label]] = field(default_factory=dict)  # by axis
     value: float | None = None
     equal_across: Sequence[str] = ()
     source: str = "model.constraints"  # the field of the request, for messages
+    paths: Sequence[Path] = ()  # the parts of each group's `export` that keep their starting values
+
+    @classmethod
+    def at_start(cls, name: str) -> "Constraint":
+        """That for which a name in `options.fixed` is short: a key of `export`, or "distributions.<column>"."""
+        is_column = name.startswith("distributions.")
+        path = tuple(name.split(".", 1)) if is_column else (name,)
+        return cls(name, source="options.fixed", paths=[path, *((key,) for key in FIXED_WITH.get(name, ()))])
+
+    def keeps_start_of(self, array: NamedArray) -> bool:
+        return any(path_in_group(array)[: len(path)] == path for path in self.paths)
 
     @property
     def components(self) -> set[int]:
@@ -50,6 +67,15 @@ class CellSet:
 
 def bad_constraint(source: str, problem: str) -> InvalidRequest:
     return InvalidRequest("invalid_constraint", f"{source} {problem}.", field=source)
+
+
+def bad_fixed(name: str, problem: str) -> InvalidRequest:
+    return InvalidRequest("invalid_fixed", f"options.fixed names {name!r}, {problem}.", field="options.fixed")
+
+
+def path_in_group(array: NamedArray) -> Path:
+    """A joint model exports each group's parameters under a key and the group's name."""
+    return array.path[2:] if "group" in array.at else array.path
 
 
 def cell_sets(arrays: Sequence[NamedArray], constraint: Constraint) -> list[CellSet]:

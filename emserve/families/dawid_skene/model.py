@@ -79,7 +79,6 @@ class RaterModel(Family, Composite, HasPairResiduals):
         self,
         rater: Variable,
         vote: Variable,
-        fixed: frozenset[str] = frozenset(),
         may_use_prior: bool = False,
         has_gold: bool = False,
         dependent: Sequence[Sequence[str]] = (),
@@ -97,13 +96,10 @@ class RaterModel(Family, Composite, HasPairResiduals):
         self.set_of = np.full(n_raters, -1)  # −1 for an independent rater
         for number, each in enumerate(self.sets):
             self.set_of[each.members] = number
-        self._confusions = Probabilities("confusions", "counts", (n_raters, k, k), fixed, axes=(1,))
-        factors = [MixingWeights(k, fixed), self._confusions]
+        self._confusions = Probabilities("confusions", "counts", (n_raters, k, k), axes=(1,))
+        factors = [MixingWeights(k), self._confusions]
         if self.sets:
-            held = fixed | {OPINIONS} if "confusions" in fixed else fixed
-            factors.append(
-                Probabilities(OPINIONS, "opinion_counts", (len(self.sets), k, k), held, axes=(1, 2))
-            )
+            factors.append(Probabilities(OPINIONS, "opinion_counts", (len(self.sets), k, k), axes=(1, 2)))
         super().__init__(factors)
         self.variant = self.set_of.tobytes()
         self.cost = Cost(row=10 + 5 * k, step=5_000 + 100 * n_raters * k * k + 50_000 * len(self.sets))
@@ -144,7 +140,7 @@ class RaterModel(Family, Composite, HasPairResiduals):
     def use_prior(self, prior: Prior) -> None:
         """Each rater is shrunk to the pooled confusion, as the majority vote shows it."""
         super().use_prior(prior)
-        if "confusions" not in self.fixed:
+        if not self._confusions.fixed:
             # Without the sets, so that models with different sets have one prior, and can be compared.
             plain = RaterModel(self.variables[0], self.variables[1])
             counts = MajorityVote(plain, plain.pack(prior.rows)).counts(np.ones(len(self.raters)))["counts"]
@@ -230,7 +226,7 @@ class RaterModel(Family, Composite, HasPairResiduals):
         """
         pooled = np.nan_to_num(counts.sum(axis=0))
         classes, names = linear_sum_assignment(pooled + np.eye(len(pooled)), maximize=True)
-        return (names != classes) & ("confusions" not in self.fixed and not self._has_gold)
+        return (names != classes) & (not self._confusions.fixed and not self._has_gold)
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
         """A run whose classes have changed names never beats one whose classes have not."""
@@ -245,7 +241,7 @@ class RaterModel(Family, Composite, HasPairResiduals):
                 "than for their own, so these names may be swapped. Check the confusions before using the labels."
             )
             notices.append(Notice("classes_switched", detail))
-        if "confusions" in self.fixed:
+        if self._confusions.fixed:
             return notices
         if not statistics["with_enough_votes"][0]:
             counted = ", if those of a set of dependent raters count as one" if self.sets else ""
@@ -294,12 +290,6 @@ class RaterModel(Family, Composite, HasPairResiduals):
     def pair_warnings(self, parameters: Parameters, sample: Rows, is_sampled: bool) -> list[Notice]:
         found = self.rater_pairs(parameters, [sample], is_sampled)
         return pairs.dependence_warnings(self.raters, found.across(self.set_of))
-
-    def resolve_fixed(self, name: str) -> list[str]:
-        """A dependent rater's confusion is fixed only if its set's opinions are."""
-        if name == "confusions" and self.sets:
-            return [name, OPINIONS]
-        return super().resolve_fixed(name)
 
     def _by_rater(self, parameter: str, path: Path, rater: str) -> NamedArray:
         """The component is the true class or the opinion that is given, and the level is what follows from it."""
@@ -360,14 +350,15 @@ class RaterModel(Family, Composite, HasPairResiduals):
             for rater, table in entries[name][OF_VOTES].items():
                 by_rater[rater] = f"{path}.{OF_VOTES}.{rater}", table
         present = np.array([rater in by_rater for rater in self.raters])
-        if known < k and self.fixed:
+        fixed = {name for each in self.factors for name in each.fixed}
+        if known < k and fixed:
             new = _listed(self.variables[1], np.arange(k) >= known)
             raise bad_init("classes", f"lacks the data's votes {new}, so nothing can be fixed")
-        if by_rater and not present.all() and "confusions" in self.fixed:
+        if by_rater and not present.all() and self._confusions.fixed:
             raise bad_init(
                 "confusions", f"is fixed, but lacks the raters {_listed(self.variables[0], ~present)}"
             )
-        if lacking := [each.name for each in self.sets if each.name not in by_set and OPINIONS in self.fixed]:
+        if lacking := [each.name for each in self.sets if each.name not in by_set and OPINIONS in fixed]:
             raise bad_init(OPINIONS, f"is fixed, but lacks the set {lacking[0]!r}")
         if present.any():
             parameters["confusions"] = _parse_tables(by_rater, self.raters, known, k)

@@ -120,7 +120,7 @@ class DawidSkene(ChoosesDependence):
         self, layout: Layout, sample: Rows, criterion: str
     ) -> tuple[Self, list[Notice]]:
         def build(sets: list[list[str]]) -> RaterModel:
-            return self._with_sets(sets).build(layout, frozenset())
+            return self._with_sets(sets).build(layout)
 
         found = SetSearch(build, sample, criterion, self.weight_type == "sampling").run()
         if found is None:
@@ -146,12 +146,11 @@ class DawidSkene(ChoosesDependence):
     def sizes(self, layout: Layout) -> list[int] | None:
         return [len(layout.classes)] if layout.classes else super().sizes(layout)
 
-    def build(self, layout: Layout, fixed: frozenset[str]) -> RaterModel:
+    def build(self, layout: Layout) -> RaterModel:
         rater, vote = layout.variables
         return RaterModel(
             rater,
             vote,
-            fixed,
             may_use_prior=self.prior == "auto",
             has_gold=layout.label_column is not None,
             dependent=self.dependent_raters or (),

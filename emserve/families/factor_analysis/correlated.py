@@ -34,12 +34,11 @@ class CorrelatedFactors(FactorModel):
         variables: Sequence[Variable],
         k: int,
         isotropic: bool,
-        fixed: frozenset[str],
         factors: Mapping[str, Sequence[str]] | None,
         has_means: bool = False,
     ) -> None:
         """`factors` gives each one's columns, in a confirmatory model. Its other loadings are 0."""
-        super().__init__(variables, k, isotropic, fixed)
+        super().__init__(variables, k, isotropic)
         self.factors = factors
         self.pattern = np.ones((len(variables), k), bool)  # which loadings are estimated
         if factors:
@@ -69,14 +68,10 @@ class CorrelatedFactors(FactorModel):
         loadings = parameters["loadings"]
         changes = []
         units = np.eye(k)
-        if self.fixed.isdisjoint({"loadings", COVARIANCE}):
-            for E in linalg.from_diagonal(units) if self.factors else np.eye(k * k).reshape(-1, k, k):
-                change = {
-                    "loadings": -loadings @ E,
-                    COVARIANCE: 2 * linalg.symmetric(E @ parameters[COVARIANCE]),
-                }
-                changes.append(change | ({MEANS: parameters[MEANS] @ E.T} if MEANS in self.specs else {}))
-        if MEANS in self.specs and "mean" not in self.fixed:
+        for E in linalg.from_diagonal(units) if self.factors else np.eye(k * k).reshape(-1, k, k):
+            change = {"loadings": -loadings @ E, COVARIANCE: 2 * linalg.symmetric(E @ parameters[COVARIANCE])}
+            changes.append(change | ({MEANS: parameters[MEANS] @ E.T} if MEANS in self.specs else {}))
+        if MEANS in self.specs:
             changes += [{MEANS: unit[None], "mean": -loadings @ unit} for unit in units]
         return changes
 
@@ -128,7 +123,7 @@ class CorrelatedFactors(FactorModel):
         return -(n * (self.n_components * LOG_2PI + log_determinant) + squares) / 2
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
-        if MEANS in self.specs:
+        if MEANS in self.specs and MEANS not in self.fixed:
             totals = statistics["factor_moments"][:, 0]
             previous = previous | {MEANS: totals[:, 1:] / totals[:, :1]}
         return super().m_step(statistics, previous)
@@ -144,8 +139,6 @@ class CorrelatedFactors(FactorModel):
 
     def _with_signs(self, parameters: Parameters, agreement: Array) -> Parameters:
         """Each factor whose `agreement` [S, K] is negative turned round."""
-        if not self.fixed.isdisjoint({"loadings", COVARIANCE}):
-            return parameters
         signs = np.where(agreement < 0, -1.0, 1.0)
         turned = {
             "loadings": parameters["loadings"] * signs[:, None] + 0.0,  # so that no 0 is shown as −0
@@ -159,7 +152,7 @@ class CorrelatedFactors(FactorModel):
 
     def align(self, parameters: Parameters, reference: Parameters) -> Parameters:
         """Confirmatory factors can only turn round. Others rotate, with their covariance and means."""
-        if not self.factors and "loadings" not in self.fixed:
+        if not self.factors:
             turn = self.rotation_onto(parameters, reference)
             return parameters | {
                 "loadings": parameters["loadings"] @ turn,
@@ -176,7 +169,7 @@ class CorrelatedFactors(FactorModel):
         causes = []
         if self.n_parameters - d * ("mean" not in self.fixed) > d * (d + 1) // 2:
             causes.append(f"The model has more parameters than the covariance of {d} columns has entries")
-        elif not self.isotropic and not {"loadings", "noise_variances"} & {*self.fixed, *self.constrained}:
+        elif not self.isotropic and not {"loadings", "noise_variances"} & {*self.constrained}:
             for name, own in zip(self.factor_names, self.pattern.T, strict=True):
                 if own.sum() == 1:
                     causes.append(f"The factor {name!r} has one column, whose noise it cannot be told from")
@@ -192,7 +185,7 @@ class CorrelatedFactors(FactorModel):
     def _holds_a_correlation(self) -> bool:
         """Whether any covariance of two factors is held, as in a bifactor model."""
         constrained = self.constrained.get(COVARIANCE, np.eye(1))
-        return COVARIANCE in self.fixed or bool(np.triu(constrained + constrained.T, 1).any())
+        return bool(np.triu(constrained + constrained.T, 1).any())
 
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         notices = super().diagnose(statistics, parameters)

@@ -12,13 +12,10 @@ BOUNDARY_CURVATURE = 0.3
 class FactorGradient(Lbfgs):
     n_pairs = 8
 
-    def __init__(
-        self, floor: Array, isotropic: bool, fixed: frozenset[str], prior_scales: Array | None = None
-    ) -> None:
+    def __init__(self, floor: Array, isotropic: bool, prior_scales: Array | None = None) -> None:
         self._prior_scales = prior_scales
         self._floor = floor
         self._isotropic = isotropic
-        self.fixed = fixed
 
     def _pooled(self, by_column: Array) -> Array:
         """Columns with one noise variance move together."""

@@ -4,7 +4,7 @@ Given z the columns are independent, so missing cells are summed out, and the M-
 for each column, over the rows that have it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
@@ -59,7 +59,6 @@ class FactorModel(Family, Rotatable):
         variables: Sequence[Variable],
         k: int,
         isotropic: bool,
-        fixed: frozenset[str] = frozenset(),
         rotation: Method | None = None,
         eigenvalues: Eigenvalues | None = None,
     ) -> None:
@@ -71,7 +70,6 @@ class FactorModel(Family, Rotatable):
         self.variables = variables
         self.n_components = k
         self.isotropic = isotropic
-        self.fixed = fixed
         self.scales = np.array([variable.scale for variable in variables])
         self.floor = np.clip([v.floor for v in variables], *np.outer(FLOOR_SHARES, self.scales**2))
         if isotropic:
@@ -86,10 +84,14 @@ class FactorModel(Family, Rotatable):
         }
         self.factor_names = [f"factor {number}" for number in range(k)]
         # [d, 1 + k] for the coefficients of each column's regression on (1, z).
-        self.is_estimated = np.full((d, 1 + k), "loadings" not in fixed)
-        self.is_estimated[:, 0] = "mean" not in fixed
-        self.accelerator = FactorGradient(self.floor, isotropic, fixed)
+        self.is_estimated = np.ones((d, 1 + k), bool)
+        self.accelerator = FactorGradient(self.floor, isotropic)
         self.cost = Cost(2 * d + (k + 1) ** 2, d * (5 + k / 2) + 30 * k, 50_000 + d * (1_000 + 100 * k**2))
+
+    def use_constraints(self, constrained: Mapping[str, Array], fixed: frozenset[str]) -> None:
+        super().use_constraints(constrained, fixed)
+        self.is_estimated[:, 0] &= "mean" not in fixed
+        self.is_estimated[:, 1:] &= "loadings" not in fixed
 
     def pack(self, rows: Rows) -> list[WeightedBlock]:
         return compressed_blocks(rows.values.T, rows.weights)
@@ -146,7 +148,7 @@ class FactorModel(Family, Rotatable):
 
     def use_prior(self, prior: Prior) -> None:
         self.prior_scales = prior.variances_within(prior.rows.values, self.floor)
-        self.accelerator = FactorGradient(self.floor, self.isotropic, self.fixed, self.prior_scales)
+        self.accelerator = FactorGradient(self.floor, self.isotropic, self.prior_scales)
 
     def log_prior(self, parameters: Parameters) -> Array:
         if self.prior_scales is None:
@@ -169,9 +171,8 @@ class FactorModel(Family, Rotatable):
             np.matvec(statistics["solvers"], statistics["cross"]) * np.sqrt(statistics["noise"])[..., None]
         )
         coefficients = statistics["coefficients"] + shift
-        estimates = {"mean": coefficients[..., 0], "loadings": coefficients[..., 1:]}
-        estimates |= self.fit_variances(statistics, previous | estimates)
-        return previous | {name: value for name, value in estimates.items() if name not in self.fixed}
+        parameters = previous | {"mean": coefficients[..., 0], "loadings": coefficients[..., 1:]}
+        return parameters | self.fit_variances(statistics, parameters)
 
     def fit_variances(self, statistics: Statistics, parameters: Parameters) -> Parameters:
         noise = self._likeliest_noise(statistics, _coefficients(parameters))
@@ -272,8 +273,6 @@ class FactorModel(Family, Rotatable):
         return np.asarray(left @ right)
 
     def align(self, parameters: Parameters, reference: Parameters) -> Parameters:
-        if "loadings" in self.fixed:
-            return parameters
         return {**parameters, "loadings": parameters["loadings"] @ self.rotation_onto(parameters, reference)}
 
     def parse(self, given: dict[str, Any]) -> Parameters:

@@ -9,7 +9,7 @@ from emserve.em.data import Rows, Transform
 from emserve.families.factor_analysis.correlated import CorrelatedFactors
 from emserve.families.factor_analysis.model import FactorModel, ledermann_bound
 from emserve.families.factor_analysis.rotation import Method
-from emserve.model.factor_scale import COVARIANCE, standard_scale
+from emserve.model.factor_scale import standard_scale
 from emserve.model.family import Family
 from emserve.model.joint.scales import shares_loadings
 from emserve.numerics.parallel_analysis import MOST_COLUMNS, pearson
@@ -134,19 +134,17 @@ class FactorAnalysis(Components):
             int(np.count_nonzero(sample.weights)) - 2,
         )
 
-    def implied_constraints(self, layout: Layout, fixed: frozenset[str]) -> list[Constraint]:
+    def implied_constraints(self, layout: Layout) -> list[Constraint]:
         """Confirmatory factors have the variance 1, unless other groups set their scale."""
-        if not self.factors or COVARIANCE in fixed or layout.has_free_scale:
+        if not self.factors or layout.has_free_scale:
             return []
         return standard_scale(list(self.factors), uncorrelated=False)[1]
 
-    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+    def build(self, layout: Layout) -> Family:
         isotropic = self.noise == "isotropic"
         if self.factors or layout.has_free_scale:
-            return CorrelatedFactors(
-                layout.variables, self.k, isotropic, fixed, self.factors, layout.has_free_scale
-            )
-        return FactorModel(layout.variables, self.k, isotropic, fixed, self.rotation, layout.eigenvalues)
+            return CorrelatedFactors(layout.variables, self.k, isotropic, self.factors, layout.has_free_scale)
+        return FactorModel(layout.variables, self.k, isotropic, self.rotation, layout.eigenvalues)
 
 
 def _n_factors(layout: Layout) -> int:

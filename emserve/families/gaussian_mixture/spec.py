@@ -44,9 +44,9 @@ class GaussianMixture(Covariances, Noise, Membership):
     def has_conjugate_prior(self, structures: Iterable[str | None]) -> bool:
         return set(structures) <= {"full", "VVV"}
 
-    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
-        emission = MultivariateNormal(layout.variables, self.k, self.structure, fixed)
-        weights = self.mixing_weights(layout, fixed)
-        if noise := self.uniform_noise(layout, fixed):
+    def build(self, layout: Layout) -> Family:
+        emission = MultivariateNormal(layout.variables, self.k, self.structure)
+        weights = self.mixing_weights(layout)
+        if noise := self.uniform_noise(layout):
             return NoisyMixture(emission, layout.classes, weights, noise)
         return Mixture(emission, classes=layout.classes, weights=weights)

@@ -30,7 +30,6 @@ class MarkovModel(Composition, SequenceFamily):
     def __init__(
         self,
         emission: Component,
-        fixed: frozenset[str] = frozenset(),
         covariates: Sequence[Variable] = (),
         lags: Lags | None = None,
         initializer: type[HmmInitializer] = HmmInitializer,
@@ -42,9 +41,9 @@ class MarkovModel(Composition, SequenceFamily):
         With `lags`, the emission is of their variables. The `constants` have one value in each sequence.
         """
         k = emission.n_components
-        self.first_state = first_state or ConstantFirstState(k, fixed)
+        self.first_state = first_state or ConstantFirstState(k)
         self.transitions: Transitions = (
-            LogitTransitions(covariates, k, fixed) if covariates else ConstantTransitions(k, fixed)
+            LogitTransitions(covariates, k) if covariates else ConstantTransitions(k)
         )
         super().__init__([self.first_state, self.transitions], emission)
         self.constants = constants

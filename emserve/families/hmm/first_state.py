@@ -17,8 +17,8 @@ from emserve.numerics.arrays import Array, Parameters, batch_size
 
 
 class ConstantFirstState(ChainProbabilities):
-    def __init__(self, k: int, fixed: frozenset[str]) -> None:
-        super().__init__("initial", "initial_counts", (k,), fixed)
+    def __init__(self, k: int) -> None:
+        super().__init__("initial", "initial_counts", (k,))
 
     def pack_firsts(self, steps: Rows) -> None:
         return None
@@ -38,10 +38,8 @@ class ConstantFirstState(ChainProbabilities):
 
 
 class LogitFirstState(MultinomialLogit):
-    def __init__(
-        self, covariates: Sequence[Variable], places: Sequence[int], k: int, fixed: frozenset[str]
-    ) -> None:
-        super().__init__("membership", "initial", covariates, places, (k,), fixed)
+    def __init__(self, covariates: Sequence[Variable], places: Sequence[int], k: int) -> None:
+        super().__init__("membership", "initial", covariates, places, (k,))
         self._n_covariates = len(covariates)
 
     def pack_firsts(self, steps: Rows) -> LogitBlock:

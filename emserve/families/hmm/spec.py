@@ -154,7 +154,7 @@ class Hmm(Covariances, Distributions, Regressions, MembershipCovariates, Sequenc
             selector.limits.enforce("max_components", n_gaussians, subject, "Ask for fewer")
         if self.lags:
             _check_lags(Lags(layout.variables, self.lags), sample)
-        if first_state := self._first_state(layout, 2, frozenset()):
+        if first_state := self._first_state(layout, 2):
             steps = Lags(layout.variables, self.lags).steps(sample).rows
             _check_first_steps(first_state, steps, is_whole=len(sample) >= selector.table.n_rows)
         return layout
@@ -166,33 +166,28 @@ class Hmm(Covariances, Distributions, Regressions, MembershipCovariates, Sequenc
         needs_more = self.lags or layout.covariates or self.exposure_column or self.seasons
         return layout.inputs(training=False) if needs_more else self.shown_columns(layout)
 
-    def _first_state(self, layout: Layout, k: int, fixed: frozenset[str]) -> LogitFirstState | None:
+    def _first_state(self, layout: Layout, k: int) -> LogitFirstState | None:
         if not self.membership_columns:
             return None
-        return LogitFirstState(layout.covariates, layout.covariate_places(self.membership_columns), k, fixed)
+        return LogitFirstState(layout.covariates, layout.covariate_places(self.membership_columns), k)
 
-    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+    def build(self, layout: Layout) -> Family:
         chain = partial(
             HiddenMarkov,
-            fixed=fixed,
             covariates=layout.covariates[: len(self.transition_columns or ())],
-            first_state=self._first_state(layout, self.k, fixed),
+            first_state=self._first_state(layout, self.k),
             constants=layout.constant_in_units,
         )
         if self.response_column is not None:
             lags = Lags(layout.variables, self.lags)
             return chain(
-                self.regression_emission(lags.variables, fixed), lags=lags, initializer=SwitchingInitializer
+                self.regression_emission(lags.variables), lags=lags, initializer=SwitchingInitializer
             )
         if self.covariance is None:
-            return chain(self.column_emission(layout, fixed))
+            return chain(self.column_emission(layout))
         m = self.components_per_state
-        normal = MultivariateNormal(layout.variables, self.k * m, self.structure, fixed)
-        return (
-            chain(MixtureEmission(normal, m, fixed), initializer=NestedInitializer)
-            if m > 1
-            else chain(normal)
-        )
+        normal = MultivariateNormal(layout.variables, self.k * m, self.structure)
+        return chain(MixtureEmission(normal, m), initializer=NestedInitializer) if m > 1 else chain(normal)
 
 
 def _check_first_steps(first_state: LogitFirstState, steps: Rows, is_whole: bool) -> None:

@@ -22,8 +22,8 @@ from emserve.numerics.threads import parallel_map
 class ConstantTransitions(ChainProbabilities):
     covariates: Sequence[Variable] = ()
 
-    def __init__(self, k: int, fixed: frozenset[str]) -> None:
-        super().__init__("transitions", "transition_counts", (k, k), fixed, axes=(0, 1))
+    def __init__(self, k: int) -> None:
+        super().__init__("transitions", "transition_counts", (k, k), axes=(0, 1))
 
     def pack_chain(self, rows: Rows, chain: Chain) -> list[Any]:
         """What each chunk of places needs."""
@@ -50,8 +50,8 @@ class ConstantTransitions(ChainProbabilities):
 class LogitTransitions(MultinomialLogit):
     """The average is of the whole matrices of all steps, whichever state each step was taken from."""
 
-    def __init__(self, covariates: Sequence[Variable], k: int, fixed: frozenset[str]) -> None:
-        super().__init__("transition", "transitions", covariates, range(len(covariates)), (k, k), fixed)
+    def __init__(self, covariates: Sequence[Variable], k: int) -> None:
+        super().__init__("transition", "transitions", covariates, range(len(covariates)), (k, k))
         self.covariates = covariates
         self.cost = self.cost.plus(4 * k * k, 20 * k * k)  # the recursions, with a matrix for each row
 

@@ -24,11 +24,9 @@ WIDENING = 1.5  # of the grid, at the same spacing, so that it also covers a gro
 
 
 class FreeAbilityModel(ItemModel):
-    def __init__(
-        self, variables: Sequence[Variable], common_slope: bool, n_points: int, fixed: frozenset[str]
-    ) -> None:
+    def __init__(self, variables: Sequence[Variable], common_slope: bool, n_points: int) -> None:
         """`n_points` are those of the usual grid."""
-        super().__init__(variables, common_slope, n_points, fixed)
+        super().__init__(variables, common_slope, n_points)
         spacing = self.nodes[1] - self.nodes[0]
         half = round(WIDENING * self.nodes[-1] / spacing)
         self.nodes = spacing * np.arange(-half, half + 1)
@@ -45,22 +43,18 @@ class FreeAbilityModel(ItemModel):
 
     @property
     def n_parameters(self) -> int:
-        return super().n_parameters - ("slopes" not in self.fixed) - ("intercepts" not in self.fixed)
+        return super().n_parameters - 2  # the two symmetries
 
     def symmetries(self, parameters: Parameters) -> list[Parameters]:
         """The ability's unit, and its origin."""
         slopes = parameters["slopes"]
-        changes = []
-        if "slopes" not in self.fixed:
-            changes.append(
-                {"slopes": -slopes, MEANS: parameters[MEANS], COVARIANCE: 2 * parameters[COVARIANCE]}
-            )
-        if "intercepts" not in self.fixed:
-            by_item = np.broadcast_to(slopes, (1, len(self.variables)))
-            changes.append(
-                {MEANS: np.ones((1, 1)), "intercepts": -by_item.repeat(np.array(self.n_levels) - 1, axis=1)}
-            )
-        return changes
+        by_intercept = np.broadcast_to(slopes, (1, len(self.variables))).repeat(
+            np.array(self.n_levels) - 1, 1
+        )
+        return [
+            {"slopes": -slopes, MEANS: parameters[MEANS], COVARIANCE: 2 * parameters[COVARIANCE]},
+            {MEANS: np.ones((1, 1)), "intercepts": -by_intercept},
+        ]
 
     def initializer(self, rows: Rows) -> Initializer:
         return StandardScaleInitializer(super().initializer(rows), self.specs)
@@ -81,9 +75,10 @@ class FreeAbilityModel(ItemModel):
         """The moments are the maximum only as far as the grid follows the normal curve, so a worse one is refused."""
         sizes = statistics["sizes"]
         shares = sizes / sizes.sum(axis=1, keepdims=True)
-        mean = np.vecdot(shares, self.nodes)[:, None]
+        mean = previous[MEANS] if MEANS in self.fixed else np.vecdot(shares, self.nodes)[:, None]
         variance = np.maximum(np.vecdot(shares, (self.nodes - mean) ** 2), self._least_variance)
         moments = {MEANS: mean, COVARIANCE: variance[:, None, None]}
+        moments |= {name: previous[name] for name in self.fixed & moments.keys()}
         is_better = np.vecdot(sizes, self.log_weights(moments) - self.log_weights(previous)) >= 0
         scale = {name: choose(is_better, value, previous[name]) for name, value in moments.items()}
         return super().m_step(statistics, previous) | scale

@@ -4,7 +4,7 @@ This is the EM of Bock and Aitkin (1981). The E-step gives the expected number o
 and works once for each distinct pattern of answers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from emserve.distributions.indicators import Indicators, RadixEncoder
+from emserve.em.acceleration.squarem import Squarem
 from emserve.em.axes import NamedArray
 from emserve.em.data import Rows, Variable
 from emserve.em.model import Cost
@@ -47,11 +48,8 @@ class ItemModel(Family):
     can_pool = True
     _pseudo_counts: Array | None = None
 
-    def __init__(
-        self, variables: Sequence[Variable], common_slope: bool, n_points: int, fixed: frozenset[str]
-    ) -> None:
+    def __init__(self, variables: Sequence[Variable], common_slope: bool, n_points: int) -> None:
         self.variables = variables
-        self.fixed = fixed
         self.common_slope = common_slope
         self.n_levels = [len(variable.levels or ()) for variable in variables]
         d = len(variables)
@@ -64,14 +62,19 @@ class ItemModel(Family):
             "slopes": ParameterSpec((n_slopes,), "real", n_slopes, component_axes=()),
             "intercepts": ParameterSpec((n_intercepts,), "real", n_intercepts, component_axes=()),
         }
-        self.unimodal = common_slope or "slopes" in fixed
-        if not fixed:
-            self.accelerator = ExpandingSquarem(self.nodes, np.nonzero(self._is_threshold)[0] % n_slopes)
+        self.unimodal = common_slope
+        self.accelerator = ExpandingSquarem(self.nodes, np.nonzero(self._is_threshold)[0] % n_slopes)
         self._encoder = RadixEncoder([most] * d, most * np.arange(d))
         # Of a short test, the rows cost nothing once they are collapsed.
         per_row = 0 if prod(self.n_levels) <= FEW_PATTERNS else n_points
         row = 5 + per_row * (12 + self._encoder.n_groups)
         self.cost = Cost(d + per_row, row, 100_000 + 250 * d * most * n_points)
+
+    def use_constraints(self, constrained: Mapping[str, Array], fixed: frozenset[str]) -> None:
+        super().use_constraints(constrained, fixed)
+        self.unimodal |= "slopes" in fixed
+        if fixed:
+            self.accelerator = Squarem()
 
     def initializer(self, rows: Rows) -> Initializer:
         return ItemInitializer(rows, self.n_levels, self.common_slope)
@@ -247,8 +250,6 @@ class ItemModel(Family):
             raise bad_init("slopes", "are all 0, from where EM cannot move. Give others, or leave them out")
         if not self.common_slope or not np.ptp(slopes):
             return slopes[:, : self.specs["slopes"].shape[0]]
-        if "slopes" in self.fixed:
-            raise bad_init("slopes", "are fixed and differ, but the item_model 'rasch' has one slope for all")
         return abs(slopes).mean(axis=1, keepdims=True)
 
     def _parse_intercepts(self, given: Any) -> Array:

@@ -77,10 +77,10 @@ class ItemResponse(ModelSpec):
     def takes_new_levels(self, name: str) -> bool:
         return False
 
-    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+    def build(self, layout: Layout) -> Family:
         assert self.quadrature_points is not None
         kind = FreeAbilityModel if layout.has_free_scale else ItemModel
-        return kind(layout.variables, self.item_model == "rasch", self.quadrature_points, fixed)
+        return kind(layout.variables, self.item_model == "rasch", self.quadrature_points)
 
 
 def _require_item(column: Column) -> str | None:

@@ -67,13 +67,12 @@ class LatentClass(Covariances, DependentColumns, Censored, Membership):
         tried = [name for name in AUTO_STRUCTURES if name in names and not (has_many_gaps and name[2] != "I")]
         return tried, [name for name in of_one if name in tried], auto
 
-    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+    def build(self, layout: Layout) -> Family:
         structure = self.structure if self.covariance else None
         return Mixture(
-            self.column_emission(layout, fixed, structure, self.dependent_columns),
-            fixed,
+            self.column_emission(layout, structure, self.dependent_columns),
             layout.classes,
-            weights=self.mixing_weights(layout, fixed),
+            weights=self.mixing_weights(layout),
         )
 
     def check_identifiability(self, family: Family) -> list[Notice]:

@@ -117,16 +117,16 @@ class RegressionMixture(Regressions, Membership):
         times = [variable.name for variable in layout.variables if not variable.has_slope]
         return [*layout.keys, *times, *super().input_columns(layout), *exposure]
 
-    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+    def build(self, layout: Layout) -> Family:
         emission = (
-            MixedRegression(layout.variables, self.k, self._random_terms(layout), fixed)
+            MixedRegression(layout.variables, self.k, self._random_terms(layout))
             if self.random_effects
-            else self.regression_emission(layout.variables, fixed)
+            else self.regression_emission(layout.variables)
         )
-        weights = self.mixing_weights(layout, fixed)
+        weights = self.mixing_weights(layout)
         if self.subject_column is not None:
             return SubjectMixture(emission, layout.classes, weights)
-        return Mixture(emission, fixed, layout.classes, RegressionInitializer, weights)
+        return Mixture(emission, layout.classes, RegressionInitializer, weights)
 
     def check_identifiability(self, family: Family) -> list[Notice]:
         assert isinstance(family, Mixture)

@@ -64,16 +64,14 @@ class StateSpaceModel(SequenceFamily):
         variables: Sequence[Variable],
         k: int,
         single_sequence: bool,
-        fixed: frozenset[str] = frozenset(),
     ) -> None:
         d = len(variables)
         self.variables = variables
         self.n_components = k
         self._single = single_sequence
-        self._basis_is_free = fixed <= {OBSERVATION.covariance}
-        self.fixed = fixed | {"initial_covariance"} if single_sequence else fixed
+        self.fixed = frozenset({INITIAL.covariance} if single_sequence else ())
         # Rescaling the state then shrinks the held initial covariance at will, and ℓ is highest at the limit.
-        self._fixed_initial_state = single_sequence and fixed.isdisjoint(SETS_UNITS)
+        self._fixed_initial_state = single_sequence
         self._means = np.array([variable.mean for variable in variables])
         scales = np.array([variable.scale for variable in variables])
         self.floor = self._floor_of_noise()
@@ -102,7 +100,10 @@ class StateSpaceModel(SequenceFamily):
 
     @property
     def n_parameters(self) -> int:
-        return super().n_parameters - self._basis_is_free * self.n_components**2
+        """Without the changes of the state's basis."""
+        return (
+            super().n_parameters - self.n_components**2 - self._single * self.specs[INITIAL.covariance].n_free
+        )
 
     def pack(self, rows: Rows) -> Series:
         return series_of(rows)
@@ -167,9 +168,9 @@ class StateSpaceModel(SequenceFamily):
                 )
         return parameters | self.fit_variances(statistics, parameters)
 
-    def use_constraints(self, constrained: Mapping[str, Array]) -> None:
-        """As with a parameter that is held, the state's units are then no longer free."""
-        super().use_constraints(constrained)
+    def use_constraints(self, constrained: Mapping[str, Array], fixed: frozenset[str]) -> None:
+        """Some set the state's units."""
+        super().use_constraints(constrained, fixed)
         if not constrained.keys().isdisjoint(SETS_UNITS):
             self._fixed_initial_state = False
             self.floor = self._floor_of_noise()
@@ -194,7 +195,7 @@ class StateSpaceModel(SequenceFamily):
         """The state's basis changes by I + E, for each E with a single 1."""
         k = self.n_components
         changes = []
-        for E in np.eye(k * k).reshape(-1, k, k) if self._basis_is_free else ():
+        for E in np.eye(k * k).reshape(-1, k, k):
             change = {
                 "transition_matrix": E @ parameters["transition_matrix"]
                 - parameters["transition_matrix"] @ E,

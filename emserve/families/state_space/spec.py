@@ -123,7 +123,7 @@ class StateSpace(StructuralFields):
         ]
         return 1 + sum(count * VALUES_PER_PARAMETER <= n_values for count in counts)
 
-    def bootstrap_unsupported_reason(self, layout: Layout, fixed: list[str]) -> str | None:
+    def bootstrap_unsupported_reason(self, layout: Layout, fixed: frozenset[str]) -> str | None:
         if self.is_structural:
             return None
         seen_whole = max(self.sizes(layout) or [MOST_AUTOMATIC]) <= len(layout.variables)
@@ -134,7 +134,7 @@ class StateSpace(StructuralFields):
             "transition_matrix too if the state has more entries than there are columns"
         )
 
-    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
+    def build(self, layout: Layout) -> Family:
         if self.is_structural:
-            return self.build_structural(layout, fixed)
-        return StateSpaceModel(layout.variables, self.k, layout.single_sequence, fixed)
+            return self.build_structural(layout)
+        return StateSpaceModel(layout.variables, self.k, layout.single_sequence)

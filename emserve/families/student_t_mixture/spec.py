@@ -45,12 +45,12 @@ class StudentTMixture(Covariances, Noise, Membership):
     def expects_far_cells(self, name: str) -> bool:
         return True
 
-    def build(self, layout: Layout, fixed: frozenset[str]) -> Family:
-        emission = MultivariateT(layout.variables, self.k, self.structure, fixed)
-        weights = self.mixing_weights(layout, fixed)
-        if noise := self.uniform_noise(layout, fixed):
+    def build(self, layout: Layout) -> Family:
+        emission = MultivariateT(layout.variables, self.k, self.structure)
+        weights = self.mixing_weights(layout)
+        if noise := self.uniform_noise(layout):
             return NoisyMixture(emission, layout.classes, weights, noise)
-        return Mixture(emission, fixed, layout.classes, RobustInitializer, weights)
+        return Mixture(emission, layout.classes, RobustInitializer, weights)
 
 
 def _with_trimmed_moments(variable: Variable, cells: Array) -> Variable:

@@ -6,6 +6,7 @@ from emserve.blocks.source import Source
 from emserve.em.parameters import placeholder
 from emserve.errors import InvalidRequest
 from emserve.inference.design import Design
+from emserve.model.family import Family
 from emserve.model.selection import Candidate, Grid
 from emserve.schemas.requests import Options
 from emserve.specs.base import ModelSpec
@@ -24,7 +25,7 @@ def check_analyses(spec: ModelSpec, layout: Layout, options: Options, grid: Grid
                 "Name a sequence_column, or set options.standard_errors to 'information'"
             )
             raise _refusal("bootstrap", detail)
-        if why_not := spec.bootstrap_unsupported_reason(layout, options.fixed):
+        if why_not := spec.bootstrap_unsupported_reason(layout, _smallest(spec, layout, options, grid).fixed):
             raise _refusal("bootstrap", f"No bootstrap is possible: {why_not}")
     if options.standard_errors:
         _check_standard_errors(spec, layout, options, grid)
@@ -37,6 +38,11 @@ def check_analyses(spec: ModelSpec, layout: Layout, options: Options, grid: Grid
             )
             raise _refusal("cluster_column", detail)
         design.check_clusters()
+
+
+def _smallest(spec: ModelSpec, layout: Layout, options: Options, grid: Grid) -> Family:
+    chosen = spec.for_candidate(Candidate(grid.sizes[0], grid.structures[0]))
+    return chosen.build_constrained(layout, frozenset(options.fixed))
 
 
 def _check_standard_errors(spec: ModelSpec, layout: Layout, options: Options, grid: Grid) -> None:
@@ -53,9 +59,7 @@ def _check_standard_errors(spec: ModelSpec, layout: Layout, options: Options, gr
         raise refusal(
             "The information takes rows for independent. With options.cluster_column, use 'sandwich'"
         )
-    fewest = spec.for_candidate(Candidate(grid.sizes[0], grid.structures[0])).build(
-        layout, frozenset(options.fixed)
-    )
+    fewest = _smallest(spec, layout, options, grid)
     if fewest.n_parameters > MOST_PARAMETERS:
         raise refusal(too_many_parameters(fewest.n_parameters))
 
@@ -84,7 +88,7 @@ def _check_likelihood_ratio_test(
     for reason, applies in objections.items():
         if applies:
             raise _refusal("likelihood_ratio_test", f"No likelihood-ratio test is possible {reason}")
-    family = spec.for_candidate(Candidate(grid.sizes[0], grid.structures[0])).build(layout, frozenset())
+    family = spec.for_candidate(Candidate(grid.sizes[0], grid.structures[0])).build(layout)
     try:  # a plug-in distribution may have no way to draw
         family.simulate(placeholder(family.specs), design.source.sample(64, 1), np.random.default_rng(0))
     except InvalidRequest as error:

@@ -156,7 +156,7 @@ class Pilot:
             box = smallest_box(lambda: [(counted.values, counted.weights)], layout)
             layout = replace(layout, noise_box=box)
         structure = self._structure(k) if isinstance(spec, Covariances) and spec.covariance else None
-        family = spec.for_candidate(Candidate(k, structure)).build(layout, frozenset())
+        family = spec.for_candidate(Candidate(k, structure)).build(layout)
         rows = used_rows(family, rows)
         family.use_prior(prior_for(family, "weak", rows))
         initializer = family.initializer(rows)

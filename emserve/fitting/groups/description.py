@@ -43,7 +43,7 @@ class GroupDescriber:
         self._model = model_of_one_group(model)
         self._stored_family = None  # where the documents' layout is not the plan's
         if (layout := context.pooled.document.layout) != plan.layout:
-            self._stored_family = plan.spec.for_candidate(candidate).build(layout, frozenset())
+            self._stored_family = plan.spec.for_candidate(candidate).build(layout)
 
     def described(
         self,

@@ -76,7 +76,7 @@ def _joint_init(plan: Plan, spec: ModelSpec, grid: Grid, names: list[str]) -> di
     if not plan.init or (starts and grid.n_candidates > 1):
         return {}
     chosen = spec.for_candidate(Candidate(grid.sizes[0], grid.structures[0]))
-    family = chosen.build(layout_of_one_group(spec, plan.layout), frozenset())
+    family = chosen.build(layout_of_one_group(spec, plan.layout))
     given = {
         name: _first_valid(family, [starts.get(name, {}).get("parameters"), plan.init]) for name in names
     }

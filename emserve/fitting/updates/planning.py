@@ -85,7 +85,7 @@ def plan_from(
     constants = _still_constant(document.profile.constants, table, layout)
     own = build_profile(table, source, spec.weight_type == "frequency", constants, dependence)
     before = replace(document.profile, n=weight * document.profile.n)
-    memory = converted_memory(document.memory, family, spec.build(document.layout, fixed))
+    memory = converted_memory(document.memory, family, spec.build(replace(document.layout, fixed=fixed)))
     memory = discounted_memory(memory, weight)
     structures: tuple[Any, ...] = (spec.covariance if isinstance(spec, Covariances) else None,)
     return Plan(

@@ -12,7 +12,7 @@ class JointLbfgs(Lbfgs):
     def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
         self.n_pairs = _accelerator(members[0]).n_pairs
-        self.fixed = frozenset(each.prefix + name for each in members for name in _accelerator(each).fixed)
+        self.fixed = frozenset(each.prefix + name for each in members for name in each.family.fixed)
 
     def _joined(self, found: Iterable[Parameters]) -> Parameters:
         pairs = zip(self._members, found, strict=True)

@@ -192,11 +192,12 @@ class JointGroups(Family):
 
     def parse(self, given: dict[str, Any]) -> Parameters:
         """Where a group's factors have no scale given, they get the standard one."""
-        if not given:
-            return {}
-        return self._joined(
-            lambda each: standard_values(each.family.specs) | each.family.parse(given[PARAMETERS][each.name])
-        )
+        return {
+            name: value
+            for each in self.members
+            if (own := given.get(PARAMETERS, {}).get(each.name)) is not None
+            for name, value in each.named(standard_values(each.family.specs) | each.family.parse(own)).items()
+        }
 
     # Label switching
 

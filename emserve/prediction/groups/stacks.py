@@ -67,7 +67,7 @@ class _LinearForms:
             self._kinds[places] = kind
             self._ranks[places] = np.arange(len(places))
             spec = replace(pooled, model=pooled.model | documents[places[0]]["model"]).spec
-            family = cast(Mixture, spec.build(pooled.layout, frozenset()))
+            family = cast(Mixture, spec.build(pooled.layout))
             parameters = [family.parse(documents[place]["parameters"]) for place in places]
             self._models.append((family, arrays.join(parameters)))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from emserve.em.axes import AXES, Label, select
 from emserve.em.constraints.numbers import Numbers
+from emserve.em.constraints.selection import Constraint
 from emserve.em.parameters import unflatten
 from emserve.model.family import Family
 from emserve.prediction.model import FittedModel
@@ -44,12 +45,13 @@ def restrictions_in_words(
         else f"Shared across {' and '.join(plural(titles[axis].lower()) for axis in axes)}"
         for key, axes in across.items()
     }
+    at_start = list(map(Constraint.at_start, viewed.fit.options["fixed"]))
     for array in family.named_arrays():
         for cell in array.cells():
             key = key_of(array.parameter, cell.labels)
             if array.reference_axis and cell.labels[array.reference_axis] == reference:
                 words[key] = REFERENCE
-            elif array.path[0] in viewed.fit.options["fixed"]:
+            elif any(each.keeps_start_of(array) for each in at_start):
                 words[key] = FIXED
             elif array.reference_axis and reference:
                 words.pop(key, None)  # constraints are of the logits against the first class
@@ -87,7 +89,7 @@ def _of_constraints(viewed: Viewed, group: str | None, model: FittedModel) -> Re
     if document is whole:  # the pooled model leaves out what is said of groups
         stated = [own for each in stated if (own := each.within(None))]
     constraints = [each.constraint(number) for number, each in enumerate(stated)]
-    constraints += document.spec.implied_constraints(document.layout, frozenset(viewed.fit.options["fixed"]))
+    constraints += document.spec.implied_constraints(document.layout)
     found: Restrictions = []
     for constraint in constraints:
         labels = dict(constraint.labels)

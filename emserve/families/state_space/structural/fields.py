@@ -92,7 +92,7 @@ class StructuralFields(Sequences):
             if not (scales and trend == "linear" and self.trend == "auto")
         ]
 
-    def build_structural(self, layout: Layout, fixed: frozenset[str]) -> StructuralModel:
+    def build_structural(self, layout: Layout) -> StructuralModel:
         assert (
             self.trend
             and isinstance(self.harmonics, int)
@@ -103,7 +103,7 @@ class StructuralFields(Sequences):
         if len(set(periods)) < len(periods):
             raise bad_model("seasons", "Two of the seasons have the same period. Name each once.")
         structure = Structure(DAMPINGS[self.trend], periods, self.harmonics)
-        return StructuralModel(layout.variables, structure, [*map(str, self.seasons)], self.transforms, fixed)
+        return StructuralModel(layout.variables, structure, [*map(str, self.seasons)], self.transforms)
 
     def decisions(self, candidate: Candidate) -> list[Notice]:
         if self.trend is None or candidate.structure is None:

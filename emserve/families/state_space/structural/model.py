@@ -52,18 +52,16 @@ class StructuralModel(SequenceFamily):
         structure: Structure,
         seasons: Sequence[str],
         transforms: Mapping[str, Transform],
-        fixed: frozenset[str] = frozenset(),
     ) -> None:
         """`seasons` name the structure's periods."""
         self.variables = variables
         self.structure = structure
         self.seasons = list(seasons)
-        self.fixed = fixed
         self.scales = Scales(variables, transforms)
         self.variances = Variances(structure, self.scales)
         self.specs = self.variances.specs
         self.variant = structure, tuple(self.scales.names)
-        self.accelerator = VarianceGradient(self.variances, fixed)
+        self.accelerator = VarianceGradient(self.variances)
         d = len(variables)
         k = structure.size
         width = 4 * (LONGEST_CHUNK + k) + 2 * k**2 / LONGEST_CHUNK
@@ -136,7 +134,7 @@ class StructuralModel(SequenceFamily):
         likeliest = np.where(
             statistics["counts"] > 0, statistics["mean_squares"], self.variances.joined(previous)
         )
-        return self.project(self.variances.split(likeliest) | {name: previous[name] for name in self.fixed})
+        return self.project(self.variances.split(likeliest))
 
     def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
         variances = self.variances.joined(parameters)

@@ -61,9 +61,8 @@ class VarianceGradient(Lbfgs):
 
     n_pairs = 8
 
-    def __init__(self, variances: Variances, fixed: frozenset[str]) -> None:
+    def __init__(self, variances: Variances) -> None:
         self._variances = variances
-        self.fixed = fixed
 
     def gradient(self, statistics: Statistics, parameters: Parameters) -> Gradient:
         variances = self._variances

@@ -132,7 +132,7 @@ class PlotContext:
         parameters = {
             name: value for name, value in self.parameters.items() if not name.startswith("membership_")
         }
-        return replace(self, family=spec.build(self.plan.layout, frozenset()), parameters=parameters)
+        return replace(self, family=spec.build(self.plan.layout), parameters=parameters)
 
     @cached_property
     def sample(self) -> Rows:
@@ -262,7 +262,7 @@ def load_context(
         shown, parameters = last, model.parameters
     else:
         return None
-    family = spec.build(plan.layout, frozenset(plan.options.fixed))
+    family = spec.build(plan.layout)
     table = table_if_kept(caller, fit)
     return PlotContext(
         plan,

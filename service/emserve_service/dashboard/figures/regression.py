@@ -28,7 +28,7 @@ def _lines(context: PlotContext) -> tuple[Chart, str]:
     labels = context.labels(rows)
     response, distribution = len(context.variables) - 1, context.model["distribution"]
     effect = pick_effect(context, rows, "x", "Across", [*range(response)])
-    regression = build_regression(distribution, context.variables, len(context.names), frozenset())
+    regression = build_regression(distribution, context.variables, len(context.names))
     with np.errstate(all="ignore"):
         means = regression.mean_of(effect.linear(context.parameters["coefficients"]))
     x, y, heights = (
