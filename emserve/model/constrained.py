@@ -1,8 +1,9 @@
 """Any family under constraints: what the search, the result and its errors see of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from itertools import permutations
 from math import factorial
 from typing import Any
@@ -17,8 +18,9 @@ from emserve.em.data import Rows
 from emserve.em.parameters import flatten, permute, unflatten
 from emserve.em.prior import Prior
 from emserve.model.family import Family, Initializer, Move, Start
+from emserve.model.joint.family import JointGroups
 from emserve.model.narrowing import narrowed
-from emserve.numerics.arrays import Array, Parameters, Statistics, batch_size, choose
+from emserve.numerics.arrays import Array, Parameters, Statistics, choose
 
 MOST_ORDERS = 24  # of the components, that are tried for a start
 
@@ -172,27 +174,51 @@ class ConstrainedInitializer(Initializer):
         return self._within_constraints(started, [start for move in moves for start in move.starts])
 
     def _within_constraints(self, started: Parameters, starts: Sequence[Start]) -> Parameters:
-        family = self._family
-        if family.named_components and family.has_classes and family.classes is None:
-            started = self._renumbered(started, starts)
-        return family.project(started)
-
-    def _renumbered(self, started: Parameters, starts: Sequence[Start]) -> Parameters:
         """Two starts in three take the order nearest to the constraints. It may be poor, so the third draws one."""
+        family = self._family
+        if not family.has_classes or family.classes is not None:
+            return family.project(started)
+        theta = flatten(family.specs, started)
+        is_drawn = np.array([start.number % 3 == 2 for start in starts])
+        if family.named_components:
+            violations = [family.constraints.violations(each) for each in self._renumbered(theta)]
+            theta = self._in_orders(theta, np.argmin(np.nan_to_num(violations), axis=0)[:, None])
+            drawn = [[start.rng.integers(len(self._orders))] for start in starts]
+            theta = choose(is_drawn, self._in_orders(theta, np.array(drawn)), theta)
+        if isinstance(family, JointGroups):
+            theta = choose(is_drawn, theta, self._each_group_renumbered(theta, len(family.members)))
+        return family.project(unflatten(family.specs, theta))
+
+    def _each_group_renumbered(self, theta: Array, n_groups: int) -> Array:
+        """Where groups share only their weights, say, their classes must correspond in size and not in place."""
+        constraints = self._family.constraints
+        places = constraints.subspace.places
+        target = theta.copy()
+        target[:, places] -= constraints.subspace.residuals(theta)
+        scales = constraints.selected / constraints.numbers.sizes
+        distances = [
+            (((each - target) * scales) ** 2).reshape(len(theta), n_groups, -1).sum(axis=-1)
+            for each in self._renumbered(theta)
+        ]
+        return self._in_orders(theta, np.argmin(np.nan_to_num(distances), axis=0))
+
+    @cached_property
+    def _orders(self) -> Array:
+        """[orders, P] the places in θ from which each order of the components takes its numbers. The first is none."""
         specs, k = self._family.specs, self._family.n_components
         if factorial(k) <= MOST_ORDERS:
             orders = list(map(np.array, permutations(range(k))))
         else:
             rng = np.random.default_rng(0)
-            orders = [*(np.roll(np.arange(k), shift) for shift in range(k))]
+            orders = [np.roll(np.arange(k), shift) for shift in range(k)]
             orders += [rng.permutation(k) for _ in range(MOST_ORDERS - k)]
-        thetas = np.stack([flatten(specs, permute(specs, started, order)) for order in orders])
-        chosen = np.argmin(
-            [np.nan_to_num(self._family.constraints.violations(each)) for each in thetas], axis=0
-        )
-        theta = thetas[chosen, np.arange(batch_size(started))]
-        for run, start in enumerate(starts):
-            if start.number % 3 == 2:
-                one = unflatten(specs, theta[run : run + 1])
-                theta[run] = flatten(specs, permute(specs, one, start.rng.permutation(k)))[0]
-        return unflatten(specs, theta)
+        places = {name: own[None] for name, own in self._family.constraints.numbers.places.items()}
+        return np.concatenate([flatten(specs, permute(specs, places, order)) for order in orders])
+
+    def _renumbered(self, theta: Array) -> Iterator[Array]:
+        return (theta[:, places] for places in self._orders)
+
+    def _in_orders(self, theta: Array, chosen: Array) -> Array:
+        """`chosen` [S, groups] picks an order for each run and group. The groups have equal shares of θ."""
+        by_number = chosen.repeat(theta.shape[1] // chosen.shape[1], axis=1)
+        return np.take_along_axis(theta, np.take_along_axis(self._orders, by_number, axis=0), axis=1)
