@@ -1,5 +1,7 @@
 """Every case of the conformance suite, with one parameter fixed and another shared."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 
@@ -139,3 +141,38 @@ def test_constraints_that_select_nothing_or_contradict_are_refused(constraints, 
     name = "regression_gaussian_missing"
     with pytest.raises(InvalidRequest, match=message):
         engine.plan(fitted(name).table, CASES[name].model | {"constraints": constraints})
+
+
+@pytest.mark.parametrize("code", ["VEV", "EEE"])
+def test_constraints_can_fix_all_covariances_under_any_structure(code):
+    """One triangle of each is enough."""
+    rng = np.random.default_rng(0)
+    x = np.concatenate([rng.normal(size=(60, 2)) @ [[1, 1], [0, 1]], rng.normal(6, [2, 1], (40, 2))])
+    data = {"a": x[:, 0], "b": x[:, 1]}
+    model = {"family": "gaussian_mixture", "n_components": 2, "covariance": code}
+    given = 1.5 * np.array(engine.fit(data, model, n_starts=2).parameters["covariances"])
+    cells = [
+        {"parameter": "covariances", "component": k, "column": "ab"[i], "other_column": "ab"[j]}
+        | {"value": given[k, i, j]}
+        for k in range(2)
+        for i, j in ((0, 0), (0, 1), (1, 1))
+    ]
+    start = {"parameters": {"covariances": given.tolist()}}
+    held = engine.fit(data, model, init=start, fixed=["covariances"], n_starts=4)
+    constrained = engine.fit(data, model | {"constraints": cells}, n_starts=4)
+    np.testing.assert_allclose(constrained.parameters["covariances"], given, rtol=1e-12)
+    assert constrained.log_likelihood == pytest.approx(held.log_likelihood, abs=1e-5)
+    assert constrained.result["n_parameters"] == held.result["n_parameters"] == 5
+    cells[0]["value"] *= 2
+    with pytest.raises(InvalidRequest, match=r"that structure|contradicts"):
+        engine.plan(data, model | {"constraints": cells})
+
+
+def test_a_whole_parameter_may_have_more_numbers_than_equations_can():
+    counts = np.random.default_rng(0).poisson(1, (20, 120))
+    model = {"family": "multinomial_mixture", "n_components": 2}
+    even = {"parameter": "probabilities", "value": 1 / 120}
+    with patch("emserve.em.constraints.constraint_set.MOST_NUMBERS", 100):
+        result = engine.fit(counts, model | {"constraints": [even]}, n_starts=1)
+    assert np.unique(result.parameters["probabilities"]).tolist() == [1 / 120]
+    assert result.result["n_parameters"] == 1
