@@ -35,7 +35,7 @@ def seconds_to_open(page, url):
 
 
 def main(n_rows=1_000_000, n_iterations=10_000, repeats=7):
-    with TemporaryDirectory() as folder, Stack(folder) as stack, chromium() as browser:
+    with TemporaryDirectory() as folder, Stack(folder) as stack, chromium(f"{folder}/browser") as browser:
         stack.start()
         small = fit_of(stack, SMALL_ROWS, SMALL_ITERATIONS)
         pairs = {

@@ -26,11 +26,14 @@ PHONE = {"width": 360, "height": 740}
 
 
 @contextmanager
-def chromium():
+def chromium(profile):
+    """A browser context whose caches lie in the folder `profile`."""
     if not (program := which("chromium") or which("chromium-browser")):
         raise MissingProgram("chromium is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
+        context = playwright.chromium.launch_persistent_context(profile, executable_path=program, args=FLAGS)
+        with context:  # closing it writes the caches out
+            yield context
 
 
 def drop_file(page, text):

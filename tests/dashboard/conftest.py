@@ -1,11 +1,12 @@
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 
 from tests.conftest import require
 from tests.dashboard.browser import chromium
 from tests.dashboard.samples import ENDLESS, FAITHFUL, request_on
+from tests.servers import wait_until
 
 PATIENCE_MS = 60_000
 
@@ -22,12 +23,33 @@ def endless(embedded_service, faithful):
     embedded_service.http.delete(f"/v1/fits/{fit_id}")
 
 
+@pytest.fixture(scope="session")
+def browser_profile(tmp_path_factory):
+    """It keeps plotly's compiled code, which halves the time to draw a page."""
+    return tmp_path_factory.mktemp("browser")
+
+
 @pytest.fixture(scope="module")
-def browser():
+def browser(browser_profile):
     """Shared by one file only: Playwright's thread can run no other event loop."""
     expect.set_options(timeout=PATIENCE_MS)
     with ExitStack() as resources:
-        yield require(lambda: resources.enter_context(chromium()))
+        context = require(lambda: resources.enter_context(chromium(browser_profile)))
+        context.grant_permissions(["clipboard-read", "clipboard-write"])
+        context.set_default_timeout(PATIENCE_MS)
+        yield context
+
+
+def close_page(page):
+    """Closing a page can hang for good if it is navigating (crbug.com/536385539), so leave it first."""
+
+    def has_left():
+        with suppress(Error):  # the page's own navigation came between
+            page.goto("about:blank")
+            return True
+
+    wait_until(has_left)
+    page.close()
 
 
 @pytest.fixture
@@ -36,8 +58,7 @@ def visit(browser):
 
     `refusals` are words in the browser's reports of the failed requests that the test means to cause.
     """
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-    context.set_default_timeout(PATIENCE_MS)
+    pages = []
     faults = []
 
     def open_page(stack, path, refusals=()):
@@ -45,7 +66,8 @@ def visit(browser):
             if message.type == "error" and not any(word in message.text for word in refusals):
                 faults.append(message.text)
 
-        page = context.new_page()
+        page = browser.new_page()
+        pages.append(page)
         page.on("console", note_message)
         page.on("pageerror", faults.append)
         page.on("request", lambda sent: sent.url.startswith((stack.url, "data:")) or faults.append(sent.url))
@@ -54,6 +76,9 @@ def visit(browser):
         return page
 
     yield open_page
-    # Closing a single page can hang for good if it is navigating (crbug.com/536385539).
-    context.close()
-    assert not faults
+    browser.set_offline(False)  # its reply comes after the events that are under way
+    faults_in_test = list(faults)
+    for page in pages:
+        close_page(page)
+    browser.clear_cookies()  # the dashboard keeps all else in its tab
+    assert not faults_in_test
