@@ -1,15 +1,23 @@
 """Running services for the tests. Shared ones are never stopped, given keys, or left with a long fit."""
 
+import gc
 import os
 from contextlib import ExitStack
 
 import pytest
+from threadpoolctl import threadpool_limits
 
 from tests.forks import Forks
 from tests.servers import MissingProgram, Postgres, Redis
 from tests.stack import Stack
 
 BACKENDS = ["embedded", "postgres"]
+
+
+def pytest_collection_finish():
+    """By now the libraries are loaded. Processes that the tests start keep their own defaults."""
+    gc.freeze()
+    threadpool_limits(1)  # on the tests' small arrays, further threads of BLAS only spin
 
 
 def require(make):
@@ -22,7 +30,7 @@ def require(make):
 
 @pytest.fixture(scope="session")
 def postgres():
-    with require(Postgres) as server:
+    with require(lambda: Postgres(syncs=False)) as server:
         yield server
 
 

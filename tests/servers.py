@@ -112,7 +112,9 @@ class Redis(Server):
 class Postgres(Server):
     password = "hunter2-never-logged"
 
-    def __init__(self):
+    def __init__(self, syncs=True):
+        """Unless it `syncs`, it never waits for the disk. Only a crash of the machine could then lose data."""
+        self.syncs = syncs
         initdb, self.program = find_program("initdb"), find_program("postgres")
         self.port = free_port()
         self.folder = tempfile.mkdtemp(prefix="emserve-postgres-")
@@ -127,6 +129,8 @@ class Postgres(Server):
     def start(self):
         command = [self.program, "-D", self.folder, "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
         command += ["-c", "max_connections=200"]
+        if not self.syncs:
+            command += ["-c", "fsync=off"]
         self._launch(command, lambda: self.execute("SELECT 1"), psycopg.OperationalError, **self.account)
 
     def stop(self):

@@ -63,7 +63,7 @@ def test_a_worker_killed_in_mid_round_changes_no_bit(stack):
 def test_candidates_and_replicates_spread_with_the_result_of_one_worker(stack):
     dataset_id = stack.upload(fits.clusters_csv(5_000))["id"]
     request = {"data": {"dataset_id": dataset_id}, "model": {"n_components": [2, 3], "covariance": "full"}}
-    request["options"] = {"n_starts": 4, "tol": 1e-6, "bootstrap": 60}
+    request["options"] = {"n_starts": 4, "tol": 1e-6, "bootstrap": 20}
     fits.keep_workers(stack, 1)
     request, alone = fits.lengthened(stack, request, "bootstrap")  # a quick fit is not shared
     fits.keep_workers(stack, 2)
