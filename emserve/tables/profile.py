@@ -18,7 +18,6 @@ from emserve.tables.columns import Column, ColumnType
 from emserve.tables.dates import TIMESTAMP
 from emserve.tables.kinds.categories import MAY_BE_NO_ANSWER
 from emserve.tables.kinds.row_order import RowOrder, row_order
-from emserve.tables.kinds.times import NAMED_YEARS
 from emserve.tables.levels import count_levels
 from emserve.tables.numbers import EXACT_INTEGERS, PLAIN_NUMBER, matches
 
@@ -81,8 +80,9 @@ class Profile:
         added = len(values)
         self.minimum, self.maximum = min(self.minimum, values.min()), max(self.maximum, values.max())
         self.is_whole = self.is_whole and bool((values == np.floor(values)).all())
-        if not before and (self.is_whole or self.minimum >= NAMED_YEARS[0]):
-            self.row_order = row_order(values)
+        if not before:
+            with np.errstate(over="ignore", invalid="ignore"):
+                self.row_order = row_order(values)
         self.is_consecutive = self.is_consecutive and np.array_equal(
             values, self.minimum + np.arange(before, before + added)
         )

@@ -64,6 +64,11 @@ CASES = {
     "seven long numbers": ("user", RNG.choice(RNG.integers(10**4, 10**5, 7), 200), "identifier"),
     "amounts of the size of Unix times": ("bytes_per_day", RNG.integers(6e8, 29e8, 60), "measurement"),
     "amounts of a span": ("sales_last_year", RNG.integers(6e8, 29e8, 60), "measurement"),
+    "a clock of plain numbers": ("time_s", np.arange(60) / 10, "time"),
+    "early years": ("time", np.arange(1790, 1980, 10), "time"),
+    "an even dose": ("dose", np.arange(60) / 10, "measurement"),
+    "sorted durations": ("time", np.sort(RNG.gamma(4, 8, 300).round()), "measurement"),
+    "named in full": ("identifier", RNG.permutation(9000)[:60], "identifier"),
     "subjects in runs": ("x", np.repeat(np.arange(301, 321), 3), "identifier"),
 }
 

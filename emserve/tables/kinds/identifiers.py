@@ -21,7 +21,9 @@ LEAST_SERIAL_NUMBER = 100
 LEAST_ACCOUNT_NUMBER = 100_000
 TELEPHONE = r"^\+[1-9](?:[ ()-]{0,2}[0-9]){9,14}$|^\(?[0-9]{3}\)?[ -][0-9]{3}-[0-9]{4}$"
 
-_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|zip|zipcode|postcode)$|^id[\W_])|[a-z](Id|ID)$")
+_IDENTIFIER = re.compile(
+    r"(?i:(^|[\W_])(id|identifier|uuid|guid|zip|zipcode|postcode)$|^id[\W_])|[a-z](Id|ID)$"
+)
 _NUMBERED = r"(?i)({})[\W_]*(id|no|nr|num|number|code)?\.?"
 _UNIT = re.compile(
     _NUMBERED.format(

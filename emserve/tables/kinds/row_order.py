@@ -35,7 +35,7 @@ def row_order(cells: Array) -> RowOrder:
     is_grouped = gaps.min() > 0 and len(values) < len(cells) and np.median(lengths) >= 2
     return RowOrder(
         is_sorted=bool(is_sorted),
-        is_regular=bool(is_sorted and np.mean(steps == np.median(steps)) > 0.5),
+        is_regular=bool(is_sorted and np.mean(np.isclose(steps, np.median(steps), rtol=1e-6, atol=0)) > 0.5),
         is_grouped=bool(is_grouped),
         # A table sorted by a measurement has runs too, but of uneven lengths, or in steps other than 1.
         is_numbered=bool(is_grouped and np.mean(lengths == np.median(lengths)) >= MOST and gaps.min() == 1),

@@ -10,7 +10,7 @@ from emserve.tables.kinds.identifiers import is_identifier, names_keys
 from emserve.tables.kinds.names import words_of
 from emserve.tables.kinds.row_order import RowOrder
 from emserve.tables.kinds.scales import DICHOTOMIES, order_on, rating_order
-from emserve.tables.kinds.times import time_format
+from emserve.tables.kinds.times import counts_time, time_format
 
 MAX_RATINGS = 12  # whole numbers with no more values than this may be ratings
 MAX_COUNT_MEAN = 20  # up to here, whole numbers that begin near 0 are counts whatever their shape
@@ -40,6 +40,8 @@ def with_kind(column: Column, n_rows: int, order: RowOrder, count: LevelCounter 
         column.kind = "time"
     elif not declared.has_order_or_labels and (column.is_row_number or is_identifier(column, n_rows, order)):
         column.kind = "identifier"
+    elif counts_time(column, n_rows, order):
+        column.kind = "time"
     elif column.type == "text":
         _merge_levels(column, count)
         column.kind = _sort_levels(column)

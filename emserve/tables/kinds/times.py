@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from math import isclose, sqrt
 
 from emserve.tables.columns import Column, TimeFormat
 from emserve.tables.kinds.names import words_of
@@ -9,6 +10,7 @@ from emserve.tables.kinds.row_order import RowOrder
 
 YEARS = (1800, 2100)
 NAMED_YEARS = (1000, 2200)
+MOST_WAVES = 12
 FEWEST_DATES = 8  # so many numbers are hardly all dates by chance
 # Unix seconds: 1985 to 2065 where the name says so, and otherwise 2001 to 2039.
 NAMED_UNIX_TIMES = (5e8, 3e9)
@@ -66,6 +68,15 @@ def time_format(column: Column, order: RowOrder) -> TimeFormat | None:
             is_narrow = high - low < NARROW_SPAN * low and (order.is_sorted or unit != "s")
             return unit if is_named or order.is_regular or is_narrow else None
     return None
+
+
+def counts_time(column: Column, n_rows: int, order: RowOrder) -> bool:
+    """Whether its plain numbers are a clock, as 0.0, 0.1, 0.2, … under the name `time` are. A few are waves."""
+    if not order.is_regular or (column.n_distinct or n_rows) <= MOST_WAVES or column.declared.is_categorical:
+        return False
+    # Sorted durations have even steps too, but they do not fill their range evenly.
+    span = (column.maximum or 0) - (column.minimum or 0)
+    return isclose(column.std or 0, span / sqrt(12), rel_tol=0.1) and _names_instants(column.name)
 
 
 def _holds_years(column: Column, low: float, high: float, order: RowOrder) -> bool:
