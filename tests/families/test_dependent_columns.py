@@ -94,9 +94,23 @@ def test_a_cell_of_a_table_can_be_shared(fit):
     first, second = tied.parameters["joint_probabilities"]["q0 & q1"]["probabilities"]
     assert first[3] == second[3]
     assert tied.result["n_parameters"] == fit.result["n_parameters"] - 1
-    margin = {"parameter": "probabilities", "column": "q0", "equal_across": "component"}
-    with pytest.raises(InvalidRequest, match="derives from other numbers"):
-        emserve.fit(COLUMNS, DEPENDENT | {"constraints": [margin]})
+
+
+@pytest.mark.parametrize(("value", "n_restrictions"), [(0.3, 1), (0, 2), (1, 2)])
+def test_a_margin_of_a_table_can_be_fixed(fit, value, n_restrictions):
+    margin = {"parameter": "probabilities", "column": "q0", "component": 0, "level": "true", "value": value}
+    held = emserve.fit(COLUMNS, DEPENDENT | {"constraints": [margin]}, ONE_START)
+    parameters = held.parameters
+    table = parameters["joint_probabilities"]["q0 & q1"]["probabilities"]
+    assert sum(table[0][2:]) == pytest.approx(value, abs=1e-12)
+    assert held.result["n_parameters"] == fit.result["n_parameters"] - n_restrictions
+
+    # No shift between two cells of one margin gains anything.
+    estimate = np.array(table[0])
+    for shift in ([1, -1, 0, 0], [-1, 1, 0, 0], [0, 0, 1, -1], [0, 0, -1, 1]):
+        table[0] = estimate + 0.01 * np.array(shift) * estimate[np.nonzero(shift)].min()
+        log_likelihood = np.log([probability(parameters, row) for row in rows_as_levels()]).sum()
+        assert log_likelihood < held.result["log_likelihood"] + 1e-4
 
 
 @pytest.mark.parametrize(

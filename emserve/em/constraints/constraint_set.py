@@ -12,12 +12,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from emserve.em.constraints.covariances import PooledCovariances
-from emserve.em.constraints.equations import Equation, constraint_equations, has_structure, own_ties
+from emserve.em.constraints.equations import (
+    Equation,
+    as_matrix,
+    constraint_equations,
+    has_structure,
+    own_ties,
+)
 from emserve.em.constraints.newton import NewtonStep
 from emserve.em.constraints.numbers import MATRICES, Numbers
-from emserve.em.constraints.probabilities import ConstrainedProbabilities
+from emserve.em.constraints.probabilities import ConstrainedProbabilities, must_be_zero
 from emserve.em.constraints.selection import Constraint, bad_constraint, cell_sets
-from emserve.em.constraints.subspace import solve
+from emserve.em.constraints.subspace import Subspace, solve
 from emserve.em.constraints.whole_arrays import WholeArrays
 from emserve.em.model import Parametric, Part
 from emserve.em.parameters import flatten, unflatten
@@ -143,13 +149,15 @@ class ConstraintSet:
         return constants
 
     def _implied_zeros(self) -> list[Equation]:
-        """Where fixed probabilities sum to 1, the others are 0."""
-        constants = self.constants()
+        """Where fixed probabilities, or fixed sums of them, leave others no room."""
+        is_share = self.numbers.ranges == "simplex"
+        stated = [each for each in self._stated if is_share[next(iter(each.coefficients))]]
+        if not any(len(set(np.sign(list(each.coefficients.values())))) == 1 for each in stated):
+            return []
+        chosen = self.is_restricted & is_share
+        is_zero = must_be_zero(*as_matrix(self.equations, chosen)) & np.isnan(self.constants()[chosen])
         return [
-            Equation({int(place): 1.0}, 0.0, self._source)
-            for row in self._distributions(self.is_restricted)
-            if abs(np.nansum(constants[row]) - 1) < TOLERANCE
-            for place in row[np.isnan(constants[row])]
+            Equation({place: 1.0}, 0.0, self._source) for place in np.flatnonzero(chosen)[is_zero].tolist()
         ]
 
     def _plan_probabilities(self) -> None:
@@ -158,7 +166,8 @@ class ConstraintSet:
         if rows := self._distributions(self._is_counted):
             subspace = solve(self.equations, self._is_counted, self.numbers.sizes)
             distributions = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
-            self._probabilities = ConstrainedProbabilities(subspace, distributions)
+            matrix, values = as_matrix(self.equations, self._is_counted)
+            self._probabilities = ConstrainedProbabilities(subspace, distributions, matrix, values)
             self._is_moving = np.isnan(self.constants()[subspace.places])
 
     def _plan_newton_step(self, model: Parametric) -> None:
@@ -240,6 +249,12 @@ class ConstraintSet:
         of_equations = self.subspace.residuals(self.example + moves) / numbers.sizes[self.subspace.places]
         broken = np.hstack([of_equations, (moves / numbers.sizes)[:, numbers.within(fixed)]])
         return int(np.linalg.matrix_rank(broken, tol=1e-7))
+
+    def free_subspace(self) -> Subspace:
+        """Over all the numbers that are estimated."""
+        estimated = {name for name, spec in self.numbers.specs.items() if spec.n_free} - self._model.fixed
+        chosen, ties = self._with_ties(self.numbers.within(estimated) | self.is_restricted)
+        return solve([*ties, *self.equations], chosen, self.numbers.sizes)
 
     def fixed_parameters(self) -> Parameters:
         """One run of the specs whose values the constraints state in full."""

@@ -10,6 +10,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from emserve.em.axes import Cell, Path
 from emserve.em.constraints.numbers import MATRICES, Numbers
@@ -32,6 +33,15 @@ class Equation:
     coefficients: dict[int, float]  # by place
     value: float
     source: str | None = None  # the constraint that asks for it. None for a tie of the model's own
+
+
+def as_matrix(equations: Sequence[Equation], chosen: Array) -> tuple[csr_array, Array]:
+    """A and b of the equations among the `chosen` [P] numbers, with a column for each of those."""
+    own = [each for each in equations if chosen[next(iter(each.coefficients))]]
+    entries = [(row, *entry) for row, each in enumerate(own) for entry in each.coefficients.items()]
+    rows, places, coefficients = zip(*entries, strict=True)
+    matrix = csr_array((coefficients, (rows, places)), (len(own), len(chosen)))
+    return matrix[:, chosen], np.array([each.value for each in own])
 
 
 def constraint_equations(model: Parametric, numbers: Numbers, sets: Sequence[CellSet]) -> Iterator[Equation]:
@@ -69,15 +79,11 @@ def _checked(
 ) -> LinearForm:
     names = {str(numbers.names[place]) for place in form[0]} if form else set()
     follows = any(not numbers.specs[name].n_free and prod(numbers.specs[name].shape) > 1 for name in names)
-    # The M-step of probabilities can hold single ones, and not their sums, such as a joint table's margins.
-    is_margin = form is not None and sum(numbers.ranges[place] == "simplex" for place in form[0]) > 1
-    if form is None or follows or is_margin:
+    if form is None or follows:
         problem = (
             f"selects {cell.name}, which the model derives from other numbers, so it cannot be constrained"
         )
-        if is_margin:
-            problem += ". Constrain 'joint_probabilities', and name only independent columns here"
-        elif form is None and cell.array.parameter == "probabilities":
+        if form is None and cell.array.parameter == "probabilities":
             problem += ". Make whole distributions equal, or make the column 'categorical'"
         raise bad_constraint(source, problem)
     return _not_held(model, numbers, cell, form, source)

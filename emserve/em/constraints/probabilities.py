@@ -1,12 +1,14 @@
 """The exact M-step of constrained probabilities, whose term of Q is Σ count × log p.
 
-Equal cells form one class g, with the total count C_g. Distribution r holds M_rg cells of that class, and its fixed
-cells leave it some room. At the maximum, M p = room and p_g = C_g / (Mᵀ λ)_g for some multipliers λ.
+Equal cells form one class g, with the total count C_g. Each sum r, of a distribution or of a table's margin, holds
+M_rg cells of that class, and its fixed cells leave it some room. At the maximum, M p = room and p_g = C_g / (Mᵀ λ)_g
+for some multipliers λ.
 """
 
 import numpy as np
 from scipy.linalg import qr
-from scipy.sparse import csr_array
+from scipy.optimize import linprog
+from scipy.sparse import csr_array, hstack
 
 from emserve.em.constraints.subspace import Subspace
 from emserve.numerics import linalg
@@ -16,12 +18,13 @@ from emserve.numerics.simplex import PROBABILITY_FLOOR
 MOST_STEPS = 60
 PRECISION = 1e-12  # of a probability
 TO_BOUNDARY = 0.995  # the share of the way to 0 that one step may go
+LEAST_ROOM = 1e-8  # a probability that must be smaller is 0
 TRACE = 1e-12  # counts in proportion to the previous values, which a distribution without rows then keeps
 
 
 class ConstrainedProbabilities:
-    def __init__(self, subspace: Subspace, distributions: Array) -> None:
-        """`distributions` [n] numbers the distribution that each of the subspace's cells is in, from 0."""
+    def __init__(self, subspace: Subspace, distributions: Array, matrix: csr_array, values: Array) -> None:
+        """`distributions` [n] numbers each cell's distribution, from 0. The cells solve `matrix` p = `values`."""
         self.places = subspace.places
         basis = subspace.basis
         n = len(subspace.places)
@@ -39,12 +42,14 @@ class ConstrainedProbabilities:
         self._cells = csr_array((np.ones(n), (distributions, np.arange(n))))  # [R, n]
         self._distributions = distributions
 
-        multiplicities = (self._cells @ self._spread).toarray()  # [R, G]
-        rooms = 1 - self._cells @ self._fixed
+        sums = matrix @ self._spread
+        is_sum = abs(sums).sum(axis=1) > PRECISION  # the classes have settled the other equations
+        multiplicities = sums[is_sum].toarray()  # [R, G]
+        rooms = (values - matrix @ self._fixed)[is_sum]
         kept = np.unique(multiplicities, axis=0, return_index=True)[1]
-        kept = kept[multiplicities[kept].any(axis=1)]
-        multiplicities, rooms = multiplicities[kept], rooms[kept]
-        is_coupled = multiplicities[:, (multiplicities > 0).sum(axis=0) > 1].any(axis=1)
+        multiplicities = multiplicities[kept]
+        rooms = rooms[kept]
+        is_coupled = multiplicities[:, (multiplicities != 0).sum(axis=0) > 1].any(axis=1)
 
         # A distribution that shares no class with a different one has a closed form.
         alone = multiplicities[~is_coupled]
@@ -53,10 +58,10 @@ class ConstrainedProbabilities:
 
         self._coupled = np.flatnonzero(multiplicities[is_coupled].any(axis=0))
         if len(self._coupled):
-            matrix = multiplicities[is_coupled][:, self._coupled]
-            triangle, order = qr(matrix.T, mode="r", pivoting=True)
+            coupled = multiplicities[is_coupled][:, self._coupled]
+            triangle, order = qr(coupled.T, mode="r", pivoting=True)
             independent = order[: (abs(np.diag(triangle)) > 1e-9).sum()]
-            self._matrix = matrix[independent]
+            self._matrix = coupled[independent]
             self._rooms = rooms[is_coupled][independent]
 
     def maximize(self, counts: Array, previous: Array) -> Array:
@@ -90,6 +95,22 @@ class ConstrainedProbabilities:
                 break
         sums_hold = abs(np.matvec(matrix, values) - self._rooms).max(axis=1) < 10 * PRECISION
         return np.where(sums_hold[:, None], values, np.nan)
+
+
+def must_be_zero(matrix: csr_array, values: Array) -> Array:
+    """[n] the probabilities that are 0 in every solution of `matrix` p = `values`. None, if there is no solution.
+
+    A linear programme scales p by s, and counts the cells that reach 1:  p s = t + u,  with t ≤ 1.
+    """
+    n = matrix.shape[1]
+    found = linprog(
+        np.append(-np.ones(n), np.zeros(n + 1)),
+        A_eq=hstack([matrix, matrix, csr_array(-values[:, None])]),
+        b_eq=np.zeros(len(values)),
+        bounds=[(0, 1)] * n + [(0, None)] * n + [(0, 1 / LEAST_ROOM)],
+    )
+    is_zero = found.x[:n] < 0.5 if found.success else np.ones(n, bool)
+    return np.asarray(is_zero & ~is_zero.all())
 
 
 def _moved(values: Array, step: Array) -> Array:
