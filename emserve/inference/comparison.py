@@ -94,6 +94,12 @@ def _why_no_p_value(smaller: Compared, larger: Compared, statistic: float) -> st
             "The larger model has the lower likelihood, so it is at a local optimum. "
             "Refit it with init.fit_id naming the smaller."
         )
+    n_effects = [len(each.trained.model.document.parameters.get("random_terms", ())) for each in both]
+    if n_effects[0] < n_effects[1]:
+        return (
+            "The smaller model lacks a random effect, whose variance of 0 is at the end of its range, where the "
+            "statistic is not χ²-distributed. The χ² test would reject too seldom."
+        )
     if max(_n_fixed_at_ends(smaller.trained)) > min(_n_fixed_at_ends(larger.trained)):
         return (
             "The smaller model fixes a number at the end of its range, where the statistic is not χ²-distributed. "

@@ -20,7 +20,7 @@ from emserve.inference.groups import TrainedModel
 from emserve.model.factor_scale import COVARIANCE, standard_values
 from emserve.model.family import Family, results_of
 from emserve.model.joint.family import PARAMETERS, JointGroups
-from emserve.numerics.arrays import Array, Parameters
+from emserve.numerics.arrays import Parameters
 from emserve.prediction.groups.model import groups_of, model_of_group
 from emserve.prediction.model import FittedModel
 from emserve.specs.layout import Layout
@@ -57,7 +57,10 @@ def require_nested(smaller: TrainedModel, larger: TrainedModel) -> None:
         ours_family, ours_parameters = ours[name].build()
         expected = _log_densities(ours_family, ours_parameters, ours[name].layout, table)
         found = _log_densities(*points[name], theirs[name].layout, table)
-        if found.shape != expected.shape or not np.allclose(found, expected, 0, SAME_DENSITY, equal_nan=True):
+        # A model of subjects takes the rows in another order than one without.
+        places = sorted(expected.keys() & found.keys())
+        pairs = np.array([(found[place], expected[place]) for place in places]).reshape(-1, 2)
+        if not places or not np.allclose(*pairs.T, 0, SAME_DENSITY, equal_nan=True):
             raise not_nested("The larger model lacks something that the smaller has")
     _require_constraints(points, larger.model.document, theirs, fixed)
 
@@ -99,7 +102,7 @@ def _as_point_of(larger: ModelDocument, smaller: ModelDocument) -> tuple[Family,
 
 
 def _with_all_terms(given: dict[str, Any], larger: dict[str, Any]) -> dict[str, Any]:
-    """A term that only the larger model has gets the coefficient 0."""
+    """A term that only the larger model has gets the coefficient 0, and its random effect the variance 0."""
     given = dict(given)
     for terms_name in [name for name in given if name.endswith("terms")]:
         name = terms_name.removesuffix("terms") + "coefficients"
@@ -108,17 +111,31 @@ def _with_all_terms(given: dict[str, Any], larger: dict[str, Any]) -> dict[str, 
             zeros = np.zeros((*np.shape(given[name])[:-1], len(added)))
             given[terms_name] = [*given[terms_name], *added]
             given[name] = np.concatenate([given[name], zeros], axis=-1).tolist()
+    if "random_terms" in larger:
+        own = given.get("random_terms", [])
+        added = [term for term in larger["random_terms"] if term not in own]
+        covariance = np.reshape(given.get("random_covariance", []), (len(own), len(own)))
+        given |= {
+            "random_terms": own + added,
+            "random_covariance": np.pad(covariance, (0, len(added))).tolist(),
+        }
     return given
 
 
-def _log_densities(family: Family, parameters: Parameters, layout: Layout, table: Table) -> Array:
-    """Of the first rows."""
+def _log_densities(family: Family, parameters: Parameters, layout: Layout, table: Table) -> dict[int, float]:
+    """Of the first rows, by their places in the table."""
     try:
         source = open_source(table, layout, family.unit, training=True)
-        rows = source.rows(*source.edges(CHECKED_ROWS)[:2].tolist())
+        edges = source.edges(CHECKED_ROWS)[:2].tolist()
+        rows = source.rows(*edges)
     except InvalidRequest:
         raise not_nested("The smaller model has columns that the larger one's data lacks") from None
-    return results_of(family, parameters, rows).log_density
+    # A family that scores whole units has fewer densities than rows, but both models then have the same order.
+    return dict(
+        zip(
+            source.table_rows(*edges).tolist(), results_of(family, parameters, rows).log_density, strict=False
+        )
+    )
 
 
 def _require_constraints(

@@ -100,3 +100,16 @@ def test_fits_that_are_not_nested_are_refused(smaller, larger, message):
 def test_fits_to_other_rows_are_refused():
     with pytest.raises(InvalidRequest, match="'y' has other cells"):
         fit(fixing("z"), data() | {"y": data()["y"] + 1}).comparison(fit(LINE))
+
+
+@pytest.mark.parametrize(
+    "smaller", [{}, {"subject_column": "who", "random_effects": ["x"]}], ids=["none", "slope"]
+)
+def test_an_added_random_effect_has_no_p_value(smaller):
+    who = np.arange(160) % 20
+    columns = data() | {"who": who, "y": data()["y"] + np.sin(who)}
+    larger = LINE | {"subject_column": "who", "random_effects": ["intercept", "x"]}
+    found = fit(LINE | smaller, columns).comparison(fit(larger, columns))
+    assert found["statistic"] > 10
+    assert found["degrees_of_freedom"] == (2 if smaller else 3)
+    assert found["p_value"] is None and "random effect" in found["reason"]
