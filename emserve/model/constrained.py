@@ -12,7 +12,7 @@ import numpy as np
 
 from emserve.em.acceleration.lbfgs import Lbfgs
 from emserve.em.constraints.acceleration import ConstrainedLbfgs
-from emserve.em.constraints.constraint_set import ConstraintSet
+from emserve.em.constraints.constraint_set import TOLERANCE, ConstraintSet
 from emserve.em.constraints.selection import Constraint
 from emserve.em.data import Rows
 from emserve.em.parameters import flatten, permute, unflatten
@@ -125,8 +125,10 @@ class Constrained(Family):
         """A symmetry of the family need not be one of the constraints, nor leave the `kept` specs as they are."""
         theta, before = flatten(self.specs, changed), flatten(self.specs, parameters)
         is_allowed = self.constraints.hold_at(theta)
-        is_allowed &= (theta == before)[:, self.constraints.numbers.within(kept)].all(axis=1)
-        return unflatten(self.specs, choose(is_allowed, theta, before))
+        numbers = self.constraints.numbers
+        is_kept = numbers.within(kept)
+        is_allowed &= (abs(theta - before) < TOLERANCE * numbers.sizes)[:, is_kept].all(axis=1)
+        return unflatten(self.specs, np.where(is_allowed[:, None] & ~is_kept, theta, before))
 
     def canonical_rotation(self, parameters: Parameters, given: Parameters) -> Parameters:
         return self._if_allowed(

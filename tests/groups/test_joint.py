@@ -173,3 +173,49 @@ def test_invariance_from_end_to_end(embedded_service, tmp_path):
         assert client.fit(data, options={"init": {"fit_id": fit.id}}).result["n_parameters"] == 18
         for page in ("", "/picture", "/diagnostics"):
             assert httpx.get(fit.url + page).status_code == 200, page
+
+
+@pytest.mark.parametrize(("parameter", "is_identified"), [("probabilities", True), ("weights", False)])
+def test_two_tests_in_two_populations_are_identified_if_their_errors_are_shared(parameter, is_identified):
+    """Hui and Walter's model."""
+    counts = [14, 4, 9, 528, 887, 31, 37, 367]
+    data = {"site": np.repeat(list("ppppqqqq"), counts)}
+    data |= {"a": np.repeat([1, 1, 0, 0] * 2, counts), "b": np.repeat([1, 0] * 4, counts)}
+    model = {"family": "latent_class", "n_components": 2, "group_column": "site"}
+    fitted = engine.fit(data, model | {"constraints": shared(parameter)}, n_starts=2, calibrate=False)
+    assert ("not_identified" not in fitted.warnings) == is_identified
+    assert "pooled_not_identified" in fitted.decisions
+
+
+@cache
+def two_factors():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(400, 2)).repeat(3, axis=1) + rng.normal(0, 0.7, (400, 6))
+    return dict(zip("abcdef", values.T, strict=True)) | {"site": np.resize(["p", "q"], 400)}
+
+
+def test_exploratory_factors_with_shared_loadings_have_standard_errors():
+    model = {"family": "factor_analysis", "n_components": 2, "group_column": "site"}
+    model |= {"constraints": shared("loadings")}
+    fitted = engine.fit(two_factors(), model, n_starts=1, standard_errors="information", calibrate=False)
+    assert "not_identified" not in fitted.warnings
+    assert all(0 < row["standard_error"] < 0.2 for row in table_of(fitted, parameter=["loadings"])["items"])
+
+
+@pytest.mark.parametrize("is_uncorrelated", [False, True])
+def test_a_factor_of_two_columns_is_identified_only_by_its_correlation(is_uncorrelated):
+    zero = {"parameter": "factor_covariance", "factor": "f", "other_factor": "g", "value": 0}
+    model = {"family": "factor_analysis", "factors": {"f": list("abc"), "g": list("de")}}
+    model |= {"constraints": [zero] * is_uncorrelated}
+    fitted = engine.fit(two_factors(), model, n_starts=1, max_iter=2, calibrate=False)
+    assert ("not_identified" in fitted.warnings) == is_uncorrelated
+
+
+def test_classes_of_shared_weights_correspond_by_size_and_not_by_place():
+    rng = np.random.default_rng(0)
+    x = rng.normal(np.repeat([0, 8, 0, 8], [30, 170, 150, 50]))
+    model = {"family": "gaussian_mixture", "n_components": 2, "group_column": "site"}
+    data = {"x": x, "site": np.repeat(["p", "q"], 200)}
+    fitted = engine.fit(data, model | {"constraints": shared("weights")}, n_starts=2, tol=0, max_iter=5)
+    weights = [row["estimate"] for row in table_of(fitted, parameter=["weights"])["items"]]
+    assert weights == pytest.approx([0.8, 0.2] * 2, abs=1e-3)

@@ -162,31 +162,6 @@ class CorrelatedFactors(FactorModel):
         products = parameters["loadings"] * reference["loadings"] / self.scales[:, None] ** 2
         return self._with_signs(parameters, products.sum(axis=1))
 
-    def identification_notices(self) -> list[Notice]:
-        if not self.factors:
-            return super().identification_notices()
-        d = len(self.variables)
-        causes = []
-        if self.n_parameters - d * ("mean" not in self.fixed) > d * (d + 1) // 2:
-            causes.append(f"The model has more parameters than the covariance of {d} columns has entries")
-        elif not self.isotropic and not {"loadings", "noise_variances"} & {*self.constrained}:
-            for name, own in zip(self.factor_names, self.pattern.T, strict=True):
-                if own.sum() == 1:
-                    causes.append(f"The factor {name!r} has one column, whose noise it cannot be told from")
-                elif (self.pattern <= own[:, None]).all(axis=0).sum() > 1 and not self._holds_a_correlation():
-                    causes.append(
-                        f"The factor {name!r} has all the columns of another, so the two can be mixed"
-                    )
-        advice = (
-            "Other values fit equally well. Give each factor more columns of its own, or add constraints."
-        )
-        return [Notice("not_identified", f"{cause}. {advice}") for cause in causes[:1]]
-
-    def _holds_a_correlation(self) -> bool:
-        """Whether any covariance of two factors is held, as in a bifactor model."""
-        constrained = self.constrained.get(COVARIANCE, np.eye(1))
-        return bool(np.triu(constrained + constrained.T, 1).any())
-
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         notices = super().diagnose(statistics, parameters)
         shares = 1 / linalg.diagonal(linalg.inverse(self._correlations(parameters)))

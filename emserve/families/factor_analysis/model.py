@@ -30,6 +30,7 @@ from emserve.families.factor_analysis.e_step import (
 from emserve.families.factor_analysis.gradient import FactorGradient
 from emserve.families.factor_analysis.initialization import PrincipalComponents
 from emserve.families.factor_analysis.rotation import Method, correlations, explained, rotation_matrix
+from emserve.model.factor_scale import COVARIANCE, MEANS
 from emserve.model.family import Family, Initializer, Rotatable
 from emserve.model.results import RowResults
 from emserve.numerics import linalg
@@ -238,23 +239,18 @@ class FactorModel(Family, Rotatable):
                 f"The noise variance of {names} rests on its floor: the factors leave nothing unexplained."
             )
             notices.append(Notice("heywood_case", f"{detail} {advice}"))
-        return notices + self.identification_notices()
-
-    def identification_notices(self) -> list[Notice]:
-        d = len(self.variables)
-        k = self.n_components
-        notices = []
-        if self.n_parameters - d * ("mean" not in self.fixed) > d * (d + 1) // 2:
-            most = ledermann_bound(d, self.isotropic)
-            notices.append(
-                Notice(
-                    "not_identified",
-                    f"With n_components {k}, the model has more parameters than the covariance of {d} columns has "
-                    "entries, so other loadings fit equally well. "
-                    + (f"Use at most {most} factors." if most else "Use more columns."),
-                )
-            )
         return notices
+
+    def moment_probes(self, parameters: Parameters, n: int) -> Array:
+        """[n] generic sums of the columns' means and covariances, in their own scales."""
+        left, right, of_means = (
+            np.random.default_rng(0).standard_normal((3, n, len(self.scales))) / self.scales
+        )
+        loadings = parameters["loadings"][0]
+        covariance = parameters[COVARIANCE][0] if COVARIANCE in parameters else np.eye(self.n_components)
+        means = parameters["mean"][0] + (loadings @ parameters[MEANS][0] if MEANS in parameters else 0)
+        common = (left @ loadings @ covariance * (right @ loadings)).sum(axis=1)
+        return np.asarray(common + (left * right) @ parameters["noise_variances"][0] + of_means @ means)
 
     def canonical_rotation(self, parameters: Parameters, given: Parameters) -> Parameters:
         """The principal axes, with each factor's largest standardised loading positive, unless `init` set the axes."""

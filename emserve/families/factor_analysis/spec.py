@@ -1,16 +1,18 @@
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 from pydantic import Field
 
 from emserve.em.constraints.selection import Constraint
 from emserve.em.data import Rows, Transform
+from emserve.errors import Notice
 from emserve.families.factor_analysis.correlated import CorrelatedFactors
 from emserve.families.factor_analysis.model import FactorModel, ledermann_bound
 from emserve.families.factor_analysis.rotation import Method
 from emserve.model.factor_scale import standard_scale
 from emserve.model.family import Family
+from emserve.model.identification import determined_under_constraints, group_models
 from emserve.model.joint.scales import shares_loadings
 from emserve.numerics.parallel_analysis import MOST_COLUMNS, pearson
 from emserve.specs.base import Components, bad_model
@@ -139,6 +141,27 @@ class FactorAnalysis(Components):
         if not self.factors or layout.has_free_scale:
             return []
         return standard_scale(list(self.factors), uncorrelated=False)[1]
+
+    def check_identifiability(self, family: Family) -> list[Notice]:
+        d = len(family.variables)
+        determined = determined_under_constraints(
+            family, lambda own, parameters, n: cast(FactorModel, own).moment_probes(parameters, n)
+        )
+        if determined is None:
+            determined = len(group_models(family)) * d * (d + 3) // 2
+        if family.n_parameters <= determined:
+            return []
+        most = ledermann_bound(d, self.noise == "isotropic")
+        advice = f"Use at most {most} factors." if most else "Use more columns."
+        if self.factors or family.n_components <= most:
+            advice = (
+                "Give each factor three columns of its own, or two and a correlation, or add constraints."
+            )
+        detail = (
+            f"The model has {family.n_parameters} parameters, but the means and covariances of {d} columns can "
+            f"determine only {determined}, so other values fit equally well. {advice}"
+        )
+        return [Notice("not_identified", detail)]
 
     def build(self, layout: Layout) -> Family:
         isotropic = self.noise == "isotropic"

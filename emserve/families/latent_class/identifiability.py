@@ -5,14 +5,21 @@ from math import prod
 
 import numpy as np
 
+from emserve.distributions.joint_table import JOINT
 from emserve.distributions.regression.design_matrix import n_patterns
 from emserve.em.data import Variable
 from emserve.errors import Notice
 from emserve.model.family import Family
+from emserve.model.identification import (
+    MOST_PARAMETERS,
+    balanced_rank,
+    determined_under_constraints,
+    group_models,
+)
+from emserve.numerics.arrays import Array, Parameters
 
-# Beyond these sizes the rank is too costly or too ill-conditioned, and only the cells are counted.
+# With more columns the rank is too costly or too ill-conditioned, and only the cells are counted.
 MAX_RANKED_COLUMNS = 12
-MAX_RANKED_PARAMETERS = 600
 
 
 def check_identifiability(
@@ -25,11 +32,16 @@ def check_identifiability(
     if 0 in n_levels or family.classes is not None:
         return []
     determined = prod(n_levels) - 1
+    own = group_models(family)
+    can_rank = len(n_levels) <= MAX_RANKED_COLUMNS and family.n_parameters <= MOST_PARAMETERS
     if covariates:
         # Covariates shift the classes' shares, which can tell classes apart that the answers alone do not.
         determined *= int(min(n_patterns(covariates), family.n_parameters)) if len(n_levels) > 1 else 1
-    elif len(n_levels) <= MAX_RANKED_COLUMNS and family.n_parameters <= MAX_RANKED_PARAMETERS:
+    elif can_rank and len(own) == 1:
         determined = determined_parameters(n_levels, family.n_components)
+    determined *= len(own)
+    if can_rank and not covariates and (rank := determined_under_constraints(family, _probes)) is not None:
+        determined = rank
     detail = (
         f"The model has {family.n_parameters} parameters, but these columns can determine only "
         f"{determined}, however many rows there are: other values fit just as well. "
@@ -55,6 +67,18 @@ def determined_parameters(n_levels: Sequence[int], k: int) -> int:
         ],
         axis=1,
     )
-    for axis in (0, 1):
-        jacobian /= np.linalg.norm(jacobian, axis=axis, keepdims=True)
-    return int(np.linalg.matrix_rank(jacobian, rtol=1e-11)) - 1  # the table's total is always 1
+    return balanced_rank(jacobian) - 1  # the table's total is always 1
+
+
+def _probes(family: Family, parameters: Parameters, n: int) -> Array:
+    """[n] as in `determined_parameters`."""
+    exported = family.export(parameters)
+    joint = exported.get(JOINT, {}).values()
+    in_tables = {name for table in joint for name in table["columns"]}
+    apart = [entry for name, entry in exported["distributions"].items() if name not in in_tables]
+    rng = np.random.default_rng(0)
+    products = np.array(exported["weights"])
+    for entry in (*apart, *joint):
+        table = np.transpose(entry["probabilities"])
+        products = products * (rng.standard_normal((n, len(table))) @ table)
+    return np.asarray(products.sum(axis=1))

@@ -7,6 +7,7 @@ from emserve.errors import Notice
 from emserve.families.latent_class.identifiability import check_identifiability
 from emserve.families.mixture import Mixture
 from emserve.model.family import Family
+from emserve.model.identification import group_models
 from emserve.specs.censoring import Censored
 from emserve.specs.column_selection import ColumnSelector
 from emserve.specs.covariance import Covariance, Covariances
@@ -76,5 +77,6 @@ class LatentClass(Covariances, DependentColumns, Censored, Membership):
         )
 
     def check_identifiability(self, family: Family) -> list[Notice]:
-        assert isinstance(family, Mixture)
-        return check_identifiability(family, family.weights.variables, self.dependent_columns)
+        own = group_models(family)
+        assert isinstance(own[0], Mixture)
+        return check_identifiability(family, own[0].weights.variables, self.dependent_columns)

@@ -11,6 +11,7 @@ from emserve.families.mixture import Mixture
 from emserve.families.regression_mixture.initialization import RegressionInitializer
 from emserve.families.regression_mixture.subjects import SubjectMixture
 from emserve.model.family import Family
+from emserve.model.identification import group_models
 from emserve.specs.base import bad_model
 from emserve.specs.column_selection import ColumnSelector, bad_column
 from emserve.specs.examples import example_data
@@ -129,8 +130,11 @@ class RegressionMixture(Regressions, Membership):
         return Mixture(emission, layout.classes, RegressionInitializer, weights)
 
     def check_identifiability(self, family: Family) -> list[Notice]:
-        assert isinstance(family, Mixture)
-        count = n_patterns(list(dict.fromkeys([*family.variables[:-1], *family.weights.variables])))
+        own = group_models(family)
+        assert isinstance(own[0], Mixture)
+        count = len(own) * n_patterns(
+            list(dict.fromkeys([*family.variables[:-1], *own[0].weights.variables]))
+        )
         if (
             self.distribution != "bernoulli"
             or self.subject_column

@@ -38,6 +38,13 @@ JOINT_FIGURES = (
     "classification_entropy",
     "smallest_share",
 )
+# Differences among groups can identify a model, as Hui and Walter's two tests in two populations.
+POOLED_NOT_IDENTIFIED = Decision(
+    "pooled_not_identified",
+    "The pooled model, which result.parameters shows and a new group gets, is not identified by itself. "
+    "Read the groups' own parameters, or the estimates.",
+    "model.group_column",
+)
 
 
 @dataclass(frozen=True)
@@ -181,7 +188,9 @@ class JointFitter(GroupFitter):
         }
 
     def outcome(self, state: Any) -> Outcome:
-        found = super().outcome(state.groups)
+        pooled = state.groups.pooled
+        kept = [each for each in pooled.notices if each.code != "not_identified"]
+        found = super().outcome(replace(state.groups, pooled=replace(pooled, notices=kept)))
         joint = state.search.state.winner
         result = found.result | {name: joint.figures[name] for name in JOINT_FIGURES if name in joint.figures}
         said = state.groups.totals.notices.keys()
@@ -191,6 +200,8 @@ class JointFitter(GroupFitter):
         # What the joint search has decided for itself replaces the pooled model's decision.
         decided = {each.code for each in notices if isinstance(each, Decision)}
         others = [each for each in found.warnings if each.code not in decided]
+        if len(kept) < len(pooled.notices):
+            others.append(POOLED_NOT_IDENTIFIED)
         return replace(found, result=result, warnings=[*notices, *others])
 
     def _comparison(self, state: FitState) -> list[Notice]:

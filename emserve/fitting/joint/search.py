@@ -10,7 +10,7 @@ from emserve.blocks.joint import JointSource, joint_table
 from emserve.blocks.partition import Part
 from emserve.documents.profile import Profile
 from emserve.em.parameters import unflatten
-from emserve.errors import InvalidRequest, Notice
+from emserve.errors import InvalidRequest
 from emserve.families.registry import parse_model
 from emserve.fitting.constraint_checks import grid_within_constraints
 from emserve.fitting.context import FitContext, Population
@@ -94,10 +94,6 @@ def _first_valid(family: Family, offered: Sequence[dict[str, Any] | None]) -> di
 
 
 class JointContext(FitContext):
-    def check_identifiability(self, candidate: Candidate) -> list[Notice]:
-        """The families' checks are for one population, and the pooled model has had them."""
-        return []
-
     @cached_property
     def _profiles(self) -> list[Profile]:
         plan = self.plan
