@@ -6,6 +6,7 @@ from dataclasses import replace
 from emserve.specs.base import bad_model
 from emserve.specs.clock_detection import find_frequency
 from emserve.specs.column_selection import ColumnSelector
+from emserve.specs.kinds import NUMERIC
 from emserve.specs.layout import Layout
 from emserve.specs.time_zones import Zones
 from emserve.specs.times import Pairs, holds_numbers, leading_pairs
@@ -50,6 +51,8 @@ class TimeColumns:
         tried = [(column, *self._completed(column, time_of_day)) for column in complete]
         # Times of day begin again at midnight, so the table's order stands unless they only fall.
         tried = [each for each in tried if not _holds_times_of_day(each[0]) or not each[2].ever_rises]
+        # Plain numbers may begin again too, as 2350 and 0 do.
+        tried = [each for each in tried if not self._only_counts(each[0]) or each[2].are_sorted]
         distinct = [(layout, pairs) for _, layout, pairs in tried if not pairs.often_tie]
         if distinct:
             return self._with_frequency(*next((each for each in distinct if each[1].are_sorted), distinct[0]))
@@ -61,6 +64,10 @@ class TimeColumns:
             if not pairs.are_tied.all() and pairs.are_sorted:
                 return replace(layout, allows_ties=True)
         return self._layout
+
+    def _only_counts(self, column: Column) -> bool:
+        """Whether it is a time only by its name and its even steps."""
+        return column.type in NUMERIC and not column.time_format and column.name not in self._selector.kinds
 
     def _ordered_by(self, column: Column) -> Layout:
         time_format = column.time_format if column.kind == "time" and column.time_format != "%Y" else None

@@ -98,6 +98,12 @@ def test_a_year_that_does_not_order_the_rows_is_no_clock():
     assert plan.layout.time_column is None and details(plan)["clock"].startswith("No column")
 
 
+def test_plain_numbers_are_a_clock_unless_they_begin_again():
+    for times in (np.arange(60) / 10, np.arange(1760, 1700, -1)):
+        assert plan_of({"time": times}).layout.time_column == "time"
+    assert plan_of({"time": np.roll(np.arange(60) * 10, 20)}).layout.time_column is None
+
+
 def test_kinds_make_and_unmake_a_clock():
     assert plan_of(STEPS[::-1], kinds={"when": "time"}).layout.time_column == "when"
     assert plan_of(MONDAY + STEPS, kinds={"when": "identifier"}).layout.time_column is None

@@ -36,12 +36,11 @@ def with_kind(column: Column, n_rows: int, order: RowOrder, count: LevelCounter 
     declared = column.declared
     if not declared.is_categorical:
         column.time_format = time_format(column, order)
-    if column.type == "datetime" or column.time_format or _holds_times_of_day(column):
+    is_plain_clock = not column.is_row_number and counts_time(column, n_rows, order)
+    if column.type == "datetime" or column.time_format or is_plain_clock or _holds_times_of_day(column):
         column.kind = "time"
     elif not declared.has_order_or_labels and (column.is_row_number or is_identifier(column, n_rows, order)):
         column.kind = "identifier"
-    elif counts_time(column, n_rows, order):
-        column.kind = "time"
     elif column.type == "text":
         _merge_levels(column, count)
         column.kind = _sort_levels(column)
