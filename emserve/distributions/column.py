@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from emserve.distributions.linear_forms import discrete_form
 from emserve.em.component import Component
 from emserve.em.data import Rows, Variable
+from emserve.em.many_densities import Linear, LinearForm, ManyDensities
 from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, refuse_unknown
 from emserve.em.prior import Prior
 from emserve.errors import Notice
@@ -89,6 +91,15 @@ class ColumnDistribution(Component):
 
     def cells(self, rows: Rows) -> Array:
         return rows.values[self.group.columns]
+
+    def linear_form(self, rows: Rows, n_sets: int) -> LinearForm | None:
+        """By default there is one where the columns have few values."""
+        places = [[column] for column in self.group.columns]
+        return None if self.group.events else discrete_form(self, rows, n_sets, self.cells(rows), places)
+
+    def many_densities(self, rows: Rows, n_sets: int) -> ManyDensities:
+        form = self.linear_form(rows, n_sets)
+        return Linear(self, form) if form else super().many_densities(rows, n_sets)
 
     def for_all(self, values: Array) -> Array:
         """One run's parameter that gives every class these values [m]."""

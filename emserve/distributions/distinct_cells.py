@@ -11,6 +11,8 @@ NEGLIGIBLE = 1e-80  # a responsibility this small is only the E-step's floor
 class DistinctCells:
     """The u values lie end to end, column by column."""
 
+    ends: Array  # [2, u] of the intervals that the values stand for, in a rounded column
+
     def __init__(self, cells: Array, censored: Array | None = None) -> None:
         """Both are [m, n]. A censored cell differs from an exact one of the same value."""
         places = np.full(cells.shape, -1, dtype=np.int32)
@@ -67,3 +69,35 @@ class DistinctCells:
         weights = np.ascontiguousarray(by_value.T).reshape(*responsibilities.shape[:2], len(by_value))
         weights[weights < NEGLIGIBLE] = 0
         return weights
+
+
+class CellsOfRuns(DistinctCells):
+    """Where each run has rows of its own. The cells of all the runs are the values of one, so tables are [1, K, u]."""
+
+    def __init__(self, cells: Array, seen: Array, censored: Array) -> None:
+        """Each is [S, m, n]. A cell that is not seen holds any valid value."""
+        self.values = cells.ravel()
+        self.censored = censored.ravel()
+        self._seen = seen
+
+    def _by_run(self, table: Array) -> Array:
+        """[S, K, m, n]"""
+        return table.reshape(-1, *self._seen.shape).swapaxes(0, 1)
+
+    def spread(self, by_column: Array) -> Array:
+        n = self._seen.shape[-1]
+        if by_column.ndim == 1:
+            return np.tile(by_column, len(self._seen)).repeat(n)
+        return by_column.swapaxes(0, 1).reshape(1, by_column.shape[1], -1).repeat(n, axis=-1)
+
+    def column_totals(self, weights: Array, terms: Array | float) -> Array:
+        return self._by_run(weights * terms).sum(axis=-1)
+
+    def look_up(self, table: Array, offsets: Array) -> Array:
+        totals = np.where(self._seen[:, None], self._by_run(table), 0).sum(axis=2)
+        return np.add(totals, offsets[..., None], order="C")
+
+    def tally(self, responsibilities: Array) -> Array:
+        weights = responsibilities.swapaxes(0, 1)[:, :, None] * self._seen
+        weights[weights < NEGLIGIBLE] = 0
+        return weights.reshape(1, len(weights), -1)

@@ -19,6 +19,7 @@ from emserve.distributions.column import ColumnGroup
 from emserve.distributions.pseudo_row import PseudoRowPrior
 from emserve.em.component import Accumulate
 from emserve.em.data import Rows
+from emserve.em.many_densities import LinearForm, Terms, by_set
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec
 from emserve.errors import Notice
@@ -84,6 +85,13 @@ class ExponentialFamily(PseudoRowPrior):
 
     def log_density(self, prepared: Array, block: Array) -> tuple[Array, Accumulate]:
         return prepared @ block, lambda responsibilities: {"sums": weigh_rows(responsibilities, block)}
+
+    def linear_form(self, rows: Rows, n_sets: int) -> LinearForm | None:
+        def terms(parameters: Parameters, sets: Array) -> Terms:
+            offsets = np.zeros((len(sets), self.n_components))
+            return self.prepare(parameters, offsets), lambda totals: {"sums": totals}
+
+        return LinearForm(by_set(self.pack(rows), n_sets), terms)
 
     def m_step(self, statistics: Statistics, previous: Parameters) -> Parameters:
         sums = self.with_prior(statistics)["sums"][..., :-2]
@@ -160,6 +168,9 @@ class LargePoisson(Poisson):
             }
 
         return cells.sum(axis=2) + offsets, accumulate
+
+    def linear_form(self, rows: Rows, n_sets: int) -> LinearForm | None:
+        return None
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         return {**sums, "origins": parameters["rate"]}

@@ -14,10 +14,12 @@ from scipy.sparse import csr_array
 
 from emserve.distributions.categorical import Categorical
 from emserve.distributions.column import ColumnGroup, path_of
+from emserve.distributions.linear_forms import discrete_form
 from emserve.distributions.pseudo_row import PseudoRowPrior
 from emserve.em.axes import NamedArray
 from emserve.em.component import Accumulate, Component
 from emserve.em.data import Rows
+from emserve.em.many_densities import LinearForm
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, refuse_unknown
 from emserve.em.pooling import places_among, scattered
@@ -79,6 +81,11 @@ class JointTable(PseudoRowPrior):
 
     def project(self, parameters: Parameters) -> Parameters:
         return {JOINT: simplex.raise_to_floor(parameters[JOINT])}
+
+    def linear_form(self, rows: Rows, n_sets: int) -> LinearForm | None:
+        """The columns depend on each other, so a value is a combination."""
+        codes = np.unique(np.nan_to_num(self.cells(rows), nan=-1), axis=1, return_inverse=True)[1]
+        return discrete_form(self, rows, n_sets, codes.reshape(1, -1), [self.group.columns])
 
     def prepare(self, parameters: Parameters, offsets: Array) -> tuple[Array, Array]:
         return parameters[JOINT], offsets[..., None]

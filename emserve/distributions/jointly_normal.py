@@ -7,7 +7,6 @@ import numpy as np
 
 from emserve.distributions.collapse import FEWEST_ROWS
 from emserve.distributions.column import ColumnGroup, path_of
-from emserve.distributions.gaussian import e_step
 from emserve.distributions.gaussian.covariance_structures import Structure
 from emserve.distributions.gaussian.distribution import MultivariateNormal
 from emserve.distributions.univariate_normal import Gaussian
@@ -30,10 +29,10 @@ class JointlyNormal(MultivariateNormal):
         super().__init__(group.variables, group.k, structure)
 
     def _own_rows(self, rows: Rows) -> Rows:
-        return Rows(rows.values[self.group.columns], rows.weights)
+        return Rows(self.cells(rows), rows.weights)
 
-    def pack(self, rows: Rows) -> e_step.NormalBlock:
-        return super().pack(self._own_rows(rows))
+    def cells(self, rows: Rows) -> Array:
+        return rows.values[self.group.columns]
 
     def embed(self, rows: Rows) -> Array:
         return self._marginals.embed(rows)

@@ -47,6 +47,7 @@ class MixtureEmission(Component):
             name: replace(spec, shape=(k, m, *spec.shape[1:])) for name, spec in inner.specs.items()
         }
         self.start_smoothing = inner.start_smoothing
+        self.takes_prior_by_run = inner.takes_prior_by_run
         self.can_pool = inner.can_pool
         self.fewest_rows = inner.fewest_rows
         self.counted_specs = self._weights.counted_specs
@@ -144,6 +145,12 @@ class MixtureEmission(Component):
     def use_prior(self, prior: Prior) -> None:
         self._weights.use_prior(prior)
         self.inner.use_prior(prior)
+
+    def prior_constants(self) -> dict[str, Array]:
+        return self.inner.prior_constants()
+
+    def use_prior_constants(self, constants: dict[str, Array]) -> None:
+        self.inner.use_prior_constants(constants)
 
     def log_prior(self, parameters: Parameters) -> Array:
         return self.inner.log_prior(self._flat(parameters)) + self._weights.log_prior(parameters)

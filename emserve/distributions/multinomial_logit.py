@@ -19,6 +19,7 @@ from emserve.em.axes import NamedArray
 from emserve.em.component import Accumulate
 from emserve.em.data import Rows, Variable
 from emserve.em.generalized import NewtonComponent, with_terms
+from emserve.em.many_densities import Broadcast, ManyDensities
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec, parse_parameter
 from emserve.em.pooling import places_among, scattered
@@ -41,6 +42,7 @@ class MultinomialLogit(NewtonComponent):
     """
 
     generalized = frozenset({"coefficients"})
+    takes_prior_by_run = True
     sum_names = (*NewtonComponent.sum_names, "gram", "observed", "expected")
 
     def __init__(
@@ -119,8 +121,11 @@ class MultinomialLogit(NewtonComponent):
             }
 
         if not block.complete.all():
-            logs[..., ~block.complete] = simplex.finite_log(parameters["average"])[..., None]
+            np.copyto(logs, simplex.finite_log(parameters["average"])[..., None], where=~block.complete)
         return logs + offsets, accumulate
+
+    def many_densities(self, rows: Rows, n_sets: int) -> ManyDensities:
+        return Broadcast.of_arrays(self, LogitBlock, list(vars(self.pack(rows)).values()), n_sets)
 
     def _derivatives(self, counts: Array, probabilities: Array, x: Array) -> Sums:
         """diag(p) − p pᵀ = Σ_(a<b) p_a p_b (e_a − e_b)(e_a − e_b)ᵀ, whose terms do not cancel near certainty."""
@@ -135,8 +140,8 @@ class MultinomialLogit(NewtonComponent):
         gaps = (self._contrasts[:, first] - self._contrasts[:, second]).T
         curvature = np.tensordot(grams[..., 1:, :, :], linalg.outer(gaps, gaps), (-3, 0))
         curvature = np.einsum("...ijab->...aibj", curvature)
-        gradient = self._contrasts @ ((counts - expected) @ x.T)
-        size = (self.n_components - 1) * len(x)
+        gradient = self._contrasts @ ((counts - expected) @ x.mT)
+        size = (self.n_components - 1) * x.shape[-2]
         return {
             "gradient": gradient.reshape(*counts.shape[:-2], size),
             "curvature": curvature.reshape(*counts.shape[:-2], size, size),
@@ -287,7 +292,9 @@ class MultinomialLogit(NewtonComponent):
 
 def _grams(weights: Array, x: Array) -> Array:
     """Σ w x xᵀ […, terms, terms] from weights […, n]. All of them share each product of two terms."""
-    grams = np.empty((*weights.shape[:-1], len(x), len(x)))
-    for j, term in enumerate(x):
-        grams[..., j, : j + 1] = grams[..., : j + 1, j] = weights @ (term * x[: j + 1]).T
+    p = x.shape[-2]
+    grams = np.empty((*weights.shape[:-1], p, p))
+    for j in range(p):
+        products = x[..., j : j + 1, :] * x[..., : j + 1, :]
+        grams[..., j, : j + 1] = grams[..., : j + 1, j] = weights @ products.mT
     return grams

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from emserve.distributions.column import ColumnDistribution, ColumnGroup
-from emserve.distributions.distinct_cells import DistinctCells
+from emserve.distributions.distinct_cells import CellsOfRuns, DistinctCells
 from emserve.em.component import Accumulate
 from emserve.em.data import Rows
 from emserve.em.generalized import LEAST_RETAINED_CURVATURE, NewtonComponent, newton_step
+from emserve.em.many_densities import Broadcast, Linear, ManyDensities
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec
 from emserve.numerics import linalg
@@ -80,7 +81,21 @@ class NewtonColumns(ColumnDistribution, NewtonComponent):
         return coordinates <= self.bounds[0] + ON_BOUND, coordinates >= self.bounds[1] - ON_BOUND
 
     def pack(self, rows: Rows) -> DistinctCells:
-        return DistinctCells(self.cells(rows), self.group.censored(rows))
+        return self.block_of(DistinctCells(rows.values[self.group.columns], self.group.censored(rows)))
+
+    def block_of(self, cells: DistinctCells) -> DistinctCells:
+        """With whatever else `evaluate` needs of them."""
+        return cells
+
+    def many_densities(self, rows: Rows, n_sets: int) -> ManyDensities:
+        if form := self.linear_form(rows, n_sets):
+            return Linear(self, form)
+        cells = rows.values[self.group.columns]
+        seen = ~np.isnan(cells)
+        filled = np.where(seen, cells, np.nan_to_num(np.fmax.reduce(cells, axis=1, keepdims=True), nan=1))
+        censored = self.group.censored(rows)
+        fields = [filled, seen, np.zeros_like(seen) if censored is None else censored]
+        return Broadcast.of_arrays(self, lambda *own: self.block_of(CellsOfRuns(*own)), fields, n_sets)
 
     def prepare(self, parameters: Parameters, offsets: Array) -> tuple[Parameters, Array]:
         return parameters, offsets

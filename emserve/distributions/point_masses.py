@@ -19,6 +19,7 @@ from emserve.em.axes import NamedArray
 from emserve.em.component import Accumulate
 from emserve.em.composite import Product
 from emserve.em.data import Rows, Variable
+from emserve.em.many_densities import LinearForm, ManyDensities, Terms, by_set
 from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter
 from emserve.em.prior import Prior
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, draw
@@ -88,15 +89,30 @@ class PointMasses(Product):
             values[place] = self.rest.variables[place].encode(np.where(is_mass, np.nan, values[place]))
         return replace(rows, values=values)
 
-    def pack(self, rows: Rows) -> dict[Any, Any]:
-        """Beside the factors' blocks, its own holds each row's log-Jacobian of the other cells' transforms."""
-        inner_rows = self.inner_rows(rows)
-        log_jacobian = np.zeros(len(rows))
+    def _log_jacobian(self, inner_rows: Rows) -> Array:
+        """[n] of the other cells' transforms."""
+        log_jacobian = np.zeros(len(inner_rows))
         for place in self.places:
             if (inner := self.rest.variables[place]).transform:
                 log_jacobian -= np.nan_to_num(inner_rows.values[place] + inner.centre)
+        return log_jacobian
+
+    def pack(self, rows: Rows) -> dict[Any, Any]:
+        """Beside the factors' blocks, its own holds each row's log-Jacobian."""
+        inner_rows = self.inner_rows(rows)
         blocks: dict[Any, Any] = {each: each.pack(rows) for each in self.indicators}
-        return blocks | {self.rest: self.rest.pack(inner_rows), self: log_jacobian}
+        return blocks | {self.rest: self.rest.pack(inner_rows), self: self._log_jacobian(inner_rows)}
+
+    def many_densities(self, rows: Rows, n_sets: int) -> ManyDensities:
+        def terms(parameters: Parameters, sets: Array) -> Terms:
+            return np.ones((len(sets), self.n_components, 1)), lambda totals: {
+                "mass_jacobians": totals[..., 0]
+            }
+
+        inner_rows = self.inner_rows(rows)
+        factors = [f.many_densities(inner_rows if f is self.rest else rows, n_sets) for f in self.factors]
+        jacobian = LinearForm(by_set(self._log_jacobian(inner_rows), n_sets), terms)
+        return self._summed(factors, [jacobian], rows, n_sets)
 
     def log_density(self, prepared: list[Any], block: dict[Any, Any]) -> tuple[Array, Accumulate]:
         total, accumulate = super().log_density(prepared, block)

@@ -45,14 +45,14 @@ class Rounded(NewtonColumns):
         middles = (lower + cells + (self.widths - self.below)[:, None]) / 2
         return np.stack([inner.encode(row) for inner, row in zip(self.inner, middles, strict=True)])
 
-    def pack(self, rows: Rows) -> Any:
-        """The distinct cells, and their intervals' ends [2, u] on the inner scale."""
-        cells = DistinctCells(super().cells(rows), self.group.censored(rows))
+    def block_of(self, cells: DistinctCells) -> DistinctCells:
+        """With their intervals' ends on the inner scale."""
         lower = np.where(cells.censored, cells.values, cells.values - cells.spread(self.below))
-        ends = np.stack([lower, np.where(cells.censored, np.inf, lower + cells.spread(self.widths))])
-        for inner, span in zip(self.inner, cells.spans, strict=True):
-            ends[:, span] = inner.encode(ends[:, span])
-        return _Intervals(cells, ends)
+        cells.ends = np.stack([lower, np.where(cells.censored, np.inf, lower + cells.spread(self.widths))])
+        columns = np.broadcast_to(cells.spread(np.arange(len(self.inner))), lower.shape)
+        for column, inner in enumerate(self.inner):
+            cells.ends[:, columns == column] = inner.encode(cells.ends[:, columns == column])
+        return cells
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
         return np.zeros(len(statistics["counts"]), dtype=bool)
@@ -87,12 +87,6 @@ class Rounded(NewtonColumns):
         exact = in_data_units(self.inner, self.inner_sample(parameters, components, rng).T)
         steps = np.floor((exact + self.below - self.origins_of_steps) / self.widths)
         return (self.origins_of_steps + self.widths * steps).T
-
-
-class _Intervals(DistinctCells):
-    def __init__(self, cells: DistinctCells, ends: Array) -> None:
-        vars(self).update(vars(cells))
-        self.ends = ends
 
 
 def _is_positive(variable: Variable) -> bool:

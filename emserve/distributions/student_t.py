@@ -18,6 +18,7 @@ from emserve.em.acceleration.squarem import Squarem
 from emserve.em.axes import NamedArray
 from emserve.em.component import Accumulate
 from emserve.em.data import Rows, Variable
+from emserve.em.many_densities import ManyDensities
 from emserve.em.means import is_transformed, mixed_means
 from emserve.em.parameters import (
     ParameterSpec,
@@ -127,6 +128,10 @@ class MultivariateT(MultivariateNormal):
             }
 
         return normalizers + prepared.constants.take(p, axis=-1) - shapes * log1p_distances, accumulate
+
+    def many_densities(self, rows: Rows, n_sets: int) -> ManyDensities:
+        n_observed = np.array([len(self.variables)])
+        return self._on_own_rows(rows, n_sets, lambda normal: StudentBlock(normal, n_observed))
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         names = ("effective_counts", "constants", "dispersions", "dispersion_variances")

@@ -11,7 +11,7 @@ import numpy as np
 
 from emserve.distributions.probabilities import Probabilities
 from emserve.em.axes import NamedArray
-from emserve.em.data import Rows, Variable
+from emserve.em.data import Variable
 from emserve.em.means import is_transformed
 from emserve.em.parameters import ParameterSpec, parse_parameters
 from emserve.errors import Notice
@@ -75,13 +75,13 @@ class UniformNoise(Probabilities):
         self.box = box
         self.n_estimated = int(is_estimated)
 
-    def log_uniform(self, rows: Rows) -> Array:
+    def log_uniform(self, values: Array) -> Array:
         """[n] of each row's observed cells.
 
         The margins of a tilted box have no simple form. One cell is taken as uniform over its width, and each further
         cell takes an equal part of what the tilt saves.
         """
-        observed = ~np.isnan(rows.values)
+        observed = ~np.isnan(values)
         log_widths = np.log(self.box.widths)
         further = np.maximum(observed.sum(axis=0) - 1, 0) / max(len(observed) - 1, 1)
         return further * (log_widths.sum() - self.box.log_volume) - log_widths @ observed

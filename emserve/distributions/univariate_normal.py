@@ -7,8 +7,10 @@ from emserve.distributions.collapse import FEWEST_ROWS, Collapsible
 from emserve.distributions.column import ColumnGroup
 from emserve.distributions.gaussian import e_step
 from emserve.distributions.gaussian.covariance_structures import expected_log_density
+from emserve.distributions.gaussian.linear_forms import normal_form
 from emserve.em.component import Accumulate
 from emserve.em.data import Rows
+from emserve.em.many_densities import LinearForm
 from emserve.em.means import normal_means
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec
@@ -51,6 +53,9 @@ class Gaussian(Collapsible):
     def log_density(self, prepared: e_step.Prepared, block: e_step.NormalBlock) -> tuple[Array, Accumulate]:
         evaluation = e_step.Evaluation(prepared, block)
         return evaluation.log_densities(), evaluation.moments
+
+    def linear_form(self, rows: Rows, n_sets: int) -> LinearForm | None:
+        return normal_form(self.cells(rows), n_sets, True, (self._mean, self._variance))
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         return e_step.finalize_statistics(parameters[self._mean], sums)

@@ -15,6 +15,7 @@ from emserve.distributions.exponential_family import MIN_POISSON_RATE, Exponenti
 from emserve.distributions.univariate_normal import Gaussian
 from emserve.em.component import Accumulate
 from emserve.em.data import Rows, Variable
+from emserve.em.many_densities import LinearForm, Terms, by_set
 from emserve.em.parameters import ParameterSpec
 from emserve.numerics import special
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, standardized, weigh_rows
@@ -147,6 +148,13 @@ class ZeroInflatedLognormal(Gaussian):
             **moments(responsibilities),
             "features": weigh_rows(responsibilities, block[1]),
         }
+
+    def linear_form(self, rows: Rows, n_sets: int) -> LinearForm | None:
+        def terms(parameters: Parameters, sets: Array) -> Terms:
+            return self._coefficients(parameters), lambda totals: {"features": totals}
+
+        normal = super().linear_form(rows, n_sets)
+        return normal and LinearForm.joined([normal, LinearForm(by_set(self.pack(rows)[1], n_sets), terms)])
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         return super().finalize_statistics(parameters, sums) | {"features": sums["features"]}

@@ -23,11 +23,12 @@ class Group:
 
 
 def own_fields(document: Stored, pooled: Stored) -> Stored:
-    """Of `model`, likewise only its fields that differ."""
+    """Of `model` and `layout`, likewise only their fields that differ."""
     own = {name: value for name, value in document.items() if value != pooled.get(name)}
-    own["model"] = {
-        name: value for name, value in document["model"].items() if value != pooled["model"][name]
-    }
+    for part in ("model", "layout"):
+        own[part] = {name: value for name, value in own.get(part, {}).items() if value != pooled[part][name]}
+    if not own["layout"]:
+        del own["layout"]
     return own | {name: document.get(name) for name in ("parameters", "memory")}
 
 
@@ -36,7 +37,8 @@ def group_document(group: Group, pooled: Stored) -> ModelDocument:
     assert group.document is not None
     own = from_json(group.document)
     never_shared = {"class_names": None, "memory": own.get("memory")}
-    document = load(pooled | own | never_shared | {"model": pooled["model"] | own["model"]})
+    parts = {part: pooled[part] | own.get(part, {}) for part in ("model", "layout")}
+    document = load(pooled | own | never_shared | parts)
     return inherit_class_names(document, pooled["class_names"]) if pooled["class_names"] else document
 
 

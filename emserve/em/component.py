@@ -4,19 +4,17 @@ It covers all K latent classes at once. The API calls each class a component, as
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
 from copy import copy
 from typing import Any
 
 import numpy as np
 
 from emserve.em.data import Rows
+from emserve.em.many_densities import Accumulate as Accumulate
+from emserve.em.many_densities import InTurn, ManyDensities
 from emserve.em.means import constant_mean_sums, mixed_means
 from emserve.em.model import Parametric, unsupported
-from emserve.numerics.arrays import Array, Parameters, Sums, repeat, with_prefix, without_prefix
-
-# The rest of the E-step: turns weighted responsibilities [S, K, n], which it must not change, into sums.
-Accumulate = Callable[[Array], Sums]
+from emserve.numerics.arrays import Array, Parameters, repeat, with_prefix, without_prefix
 
 
 class Component(Parametric):
@@ -44,16 +42,9 @@ class Component(Parametric):
     def named(self, arrays: dict[str, Any]) -> dict[str, Any]:
         return with_prefix(self.prefix, arrays) if self.prefix else arrays
 
-    # The weak prior, where each run has a data set of its own
-
-    takes_prior_by_run = False  # whether `prior_constants` are all that its prior takes from the data
-
-    def prior_constants(self) -> dict[str, Array]:
-        """What `use_prior` took from the data, each [1, …]."""
-        return {}
-
-    def use_prior_constants(self, constants: dict[str, Array]) -> None:
-        """After `use_prior`: each is [S, …], and serves batches of those S runs from now on."""
+    def many_densities(self, rows: Rows, n_sets: int) -> ManyDensities:
+        """Its E-step where each run has one of these data sets, which have one length and lie end to end."""
+        return InTurn(self, rows, n_sets)
 
     # Starting values
 

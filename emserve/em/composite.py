@@ -9,6 +9,7 @@ import numpy as np
 from emserve.em.axes import NamedArray
 from emserve.em.component import Accumulate, Component
 from emserve.em.data import Rows
+from emserve.em.many_densities import InTurn, Linear, LinearForm, ManyDensities, Summed, Terms, by_set
 from emserve.em.model import Cost, Parametric, Part
 from emserve.em.prior import Prior
 from emserve.errors import Notice
@@ -22,6 +23,7 @@ class Composite(Parametric):
         self.specs = self._joined(lambda f: f.specs)
         self.generalized = frozenset(f.prefix + name for f in factors for name in f.generalized)
         self.defers_q = any(f.defers_q for f in factors)
+        self.takes_prior_by_run = all(f.takes_prior_by_run for f in factors)
         self.can_pool = all(f.can_pool for f in factors)
         self.cost = Cost(*map(sum, zip(*(f.cost for f in factors), strict=True)))
         self.fewest_rows = max(f.fewest_rows for f in factors)
@@ -58,6 +60,13 @@ class Composite(Parametric):
     def use_prior(self, prior: Prior) -> None:
         for f in self.factors:
             f.use_prior(prior)
+
+    def prior_constants(self) -> dict[str, Array]:
+        return self._joined(lambda f: f.prior_constants())
+
+    def use_prior_constants(self, constants: dict[str, Array]) -> None:
+        for f in self.factors:
+            f.use_prior_constants(f.own(constants))
 
     def log_prior(self, parameters: Parameters) -> Array:
         return reduce(np.add, [f.log_prior(f.own(parameters)) for f in self.factors])
@@ -102,18 +111,21 @@ class Product(Composite, Component):
     def __init__(self, factors: Sequence[Component]) -> None:
         super().__init__(factors)
         self._varying = [f for f in factors if f.varies_by_row]
-        self.takes_prior_by_run = all(f.takes_prior_by_run for f in factors)
         self.unimodal = all(f.unimodal for f in factors)
         self.start_smoothing = min(f.start_smoothing for f in factors)
 
     def pack(self, rows: Rows) -> dict[Component, Any]:
         return {f: f.pack(rows) for f in self.factors}
 
-    def prepare(self, parameters: Parameters, offsets: Array) -> list[Any]:
-        """Factors that are the same in every row join the offsets, which the first of the others then adds."""
+    def _with_constants(self, parameters: Parameters, offsets: Array) -> Array:
         for f in self.factors:
             if not f.varies_by_row:
                 offsets = f.log_density(f.prepare(f.own(parameters), offsets), None)[0][..., 0]
+        return offsets
+
+    def prepare(self, parameters: Parameters, offsets: Array) -> list[Any]:
+        """Factors that are the same in every row join the offsets, which the first of the others then adds."""
+        offsets = self._with_constants(parameters, offsets)
         return [
             f.prepare(f.own(parameters), np.zeros(offsets.shape) if i else offsets)
             for i, f in enumerate(self._varying)
@@ -131,12 +143,26 @@ class Product(Composite, Component):
             name: value for f, each in accumulators for name, value in f.named(each(responsibilities)).items()
         }
 
-    def prior_constants(self) -> dict[str, Array]:
-        return self._joined(lambda f: f.prior_constants())
+    def many_densities(self, rows: Rows, n_sets: int) -> ManyDensities:
+        return self._summed([f.many_densities(rows, n_sets) for f in self._varying], [], rows, n_sets)
 
-    def use_prior_constants(self, constants: dict[str, Array]) -> None:
-        for f in self.factors:
-            f.use_prior_constants(f.own(constants))
+    def _summed(
+        self, factors: list[ManyDensities], others: list[LinearForm], rows: Rows, n_sets: int
+    ) -> ManyDensities:
+        """The factors that have linear forms share one, with the constant factors and any other terms."""
+        linear = {each.component: each.form for each in factors if isinstance(each, Linear)}
+        forms = [*(form.within(f) for f, form in linear.items()), *others]
+        if constant := [f for f in self.factors if not f.varies_by_row]:
+            forms.append(LinearForm(by_set(np.ones(len(rows)), n_sets), self._constant_terms))
+        if not (rest := [each for each in factors if each.component not in linear]):
+            return Linear(self, LinearForm.joined(forms))
+        if constant or linear:
+            return Summed(self, [*rest, Linear(Product([*constant, *linear]), LinearForm.joined(forms))])
+        return InTurn(self, rows, n_sets) if others else Summed(self, rest)
+
+    def _constant_terms(self, parameters: Parameters, sets: Array) -> Terms:
+        offsets = self._with_constants(parameters, np.zeros((len(sets), self.n_components)))
+        return offsets[..., None], lambda totals: {"sizes": totals[..., 0]}
 
     def embed(self, rows: Rows) -> Array:
         return np.concatenate([f.embed(rows) for f in self.factors])

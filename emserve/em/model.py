@@ -92,6 +92,16 @@ class Parametric(ABC):
         """Called once, before the first run. Parameters with no natural prior stay flat."""
         return
 
+    takes_prior_by_run = False  # whether `prior_constants` are all that its prior takes from the data
+
+    def prior_constants(self) -> dict[str, Array]:
+        """What `use_prior` took from the data, each [1, …]."""
+        return {}
+
+    def use_prior_constants(self, constants: dict[str, Array]) -> None:
+        """After `use_prior`, for runs with data sets of their own. Each is [S, …], and serves those S runs."""
+        return
+
     def log_prior(self, parameters: Parameters) -> Array:
         return np.zeros(batch_size(parameters))
 

@@ -21,6 +21,7 @@ FEW_CLASSES = 4
 
 class Composition(Family, Composite):
     has_classes = True
+    starts_from_any_partition = True  # of the rows, into as many sets as it has classes
     row_factor: Component  # the factors that are evaluated at each row
     make_initializer: Callable[["Composition", Rows], Initializer]
 

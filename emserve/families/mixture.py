@@ -10,8 +10,11 @@ from emserve.distributions.probabilities import MixingWeights
 from emserve.em.component import Component
 from emserve.em.composite import Product
 from emserve.em.data import Rows
+from emserve.em.many_densities import by_set
 from emserve.families.composition import Composition, PartitionInitializer
+from emserve.families.many_compositions import ManyMixtures
 from emserve.model.family import Initializer
+from emserve.model.many_passes import ManyPasses, weigh
 from emserve.model.results import PredictsCells, RowResults
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, draw, normalize
 
@@ -54,18 +57,30 @@ class Mixture(Composition):
     def pack(self, rows: Rows) -> MixtureBlock:
         return MixtureBlock(rows.weights, self.allowed(rows), self.row_factor.pack(rows))
 
-    def prepare(self, parameters: Parameters) -> Any:
-        return self.prepare_rows(parameters)
+    def prepare(self, parameters: Parameters) -> tuple[Parameters, Any]:
+        return parameters, self.prepare_rows(parameters)
 
-    def e_step(self, prepared: Any, block: MixtureBlock) -> Sums:
-        responsibilities, accumulate = self.row_factor.log_density(prepared, block.factors)
-        totals, log_density = normalize(responsibilities, block.allowed)
-        responsibilities *= np.divide(block.weights, totals, out=totals)[:, None]
-        sums = accumulate(responsibilities)
+    def e_step(self, prepared: tuple[Parameters, Any], block: MixtureBlock) -> Sums:
+        responsibilities, accumulate = self.row_factor.log_density(prepared[1], block.factors)
+        sums = self.weigh(prepared[0], responsibilities, block) | accumulate(responsibilities)
         if "sizes" not in sums:
             sums["sizes"] = responsibilities.sum(axis=-1)
-        log_density *= block.weights
-        return {"log_likelihood": log_density.sum(axis=-1), **sums}
+        return sums
+
+    def weigh(self, parameters: Parameters, log_joints: Array, block: Any) -> Sums:
+        """Turns log p(x, k) in place into weighted responsibilities. Gives the sums that are no factor's."""
+        return weigh(log_joints, block.weights, block.allowed)
+
+    def many_passes(self, families: Sequence[Any], rows: Sequence[Rows]) -> ManyPasses:
+        return ManyMixtures(families, rows)
+
+    def pack_many(self, families: Sequence[Any], rows: Rows) -> MixtureBlock:
+        """What `weigh` needs, with a leading axis for the families' data sets, which lie end to end."""
+        allowed = self.allowed(rows)
+        n_sets = len(families)
+        return MixtureBlock(
+            rows.weights.reshape(n_sets, -1), None if allowed is None else by_set(allowed, n_sets), {}
+        )
 
     def component_order_key(self, statistics: Statistics, parameters: Parameters) -> Array:
         return self.average_weights(parameters)

@@ -10,6 +10,7 @@ from scipy.special import gammaln
 from emserve.distributions.probabilities import Probabilities
 from emserve.em.component import Accumulate
 from emserve.em.data import Rows, Variable
+from emserve.em.many_densities import Broadcast, ManyDensities
 from emserve.em.model import Cost
 from emserve.families.mixture import Mixture
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, weigh_rows
@@ -57,6 +58,9 @@ class Multinomial(Probabilities):
             return {"counts": weigh_rows(r, x) + latent, "constant": constant.sum(axis=1)}
 
         return log_p @ x + constants + offsets, accumulate
+
+    def many_densities(self, rows: Rows, n_sets: int) -> ManyDensities:
+        return Broadcast.of_arrays(self, lambda *block: block, self.pack(rows), n_sets)
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         return {"counts": sums["counts"], "constant": sums["constant"]}

@@ -37,6 +37,8 @@ class NoisyBlock(MixtureBlock):
 
 
 class NoisyMixture(Mixture):
+    starts_from_any_partition = False
+
     def __init__(
         self, emission: Component, classes: Sequence[str] | None, weights: Component, noise: UniformNoise
     ) -> None:
@@ -52,31 +54,33 @@ class NoisyMixture(Mixture):
     def pack(self, rows: Rows) -> NoisyBlock:
         unlabelled = rows.labels is None or rows.labels < 0
         return NoisyBlock(
-            **vars(super().pack(rows)), log_uniform=self.noise.log_uniform(rows), unlabelled=unlabelled
+            **vars(super().pack(rows)), log_uniform=self.noise.log_uniform(rows.values), unlabelled=unlabelled
         )
 
     def log_noise(self, parameters: Parameters, block: NoisyBlock) -> Array:
         """[S, n] log p(x, noise)."""
         return np.where(block.unlabelled, self.noise.log_weight(parameters) + block.log_uniform, -np.inf)
 
-    def prepare(self, parameters: Parameters) -> tuple[Parameters, Any]:
-        return parameters, self.prepare_rows(parameters)
+    def pack_many(self, families: Sequence[Any], rows: Rows) -> NoisyBlock:
+        """Each data set has its own box."""
+        block = super().pack_many(families, rows)
+        by_set = rows.values.reshape(len(rows.values), *block.weights.shape).swapaxes(0, 1)
+        log_uniform = [each.noise.log_uniform(own) for each, own in zip(families, by_set, strict=True)]
+        unlabelled = rows.labels is None or rows.labels.reshape(block.weights.shape) < 0
+        return NoisyBlock(**vars(block), log_uniform=np.stack(log_uniform), unlabelled=unlabelled)
 
-    def e_step(self, prepared: tuple[Parameters, Any], block: Any) -> Sums:
-        responsibilities, accumulate = self.row_factor.log_density(prepared[1], block.factors)
-        totals, log_clusters = normalize(responsibilities, block.allowed)
-        log_noise = self.log_noise(prepared[0], block)
+    def weigh(self, parameters: Parameters, log_joints: Array, block: Any) -> Sums:
+        totals, log_clusters = normalize(log_joints, block.allowed)
+        log_noise = self.log_noise(parameters, block)
         log_density = np.logaddexp(log_clusters, log_noise)
         in_clusters, in_noise = (
             block.weights * np.exp(each - log_density) for each in (log_clusters, log_noise)
         )
-        responsibilities *= (in_clusters / totals)[:, None]
+        log_joints *= (in_clusters / totals)[:, None]
         return {
             "log_likelihood": np.vecdot(log_density, block.weights),
-            "sizes": responsibilities.sum(axis=-1),
             "noise_counts": np.stack([in_clusters.sum(axis=-1), in_noise.sum(axis=-1)], axis=1),
-            "noise_log_uniform": in_noise @ block.log_uniform,
-            **accumulate(responsibilities),
+            "noise_log_uniform": np.vecdot(in_noise, block.log_uniform),
         }
 
     def export(self, parameters: Parameters) -> dict[str, Any]:

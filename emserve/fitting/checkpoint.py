@@ -16,7 +16,7 @@ from emserve.fitting.analyses.calibration import Refits
 from emserve.fitting.analyses.replicates import Replicates
 from emserve.fitting.fitter import Shard, ShardResult, SliceResult, TimeSlice
 from emserve.fitting.groups.fitter import GroupPiece, GroupSlice, GroupSliceResult, GroupsState
-from emserve.fitting.groups.own_fit import InnerFit
+from emserve.fitting.groups.own_fit import FoundStart, InnerFit
 from emserve.fitting.groups.totals import Noticed, Totals
 from emserve.fitting.joint.fitter import Described, Describing, JointState, JointTask
 from emserve.fitting.records import Records
@@ -50,6 +50,7 @@ _CLASSES: dict[str, Any] = {
     "decision": Decision,
     "donor": Donor,
     "fit_state": FitState,
+    "found_start": FoundStart,
     "group_piece": GroupPiece,
     "group_slice": GroupSlice,
     "group_slice_result": GroupSliceResult,

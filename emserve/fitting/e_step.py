@@ -43,13 +43,17 @@ def used_rows(family: Family, rows: Rows) -> Rows:
     return replace(rows, weights=rows.weights * informative)
 
 
-def make_block(family: Family, rows: Rows) -> Block:
-    rows = used_rows(family, rows)
-    weights = rows.prediction_weights(family.unit)
+def block_totals(family: Family, rows: Rows) -> Sums:
+    """Of `used_rows`."""
     log_jacobian = 0.0
     if rows.log_jacobian is not None:
         log_jacobian = float((rows.log_jacobian * rows.weights * family.has_observations(rows)).sum())
-    return Block(family.pack(rows), len(rows), {"size": float(weights.sum()), "log_jacobian": log_jacobian})
+    return {"size": float(rows.prediction_weights(family.unit).sum()), "log_jacobian": log_jacobian}
+
+
+def make_block(family: Family, rows: Rows) -> Block:
+    rows = used_rows(family, rows)
+    return Block(family.pack(rows), len(rows), block_totals(family, rows))
 
 
 class Passes:

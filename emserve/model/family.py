@@ -1,7 +1,7 @@
 """What the search and predictions ask of a model, beyond what EM itself needs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -14,6 +14,7 @@ from emserve.em.data import Rows, Unit
 from emserve.em.means import in_data_units
 from emserve.em.model import LatentModel, unsupported
 from emserve.em.parameters import permute, refuse_unknown, to_unconstrained
+from emserve.model.many_passes import ManyPasses
 from emserve.model.results import RowResults
 from emserve.numerics.arrays import Array, Parameters, Statistics
 
@@ -122,6 +123,18 @@ class Family(LatentModel):
     def standard_scale(self) -> tuple[list[Constraint], list[Constraint]]:
         """Where factors' means and variances are parameters: the constraints that make those 0, and these 1."""
         return [], []
+
+    # The groups of a fleet
+
+    m_step_kind: Hashable = None  # tells apart M-steps of one size, where the candidates' structures do not
+
+    def many_passes(self, families: Sequence[Any], rows: Sequence[Rows]) -> ManyPasses:
+        """For runs that each have one of these data sets. Each has a family of this kind, and this is the first."""
+        return ManyPasses(families, rows)
+
+    def suits(self, rows: Rows) -> bool:
+        """Whether its floors, which come from all the groups' rows, are low enough for these."""
+        return True
 
     # Figures that follow from the parameters, and have rows in the estimates table
 

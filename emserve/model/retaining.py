@@ -12,8 +12,8 @@ from emserve.model.narrowing import narrowed
 from emserve.numerics.arrays import Array, Parameters, Statistics, batch_size, repeat
 
 
-def retaining(family: Family, statistics: Statistics, entropy: float) -> Family:
-    """The family, which is used up, with one run's discounted statistics and entropy."""
+def retaining(family: Family, statistics: Statistics, entropy: Array | float) -> Family:
+    """The family, which is used up, with the discounted statistics and entropy of one run, or of each."""
     result = narrowed(family, Retaining)  # type: ignore[type-abstract]
     result.earlier_statistics = statistics
     result.earlier_entropy = entropy
@@ -24,14 +24,17 @@ class Retaining(Family):
     """It comes before a family's own class, whose methods it narrows."""
 
     earlier_statistics: Statistics
-    earlier_entropy: float
+    earlier_entropy: Array | float
+
+    def _for_each_run(self, arrays: dict[str, Array]) -> Statistics:
+        return repeat(self.earlier_statistics, batch_size(arrays) // batch_size(self.earlier_statistics))
 
     def with_earlier(self, statistics: Statistics) -> Statistics:
-        return pooled(self, statistics, repeat(self.earlier_statistics, batch_size(statistics)))
+        return pooled(self, statistics, self._for_each_run(statistics))
 
     def earlier_log_likelihood(self, parameters: Parameters) -> Array:
         """[S] the lower bound on it."""
-        statistics = repeat(self.earlier_statistics, batch_size(parameters))
+        statistics = self._for_each_run(parameters)
         return self.expected_log_density(statistics, parameters) + self.earlier_entropy
 
     def log_prior(self, parameters: Parameters) -> Array:

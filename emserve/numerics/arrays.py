@@ -113,10 +113,10 @@ def normalize(log_joints: Array, allowed: Array | None = None) -> tuple[Array, A
 
 
 def weigh_rows(weights: Array, features: Array) -> Array:
-    """Σ over rows of weights [S, K, n] × features [F, n]."""
-    if len(weights) == 1:
+    """Σ over rows of weights [S, K, n] × features [F, n], or each run's own [S, F, n]."""
+    if len(weights) == 1 and features.ndim == 2:
         return np.dot(weights[0], features.T)[None]  # unlike `@`, releases the GIL for a small output
-    return weights @ features.T
+    return weights @ features.mT
 
 
 def standardized(values: Array) -> Array:

@@ -63,6 +63,7 @@ class ModelSpec(Body):
     unit: ClassVar[Unit] = Unit.ROW
     row_totals_are_given: ClassVar[bool] = False  # the likelihood is of a row's cells, given their sum
     columns_are_items: ClassVar[bool] = False  # each answers one question, and each row is a person
+    groups_share_layout: ClassVar[bool] = True  # the pooled model's can serve each group of a fleet
 
     @classmethod
     @abstractmethod
@@ -112,6 +113,10 @@ class ModelSpec(Body):
     def resolve_from_sample(self, layout: Layout, sample: Rows, selector: ColumnSelector) -> Layout:
         """The rest of `resolve`: the checks, notices and parts of the layout that need encoded rows, in order."""
         return layout
+
+    def layout_of_group(self, layout: Layout, rows: Rows) -> dict[str, Any]:
+        """The fields of the pooled model's layout that a group of a fleet takes from its own rows."""
+        return {}
 
     def bootstrap_unsupported_reason(self, layout: Layout, fixed: frozenset[str]) -> str | None:
         """Why standard errors would mean nothing for this request."""

@@ -10,6 +10,7 @@ from pydantic import Field, StrictBool
 
 from emserve.distributions.uniform_noise import DENSITY, Box, UniformNoise
 from emserve.em.constraints.selection import Constraint, bad_fixed
+from emserve.em.data import Rows
 from emserve.em.parameters import parse_parameter
 from emserve.numerics.arrays import Array
 from emserve.specs.base import Components
@@ -49,6 +50,18 @@ class Noise(Components):
                 box = box.with_log_volume(log_volume)
             layout = replace(layout, noise_box=box)
         return super().resolved(selector, layout, **fields)
+
+    def layout_of_group(self, layout: Layout, rows: Rows) -> dict[str, Any]:
+        if layout.noise_box is None:
+            return {}
+        rows = rows.select(rows.weights > 0)
+
+        def slices() -> list[tuple[Array, Array]]:
+            return [(rows.values, rows.weights)]
+
+        if self.noise_component is True and "noise_density" not in layout.fixed:
+            return {"noise_box": smallest_box(slices, layout)}
+        return {"noise_box": _bounding_box(slices, layout).with_log_volume(layout.noise_box.log_volume)}
 
     def uniform_noise(self, layout: Layout) -> UniformNoise | None:
         if layout.noise_box is None:

@@ -1,18 +1,25 @@
 """One E-step for many groups gives what the family's own gives for each, under each group's own prior."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from emserve.blocks.rows import open_source
 from emserve.em import iteration
+from emserve.em.generalized import e_step_function
+from emserve.em.parameters import flatten, unflatten
 from emserve.em.state import RunBatch
-from emserve.fitting.groups.linear_passes import LinearPasses
+from emserve.fitting.e_step import make_block, used_rows
+from emserve.fitting.groups.members import Member
 from emserve.fitting.groups.passes import GroupPasses
+from emserve.model.family import Start
 from emserve.model.priors import prior_for
 from emserve.model.selection import Candidate
-from emserve.search.context import Pass
-from emserve.specs.encoding import Encoder
+from emserve.numerics import arrays
 from tests import engine
+from tests.families.case import all_cases
 
 EDGES = [0, 90, 160, 200]
 
@@ -55,39 +62,73 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("has_prior", [False, True])
-@pytest.mark.parametrize("name", MODELS)
-def test_steps_of_a_batch_are_those_of_each_group_alone(name, has_prior):
-    table = engine.table_of(columns())
-    plan = engine.plan(table, MODELS[name] | {"n_components": 2})
-    candidate, options = Candidate(2, plan.grid.structures[0]), plan.search_options.em
-    encoded = Encoder(plan.layout, True).encode(table.read(plan.layout.inputs(training=True)))
-    rows = [encoded.select(slice(*EDGES[place : place + 2])) for place in range(3)]
-    family, owners = plan.build(candidate), np.array([0, 0, 1, 2, 2])
-    passes = LinearPasses.of(rows, has_prior, [family])
-    assert (passes is None) == (name in ("tails", "student_t"))
-    passes = passes or GroupPasses(rows, has_prior)
+CASES = {case.name: case for case in all_cases() if not case.options}
+GROUPS = np.array([0, 0, 1, 2, 2])  # of the runs
 
-    def stepped(model, theta, sums_at):
-        runs = RunBatch.starting_at(theta, np.arange(len(theta)))
-        for _ in range(4):
-            sums = sums_at(Pass(runs.proposal.theta, runs.proposal.posterior_theta))
-            runs, _ = iteration.advance(model, options, runs, sums)
-        assert not runs.failed.any()
-        return runs.current
 
-    with np.errstate(all="ignore"):
-        theta = passes.starts(family, np.arange(3), 2, seed=0)[[0, 1, 2, 4, 5]]
-        exact = passes.sums(family, Pass(theta), owners)["log_likelihood"]
-        rough, rounding = passes.rough_sums(family, theta, owners)
-        assert (abs(rough["log_likelihood"] - exact) <= rounding).all()
-        together = stepped(family, theta, lambda asked: passes.sums(family, asked, owners))
-        for group, own in enumerate(rows):
-            single, runs = plan.build(candidate), owners == group
-            if has_prior:
-                single.use_prior(prior_for(single, "weak", own))
-            plain, zeros = GroupPasses([own], False), np.zeros(runs.sum(), dtype=int)
-            alone = stepped(single, theta[runs], lambda asked: plain.sums(single, asked, zeros))  # noqa: B023
-            assert_allclose(together.objective[runs], alone.objective, rtol=1e-8)
-            assert_allclose(together.entropy[runs], alone.entropy, rtol=1e-6, atol=1e-6)
-            assert_allclose(together.theta[runs], alone.theta, rtol=1e-5, atol=1e-8)
+def members(table, model):
+    """Three groups of unlike sizes, each of whole units or of a part of the only one."""
+    plan = engine.plan(table, model)
+    candidate = Candidate(plan.grid.sizes[0], plan.grid.structures[-1])
+    family = cache(plan.build)
+    source = open_source(table, plan.layout, plan.spec.unit, training=True)
+    rows = used_rows(family(candidate), source.sample(source.n_rows, 1))
+    edges = np.array(EDGES) * len(rows) // EDGES[-1]
+    if plan.spec.unit.shares_class:
+        edges = np.append(rows.first_rows, len(rows))[np.searchsorted(rows.first_rows, edges)]
+    parts = [rows.excerpt(np.arange(*edges[place : place + 2])) for place in range(3)]
+    return [Member(rank, own, plan, family) for rank, own in enumerate(parts)], candidate
+
+
+def stepped(model, options, theta, sums_at):
+    runs = RunBatch.starting_at(theta, np.arange(len(theta)))
+    for _ in range(3):
+        runs, _ = iteration.advance(model, options, runs, sums_at(runs.proposal))
+    assert not runs.failed.any()
+    return runs.current
+
+
+@np.errstate(all="ignore")
+@pytest.mark.parametrize("name", [*MODELS, *CASES])
+def test_steps_of_a_batch_are_those_of_each_group_alone(monkeypatch, name):
+    monkeypatch.setattr("emserve.families.hmm.many_chains.STEP_COST", 0)
+    case = CASES.get(name)
+    table = engine.table_of(case.columns() if case else columns())
+    batch, candidate = members(table, case.model if case else MODELS[name] | {"n_components": 2})
+    plan = batch[0].plan
+    options = plan.search_options.em
+    prior = "weak" if batch[0].family(candidate).takes_prior_by_run else None
+    passes = GroupPasses(batch, [candidate] * 3, prior)
+    started = passes.many.starts(lambda: [Start(n, np.random.default_rng(n)) for n in range(2)], {})
+    theta = flatten(passes.specs, started)[[0, 1, 2, 4, 5]]
+    rough, rounding = passes.rough_sums(theta, GROUPS)
+    assert (abs(rough["log_likelihood"] - passes.sums(theta, GROUPS)["log_likelihood"]) <= rounding).all()
+    together = stepped(
+        passes.model(GROUPS), options, theta, lambda at: passes.sums(at.theta, GROUPS, at.posterior_theta)
+    )
+    parameters = unflatten(passes.specs, together.theta)
+    results = passes.many.infer(parameters, GROUPS)
+
+    for group, member in enumerate(batch):
+        family = plan.build(candidate)
+        if prior:
+            family.use_prior(prior_for(family, prior, member.rows))
+        block = make_block(family, member.rows)
+
+        def sums_at(at, family=family, block=block):
+            return e_step_function(family, at.theta, at.posterior_theta)(block.packed) | block.totals
+
+        runs = np.flatnonzero(group == GROUPS)
+        alone = stepped(family, options, theta[runs], sums_at)
+        assert_allclose(together.objective[runs], alone.objective, rtol=1e-8)
+        assert_allclose(together.entropy[runs], alone.entropy, rtol=1e-6, atol=1e-6)
+        assert_allclose(together.theta[runs], alone.theta, rtol=1e-5, atol=1e-8)
+        expected = family.infer(arrays.take(parameters, runs[:1]), member.rows)
+        found = results[runs[0]]
+        is_scored = np.isfinite(expected.log_density)
+        assert_allclose(found.log_density[is_scored], expected.log_density[is_scored], rtol=1e-7, atol=1e-9)
+        if expected.probabilities is not None:
+            assert_allclose(found.probabilities, expected.probabilities, atol=1e-8)
+        assert found.carried.keys() == expected.carried.keys()
+        for key, states in expected.carried.items():
+            assert_allclose(found.carried[key], states, rtol=1e-6, atol=1e-8)

@@ -1,6 +1,6 @@
 """Gaussian components:  x | k ~ N(μ_k, Σ_k),  with Σ_k in one of the 14 structures and above a floor."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +9,13 @@ from scipy.special import ndtr
 
 from emserve.distributions.gaussian import e_step
 from emserve.distributions.gaussian.covariance_structures import Structure, expected_log_density
+from emserve.distributions.gaussian.linear_forms import normal_form
 from emserve.distributions.gaussian.prior import NormalPrior
 from emserve.em.axes import NamedArray
 from emserve.em.component import Accumulate, Component
 from emserve.em.conditioning import conditional_noise
 from emserve.em.data import Rows, Variable
+from emserve.em.many_densities import Broadcast, Linear, ManyDensities
 from emserve.em.means import mixed_mean, normal_means
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec, parse_parameter, parse_parameters
@@ -81,7 +83,7 @@ class MultivariateNormal(Component):
             self.fewest_rows = 0
 
     def pack(self, rows: Rows) -> e_step.NormalBlock:
-        return e_step.pack(rows.values, self.structure.diagonal)
+        return e_step.pack(self.cells(rows), self.structure.diagonal)
 
     def embed(self, rows: Rows) -> Array:
         # A spherical covariance is spherical in the data's own units, so all columns then share a scale.
@@ -122,6 +124,22 @@ class MultivariateNormal(Component):
 
         return evaluation.log_densities(), accumulate
 
+    def cells(self, rows: Rows) -> Array:
+        return rows.values
+
+    def many_densities(self, rows: Rows, n_sets: int) -> ManyDensities:
+        form = normal_form(self.cells(rows), n_sets, self.structure.diagonal, ("means", self.covariance_name))
+        return Linear(self, form) if form else self._on_own_rows(rows, n_sets, lambda block: block)
+
+    def _on_own_rows(
+        self, rows: Rows, n_sets: int, block_of: Callable[[e_step.NormalBlock], Any]
+    ) -> ManyDensities:
+        if np.isnan(cells := self.cells(rows)).any():
+            return super().many_densities(rows, n_sets)
+        return Broadcast.of_arrays(
+            self, lambda x: block_of(e_step.NormalBlock(x, None, None)), [cells], n_sets
+        )
+
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         return {"sizes": sums["sizes"], **e_step.finalize_statistics(parameters["means"], sums)}
 
@@ -137,11 +155,11 @@ class MultivariateNormal(Component):
 
     def prior_constants(self) -> dict[str, Array]:
         assert self.prior is not None
-        return {"scatter": self.prior.scatter[None, None]}
+        return {"scatter": self.prior.scatter[None, None], "mean": np.reshape(self.prior.mean, (1, 1, -1))}
 
     def use_prior_constants(self, constants: dict[str, Array]) -> None:
         assert self.prior is not None
-        self.prior = replace(self.prior, scatter=constants["scatter"])
+        self.prior = replace(self.prior, scatter=constants["scatter"], mean=constants["mean"])
 
     def log_prior(self, parameters: Parameters) -> Array:
         if self.prior is None:

@@ -1,7 +1,7 @@
 """The E-step of K normal components on one block: the right form for each run, and any missing cells."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,9 @@ Prepared = list[tuple[Array | slice, Normals]]  # which runs, and their componen
 
 @dataclass(frozen=True)
 class NormalBlock:
-    filled: Array  # [d, n] with 0 for missing cells; in the order of `missing` where there are any
+    filled: (
+        Array  # [d, n] with 0 for missing cells; in the order of `missing` where there are any. Or [S, d, n]
+    )
     observed: Array | None  # [d, n], None if all are
     missing: MissingPatterns | None
 
@@ -71,9 +73,11 @@ class Evaluation:
     """The components of every run on one block. Arrays [S, K, n] are in the block's own row order."""
 
     def __init__(self, prepared: Prepared, block: NormalBlock) -> None:
+        if block.filled.ndim == 3:
+            prepared = [(runs, replace(normals, centred=True)) for runs, normals in prepared]
         self._prepared = prepared
         self._block = block
-        self._forms: list[Any] = [_form(normals, block) for _, normals in prepared]
+        self._forms: list[Any] = [_form(normals, block, runs) for runs, normals in prepared]
         self._conditionals = [
             None if block.missing is None else ConditionalGaussian(block.missing, normals.precisions, form)
             for (_, normals), form in zip(prepared, self._forms, strict=True)
@@ -142,7 +146,9 @@ class Evaluation:
             yield missing.order[missing.rows_of_column[column]], offsets[0] + origins, variances[0]
 
 
-def _form(normals: Normals, block: NormalBlock) -> Any:
+def _form(normals: Normals, block: NormalBlock, runs: Array | slice) -> Any:
+    if block.filled.ndim == 3:
+        return kernels.OwnRows(normals, block.filled[runs])
     if normals.whitening is None:
         diagonal_form = kernels.DiagonalCentred if normals.centred else kernels.DiagonalExpanded
         return diagonal_form(normals, block.filled, block.observed)

@@ -1,4 +1,4 @@
-"""The four ways to get log-densities and moments from a block of filled rows x [d, n].
+"""The ways to get log-densities and moments from a block of filled rows x [d, n].
 
 An expanded form writes the log-density as a linear function of [1, x, products of x], so one matrix product
 serves all components, and another gives their moments. It cancels when a component is tight and far from
@@ -218,3 +218,28 @@ class DiagonalCentred:
             np.matvec(self._deviations, weights),
             np.matvec(self._squares, weights),
         )
+
+
+class OwnRows:
+    """A centred form for complete rows x [S, d, n], of which each run has its own."""
+
+    def __init__(self, normals: Normals, x: Array) -> None:
+        self._normals = normals
+        self._deviations = x[:, None] - normals.means[..., None]
+
+    def log_densities(self) -> Array:
+        normals = self._normals
+        if normals.whitening is None:
+            distances = np.vecmat(normals.precisions, self._deviations**2)
+            return (normals.log_normalizers.sum(axis=-1) + normals.log_weights)[..., None] - distances / 2
+        whitened = normals.whitening @ self._deviations
+        distances = np.einsum("skdn,skdn->skn", whitened, whitened)
+        return (normals.log_normalizers + normals.log_weights)[..., None] - distances / 2
+
+    def moments(self, weights: Array) -> Moments:
+        deviations = self._deviations
+        counts = weights.sum(axis=-1)
+        first = np.matvec(deviations, weights)
+        if self._normals.whitening is None:
+            return np.broadcast_to(counts[..., None], first.shape), first, np.matvec(deviations**2, weights)
+        return counts, first, linalg.symmetric((deviations * weights[:, :, None]) @ deviations.mT)

@@ -3,16 +3,27 @@
 They are the expanded forms of kernels.py, with each data set's features about its own centre. Cells are [G, d, n].
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from emserve.distributions.gaussian import kernels
+from emserve.em.many_densities import MOST_FEATURES, LinearForm, Terms, by_set
 from emserve.numerics import linalg
 from emserve.numerics.arrays import LOG_2PI, Array, Sums
 
-# Coefficients [S, K, F], and what turns the features' weighted totals [S, K, F] into sums.
-Terms = tuple[Array, Callable[[Array], Sums]]
+MOST_CORRELATED = 16  # columns
+
+
+def normal_form(cells: Array, n_sets: int, diagonal: bool, names: tuple[str, str]) -> LinearForm | None:
+    """From cells [d, G × n]. `names` are those of the means and the covariances. None if it needs many features."""
+    cells = by_set(cells, n_sets)
+    if not diagonal and (
+        cells.shape[1] > MOST_CORRELATED
+        or np.sum(n_features(patterns_of(cells)[0].sum(axis=1))) > MOST_FEATURES
+    ):
+        return None
+    normals = DiagonalNormals(cells) if diagonal else FullNormals(cells)
+    means, covariances = names
+    return LinearForm(normals.features, lambda at, sets: normals.terms(at[means], at[covariances], sets))
 
 
 def _centred(cells: Array) -> tuple[Array, Array]:

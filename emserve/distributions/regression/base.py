@@ -1,7 +1,7 @@
 """A response given its predictors, through the linear predictor  η = β_kᵀ x.  The response is the last variable."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from emserve.distributions.regression.design_matrix import Design
 from emserve.em.axes import NamedArray
 from emserve.em.component import Component
 from emserve.em.data import Rows, Variable
+from emserve.em.many_densities import Broadcast, ManyDensities
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec, bad_init, parse_parameters
 from emserve.errors import InvalidRequest, Notice
@@ -22,6 +23,8 @@ EMBEDDED_TERMS = 20
 
 @dataclass(frozen=True)
 class RegressionBlock:
+    """Where each run has rows of its own, x is [S, terms, n] and the others are [S, 1, n]."""
+
     x: Array  # [terms, n]
     y: Array  # [n], 0 where missing
     complete: Array | None  # [n], None if all rows are
@@ -41,8 +44,14 @@ class RegressionBlock:
 
     def gram(self, weights: Array) -> Array:
         """Σ w x xᵀ [S, K, terms, terms] from weights [S, K, n]."""
-        weighted = (weights[:, :, None] * self.x).reshape(len(weights), -1, len(self.y))
-        return (weighted @ self.x.T).reshape(*weights.shape[:2], len(self.x), -1)
+        weighted = (weights[:, :, None] * self.x[..., None, :, :]).reshape(
+            len(weights), -1, weights.shape[-1]
+        )
+        return (weighted @ self.x.mT).reshape(*weights.shape[:2], self.x.shape[-2], -1)
+
+    def of_responses(self, function: Callable[[Array], Array]) -> Array:
+        """[S, K, n] a costly function of each row's response."""
+        return function(self.y)
 
 
 Prepared = tuple[Parameters, Array]  # and the offsets
@@ -52,6 +61,7 @@ class Regression(Component, PredictsCells):
     """Its statistics hold "gram", Σ r x xᵀ. The others are taken about the E-step's coefficients, their "origin"."""
 
     means_vary_by_row = True
+    takes_prior_by_run = True
     rows_per_term = 1  # that it takes to place a line
 
     def __init__(self, variables: Sequence[Variable], k: int, unit: float = 1.0) -> None:
@@ -91,6 +101,10 @@ class Regression(Component, PredictsCells):
         y = np.nan_to_num(rows.values[-1])
         offsets = self.design.offsets(rows.values[:-1])
         return RegressionBlock(x, y, None if complete.all() else complete, has_predictors, offsets)
+
+    def many_densities(self, rows: Rows, n_sets: int) -> ManyDensities:
+        fields = list(vars(Regression.pack(self, rows)).values())
+        return Broadcast.of_arrays(self, RegressionBlock, fields, n_sets)
 
     def embed(self, rows: Rows) -> Array:
         """The residual from one line through all rows, which counts as much as the predictors together."""

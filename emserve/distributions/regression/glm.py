@@ -73,7 +73,7 @@ class GeneralizedRegression(Regression, NewtonComponent):
                 "gram": block.gram(responsibilities),
                 "counts": responsibilities.sum(axis=-1),
                 "value": np.vecdot(responsibilities, log_densities),
-                "gradient": (responsibilities * slopes) @ block.x.T,
+                "gradient": (responsibilities * slopes) @ block.x.mT,
                 "curvature": block.gram(responsibilities * irls_weights),
                 **self.other_sums(parameters, linear, block, responsibilities),
             }

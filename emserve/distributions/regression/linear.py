@@ -70,7 +70,7 @@ class LinearRegression(Regression):
             weighted = responsibilities * residuals
             return {
                 "gram": block.gram(responsibilities),
-                "gradient": weighted @ block.x.T,
+                "gradient": weighted @ block.x.mT,
                 "squares": np.vecdot(weighted, residuals),
             }
 
@@ -116,6 +116,13 @@ class LinearRegression(Regression):
         residuals = block.y - np.vecdot(lines[groups.argmax(axis=0)], block.x.T)
         residuals[~groups.any(axis=0)] = np.nan
         self.prior_scale = prior.variances_within(residuals[None], np.array(self.response.floor))
+
+    def prior_constants(self) -> dict[str, Array]:
+        assert self.prior_scale is not None
+        return {"scale": self.prior_scale.reshape(1, 1)}
+
+    def use_prior_constants(self, constants: dict[str, Array]) -> None:
+        self.prior_scale = constants["scale"]
 
     def log_prior(self, parameters: Parameters) -> Array:
         if self.prior_scale is None:

@@ -3,7 +3,7 @@
 β and log a are orthogonal in the Fisher information, so the Newton step takes each alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,9 @@ class CountBlock(RegressionBlock):
 
     distinct: Array
     places: Array  # [n] of each row's count among them
+
+    def of_responses(self, function: Callable[[Array], Array]) -> Array:
+        return function(self.distinct).take(self.places, axis=-1)
 
 
 class NegativeBinomialRegression(CountRegression):
@@ -59,9 +62,9 @@ class NegativeBinomialRegression(CountRegression):
     def parameters_at(self, coordinates: Array) -> Parameters:
         return {"coefficients": coordinates[..., :-1], "dispersions": np.exp(coordinates[..., -1])}
 
-    def log_densities(self, parameters: Parameters, linear: Array, block: Any) -> Array:
+    def log_densities(self, parameters: Parameters, linear: Array, block: RegressionBlock) -> Array:
         a = parameters["dispersions"][..., None]
-        peaks = special.negative_binomial_peak(a, block.distinct).take(block.places, axis=-1)
+        peaks = block.of_responses(lambda y: special.negative_binomial_peak(a, y))
         return peaks + special.negative_binomial_drop(self._bounded_means(linear), a, block.y)
 
     def derivatives(
@@ -72,13 +75,15 @@ class NegativeBinomialRegression(CountRegression):
         shares = a / (a + means)
         return (y - means) * shares, means * shares * (a + y) / (a + means)
 
-    def other_sums(self, parameters: Parameters, linear: Array, block: Any, responsibilities: Array) -> Sums:
+    def other_sums(
+        self, parameters: Parameters, linear: Array, block: RegressionBlock, responsibilities: Array
+    ) -> Sums:
         """Q's first and second derivatives in a."""
         a = parameters["dispersions"][..., None]
         means = self._bounded_means(linear)
-        totals, gaps = a + block.distinct, (block.y - means) / (a + means)
-        first = (digamma(totals) - digamma(a)).take(block.places, axis=-1) - np.log1p(means / a) - gaps
-        second = (zeta(2, totals) - zeta(2, a)).take(block.places, axis=-1) + (means / a + gaps) / (a + means)
+        gaps = (block.y - means) / (a + means)
+        first = block.of_responses(lambda y: digamma(a + y) - digamma(a)) - np.log1p(means / a) - gaps
+        second = block.of_responses(lambda y: zeta(2, a + y) - zeta(2, a)) + (means / a + gaps) / (a + means)
         return {
             "dispersion_slope": np.vecdot(responsibilities, first),
             "dispersion_bend": np.vecdot(responsibilities, second),

@@ -16,12 +16,14 @@ from emserve.distributions.probabilities import MixingWeights, Probabilities
 from emserve.em.axes import NamedArray, Path
 from emserve.em.composite import Composite
 from emserve.em.data import Rows, Unit, Variable
+from emserve.em.many_densities import MOST_FEATURES
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter, refuse_unknown
 from emserve.em.pooling import places_among, scattered
 from emserve.em.prior import NeedsPrior, Prior
 from emserve.errors import Notice
 from emserve.families.dawid_skene import pairs
+from emserve.families.dawid_skene.many_panels import ManyPanels
 from emserve.families.dawid_skene.opinions import (
     OF_OPINIONS,
     OF_VOTES,
@@ -32,6 +34,7 @@ from emserve.families.dawid_skene.opinions import (
     rater_sets,
 )
 from emserve.model.family import Family, Initializer, Start
+from emserve.model.many_passes import ManyPasses
 from emserve.model.residuals import HasPairResiduals
 from emserve.model.results import RowResults
 from emserve.numerics import arrays, simplex
@@ -148,6 +151,13 @@ class RaterModel(Family, Composite, HasPairResiduals):
                 PSEUDO_VOTES * _pooled_confusion(counts, 1 / self.n_components)[0]
             )
 
+    def prior_constants(self) -> dict[str, Array]:
+        assert self._confusions.pseudo_counts is not None
+        return {"pseudo_counts": self._confusions.pseudo_counts[None]}
+
+    def use_prior_constants(self, constants: dict[str, Array]) -> None:
+        self._confusions.pseudo_counts = constants["pseudo_counts"]
+
     def prepare(self, parameters: Parameters) -> Prepared:
         weights = parameters["weights"]
         logs = simplex.finite_log(parameters["confusions"]).transpose(1, 3, 0, 2).reshape(-1, weights.size)
@@ -185,6 +195,10 @@ class RaterModel(Family, Composite, HasPairResiduals):
             "with_enough_votes": np.full(len(posterior), block.with_enough_votes),
             **self.vote_sums(posterior, [each.opinions(posterior) for each in evidence], block),
         }
+
+    def many_passes(self, families: Sequence[Any], rows: Sequence[Rows]) -> ManyPasses:
+        is_small = not self.sets and len(self.raters) * self.n_components <= MOST_FEATURES
+        return (ManyPanels if is_small else ManyPasses)(families, rows)
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         return super().finalize_statistics(parameters, sums) | {

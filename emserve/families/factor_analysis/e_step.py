@@ -18,7 +18,10 @@ MAX_COMPRESSED_COLUMNS = 256  # compressing costs d² a row
 
 @dataclass(frozen=True)
 class WeightedBlock:
-    """Rows (1, x), each times the root of its weight. Every sum of the E-step is quadratic in them."""
+    """Rows (1, x), each times the root of its weight. Every sum of the E-step is quadratic in them.
+
+    Where each run has rows of its own, every array has a leading axis of runs.
+    """
 
     ones: Array  # [n]
     cells: Array  # [n, d], 0 where missing
@@ -77,7 +80,7 @@ class FactorPosterior:
         self._block = block
         loadings = model.loadings
         count, d, k = loadings.shape
-        residuals = block.cells - block.ones[:, None] * model.mean[:, None]  # [S, n, d]
+        residuals = block.cells - block.ones[..., None] * model.mean[:, None]  # [S, n, d]
         residuals /= model.spreads[:, None]
         if block.seen is None:
             precisions = (loadings.mT @ loadings)[:, None]
@@ -91,7 +94,9 @@ class FactorPosterior:
             self.means = residuals @ loadings @ self.covariances[:, 0]  # [S, n, K]
             residuals -= self.means @ loadings.mT
         else:
-            self.means = np.matvec(self.covariances[:, block.pattern], residuals @ loadings)
+            self.means = np.matvec(
+                self.covariances[np.arange(count)[:, None], block.pattern], residuals @ loadings
+            )
             residuals -= self.means @ loadings.mT
             residuals *= block.seen
         self._residuals = residuals
@@ -112,16 +117,16 @@ class FactorPosterior:
         residuals = self._residuals
         loadings = self._model.loadings
         count, d, k = loadings.shape
-        regressors = np.empty((count, len(block.ones), k + 1))
+        regressors = np.empty((count, block.ones.shape[-1], k + 1))
         regressors[..., 0], regressors[..., 1:] = block.ones, self.means
-        weighted = self.covariances * block.sizes[:, None, None]
-        uncertainty = (block.patterns.T @ weighted.reshape(count, -1, k * k)).reshape(count, d, k, k)
+        weighted = self.covariances * block.sizes[..., None, None]
+        uncertainty = (block.patterns.mT @ weighted.reshape(count, -1, k * k)).reshape(count, d, k, k)
         overall = regressors.mT @ regressors
         if block.seen is None:
             moments = overall[:, None].repeat(d, axis=1)
         else:
-            products = linalg.outer(regressors, regressors).reshape(count, len(block.ones), -1)
-            moments = (block.seen.T.astype(float) @ products).reshape(count, d, k + 1, k + 1)
+            products = linalg.outer(regressors, regressors).reshape(count, block.ones.shape[-1], -1)
+            moments = (block.seen.mT.astype(float) @ products).reshape(count, d, k + 1, k + 1)
         moments[..., 1:, 1:] += uncertainty
         leverage = np.matvec(uncertainty, loadings)
         cross = residuals.mT @ regressors

@@ -29,9 +29,11 @@ from emserve.families.factor_analysis.e_step import (
 )
 from emserve.families.factor_analysis.gradient import FactorGradient
 from emserve.families.factor_analysis.initialization import PrincipalComponents
+from emserve.families.factor_analysis.many_samples import ManySamples
 from emserve.families.factor_analysis.rotation import Method, correlations, explained, rotation_matrix
 from emserve.model.factor_scale import COVARIANCE, MEANS
 from emserve.model.family import Family, Initializer, Rotatable
+from emserve.model.many_passes import ManyPasses
 from emserve.model.results import RowResults
 from emserve.numerics import linalg
 from emserve.numerics.arrays import LOG_2PI, Array, Parameters, Statistics, Sums
@@ -40,6 +42,7 @@ from emserve.numerics.parallel_analysis import Eigenvalues
 # Shares of a column's variance. Below the first, float64 cannot keep the bound. Without the second, the rounding
 # of a column that is mostly one value, such as a rare 0/1 answer, would exceed all its variance.
 FLOOR_SHARES = (1e-6, 0.005)
+SUITED_FLOOR = 0.01  # the largest share of a group's variance that a floor from all the groups may be
 AT_FLOOR = 2.0  # times the floor: a converged run ends near it, not always on it
 COLLAPSED = 0.25  # of one dimension of noise, which the data lacks and only the floor supplies
 NAMED_COLUMNS = 10
@@ -52,6 +55,7 @@ def ledermann_bound(d: int, isotropic: bool) -> int:
 
 
 class FactorModel(Family, Rotatable):
+    takes_prior_by_run = True
     prior_scales: Array | None = None  # s² of the noise variances
     variance_specs: Sequence[str] = ("noise_variances",)
 
@@ -124,6 +128,13 @@ class FactorModel(Family, Rotatable):
         parts = [FactorPosterior(prepared, block).sums() for block in blocks]
         return {name: sum(part[name] for part in parts) for name in parts[0]}
 
+    def many_passes(self, families: Sequence[Any], rows: Sequence[Rows]) -> ManyPasses:
+        return ManySamples(families, rows)
+
+    def suits(self, rows: Rows) -> bool:
+        variances = np.nanvar(rows.values[~np.isnan(rows.values).all(axis=1)], axis=1)
+        return len(variances) == len(self.floor) and bool((self.floor <= SUITED_FLOOR * variances).all())
+
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         """Back on the parameters' own axes, and with those parameters, from which the noise is measured."""
         size = self.n_components + 1
@@ -148,7 +159,14 @@ class FactorModel(Family, Rotatable):
         return noise * (statistics["squares"] + statistics["posterior_variance"] + change)
 
     def use_prior(self, prior: Prior) -> None:
-        self.prior_scales = prior.variances_within(prior.rows.values, self.floor)
+        self.use_prior_constants({"scales": prior.variances_within(prior.rows.values, self.floor)})
+
+    def prior_constants(self) -> dict[str, Array]:
+        assert self.prior_scales is not None
+        return {"scales": self.prior_scales.reshape(1, -1)}
+
+    def use_prior_constants(self, constants: dict[str, Array]) -> None:
+        self.prior_scales = constants["scales"]
         self.accelerator = FactorGradient(self.floor, self.isotropic, self.prior_scales)
 
     def log_prior(self, parameters: Parameters) -> Array:

@@ -14,7 +14,7 @@ from emserve.model.factor_scale import standard_scale
 from emserve.model.family import Family
 from emserve.model.identification import determined_under_constraints, group_models
 from emserve.model.joint.scales import shares_loadings
-from emserve.numerics.parallel_analysis import MOST_COLUMNS, pearson
+from emserve.numerics.parallel_analysis import MOST_COLUMNS, Eigenvalues, pearson
 from emserve.specs.base import Components, bad_model
 from emserve.specs.column_selection import ColumnSelector
 from emserve.specs.examples import example_data
@@ -100,7 +100,7 @@ class FactorAnalysis(Components):
         """
         if self.n_components != "auto" or self.noise == "isotropic" or len(layout.variables) > MOST_COLUMNS:
             return layout
-        eigenvalues = pearson(sample.values, sample.weights, self.weight_type == "frequency").eigenvalues()
+        eigenvalues = self._eigenvalues(sample)
         layout = replace(layout, eigenvalues=eigenvalues)
         n_shown = eigenvalues.n_factors + 1
         observed, by_chance = (
@@ -114,6 +114,12 @@ class FactorAnalysis(Components):
         )
         selector.decide("factors_chosen", detail, "model.n_components")
         return layout
+
+    def layout_of_group(self, layout: Layout, rows: Rows) -> dict[str, Any]:
+        return {"eigenvalues": self._eigenvalues(rows)} if layout.eigenvalues else {}
+
+    def _eigenvalues(self, rows: Rows) -> Eigenvalues:
+        return pearson(rows.values, rows.weights, self.weight_type == "frequency").eigenvalues()
 
     def sizes(self, layout: Layout) -> list[int] | None:
         return super().sizes(layout) or ([_n_factors(layout)] if layout.eigenvalues else None)

@@ -11,7 +11,7 @@ from emserve.families.composition import Composition
 from emserve.families.hmm.emission_cache import UniqueRows, pack_emitted
 from emserve.families.hmm.first_state import ConstantFirstState, FirstState
 from emserve.families.hmm.forward_backward import Chain
-from emserve.families.hmm.initialization import HmmInitializer
+from emserve.families.hmm.initialization import HmmInitializer, NestedInitializer
 from emserve.families.hmm.lags import Lags
 from emserve.families.hmm.packed_sequences import pack_sequences
 from emserve.families.hmm.transitions import ConstantTransitions, LogitTransitions, Transitions
@@ -27,6 +27,8 @@ class MarkovBlock:
 
 
 class MarkovModel(Composition, SequenceFamily):
+    make_initializer: type[HmmInitializer]
+
     def __init__(
         self,
         emission: Component,
@@ -52,6 +54,7 @@ class MarkovModel(Composition, SequenceFamily):
         self.variables = self.lags.given_variables
         self.row_factor = emission
         self.make_initializer = initializer
+        self.starts_from_any_partition = initializer is not NestedInitializer
         # Forward–backward takes hundreds of calls, however few the rows.
         self.cost = self.cost.plus(4 * k, 25 * k + k * k / 4 + 20, 80_000)
         self._chunk_rows = max(super().block_rows // 2, 2048)

@@ -42,10 +42,11 @@ class HmmInitializer(PartitionInitializer):
             points = np.concatenate([points, np.roll(points, 1, axis=1)])
         elif features != "values":
             # Regimes that overlap row by row come apart in their running level, or their running spread.
-            points = standardized(uniform_filter1d(self._to_average(points), WINDOWS[features], axis=1))
+            points = standardized(uniform_filter1d(self.to_average(points), WINDOWS[features], axis=1))
         return WeightedPoints(points, self.rows.weights, self._k)
 
-    def _to_average(self, points: Array) -> Array:
+    @staticmethod
+    def to_average(points: Array) -> Array:
         return np.concatenate([points, abs(points)])
 
     def partition(self, start: Start) -> Array:
@@ -70,7 +71,7 @@ class HmmInitializer(PartitionInitializer):
 
     def fit_to(self, guesses: Array) -> Parameters:
         states = guesses.reshape(len(guesses), self._k, -1, len(self.rows)).sum(axis=2)
-        initial, transitions = _guessed_chain(self.rows, states)
+        initial, transitions = guessed_chain(states, self.rows.weights, self._progress == 0)
         chain = self._first_state.named(self._first_state.constant(initial))
         chain |= self._transitions.named(self._transitions.constant(transitions))
         return chain | super().fit_to(guesses)
@@ -83,7 +84,8 @@ class HmmInitializer(PartitionInitializer):
 class SwitchingInitializer(HmmInitializer):
     """For states that are regressions."""
 
-    def _to_average(self, points: Array) -> Array:
+    @staticmethod
+    def to_average(points: Array) -> Array:
         """A regime's slopes show in the running product of the common residual, which comes first, and a predictor."""
         residuals = points[:1]
         return np.concatenate([residuals, abs(residuals), residuals * points[1:]])
@@ -131,14 +133,15 @@ class NestedInitializer(HmmInitializer):
         return lambda start: kept() if donor._k == self._k and start.number % 2 else moved(start)
 
 
-def _guessed_chain(rows: Rows, guesses: Array) -> tuple[Array, Array]:
-    """The initial distribution [S, K] and transitions [S, K, K] that responsibilities [S, K, n] suggest."""
+def guessed_chain(guesses: Array, weights: Array, is_first: Array) -> tuple[Array, Array]:
+    """The initial distribution [S, K] and transitions [S, K, K] that responsibilities [S, K, n] suggest.
+
+    The rows' weights, and whether each begins a sequence, are [n] or [S, 1, n].
+    """
     k = guesses.shape[1]
-    weights = rows.weights / rows.weights.max()
-    onward = weights.copy()
-    onward[rows.first_rows] = 0
-    counts = (guesses[..., :-1] * onward[1:]) @ guesses[..., 1:].mT
+    weights = weights / weights.max(axis=-1, keepdims=True)
+    counts = (guesses[..., :-1] * (weights * ~is_first)[..., 1:]) @ guesses[..., 1:].mT
     # Nothing begins near 0, from where EM is slow to raise it.
     counts += (1 + 0.05 * counts.sum(axis=-1, keepdims=True)) / k
-    firsts = (guesses[..., rows.first_rows] * weights[rows.first_rows]).sum(axis=-1) + 1
+    firsts = np.vecdot(guesses, weights * is_first) + 1
     return firsts / firsts.sum(axis=-1, keepdims=True), counts / counts.sum(axis=-1, keepdims=True)

@@ -7,6 +7,7 @@ A probability of exactly 0 in π or A is part of the structure and stays. Every 
 so no estimate ever turns into such a zero, and a refit on new data can still raise it.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,8 +24,10 @@ from emserve.families.hmm.carried import LOG_FILTERED, is_possible
 from emserve.families.hmm.emission_cache import cache_for
 from emserve.families.hmm.first_state import LogitFirstState
 from emserve.families.hmm.forward_backward import forward_backward
+from emserve.families.hmm.many_chains import ManyChains
 from emserve.families.hmm.semirings import LogSumProduct, ScaledSumProduct, Semiring
 from emserve.model.family import Initializer
+from emserve.model.many_passes import ManyPasses
 from emserve.model.results import RowResults
 from emserve.model.sequences import Forecast
 from emserve.numerics import arrays, simplex
@@ -121,6 +124,10 @@ class HiddenMarkov(MarkovModel):
                 lambda firsts: first_state.named(accumulate_firsts(firsts)),
             )
         return cache.finish(sums), inexact
+
+    def many_passes(self, families: Sequence[Any], rows: Sequence[Rows]) -> ManyPasses:
+        has_covariates = self.transitions.covariates or isinstance(self.first_state, LogitFirstState)
+        return (ManyPasses if has_covariates else ManyChains)(families, rows)
 
     # Label switching
 

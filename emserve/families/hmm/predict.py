@@ -10,6 +10,7 @@ from emserve.families.hmm import carried, paths
 from emserve.families.hmm.base import MarkovModel
 from emserve.families.hmm.emission_cache import cache_for
 from emserve.families.hmm.forward_backward import infer_states
+from emserve.families.hmm.lags import Steps
 from emserve.families.hmm.semirings import LogSumProduct, MaxProduct, ScaledSumProduct
 from emserve.model.results import RowResults
 from emserve.numerics.arrays import Array, Fields, Parameters
@@ -92,9 +93,14 @@ def _states(model: MarkovModel, parameters: Parameters, steps: Rows, path: bool)
 
 
 def infer(model: MarkovModel, parameters: Parameters, rows: Rows) -> RowResults:
-    """A row that is conditioned on shows the states of the first row that is not."""
     steps = model.lags.steps(rows)
-    results = _states(model, parameters, steps.rows, path=True)
+    return of_rows(model, parameters, rows, steps, _states(model, parameters, steps.rows, path=True))
+
+
+def of_rows(
+    model: MarkovModel, parameters: Parameters, rows: Rows, steps: Steps, results: RowResults
+) -> RowResults:
+    """From the steps' results. A row that is conditioned on shows the states of the first row that is not."""
     if isinstance(model.emission, Regression):
         ahead = predicted(model, parameters, steps.rows, results)
         results = model.emission.predict(parameters, model.emission.pack(steps.rows), ahead, results)

@@ -23,7 +23,9 @@ from emserve.errors import Notice
 from emserve.families.item_response import graded, quadrature, report
 from emserve.families.item_response.expansion import ExpandingSquarem
 from emserve.families.item_response.initialization import ItemInitializer
+from emserve.families.item_response.many_tests import ManyTests
 from emserve.model.family import Family, Initializer
+from emserve.model.many_passes import ManyPasses
 from emserve.model.results import RowResults
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, draw, normalize
 
@@ -46,6 +48,7 @@ class ItemModel(Family):
 
     n_components = 1
     can_pool = True
+    takes_prior_by_run = True
     _pseudo_counts: Array | None = None
 
     def __init__(self, variables: Sequence[Variable], common_slope: bool, n_points: int) -> None:
@@ -86,19 +89,26 @@ class ItemModel(Family):
         intercepts[:, self._is_threshold] = parameters["intercepts"]
         return parameters["slopes"], intercepts
 
-    def _log_probabilities(self, parameters: Parameters) -> Array:
+    def log_probabilities(self, parameters: Parameters) -> Array:
         return graded.log_probabilities(*self.curves(parameters), self.nodes)
 
-    def _distinct(self, rows: Rows) -> tuple[Indicators, Array]:
-        """The distinct patterns, and each row's place among them."""
+    def _distinct(self, rows: Rows) -> tuple[Array, Array]:
+        """The distinct patterns [d, patterns], and each row's place among them."""
         digits = np.ascontiguousarray(np.fmax(rows.values + 1, 0).T, dtype=np.uint8)
         keys = digits.view(f"V{digits.shape[1]}").ravel()
         _, examples, places = np.unique(keys, return_index=True, return_inverse=True)
-        return self._encoder.indicators(rows.values[:, examples]), places
+        return rows.values[:, examples], places
+
+    def distinct_rows(self, rows: Rows) -> Rows:
+        values, places = self._distinct(rows)
+        return Rows(values, np.bincount(places, rows.weights))
 
     def pack(self, rows: Rows) -> Patterns:
-        indicators, places = self._distinct(rows)
-        return Patterns(indicators, np.bincount(places, rows.weights))
+        rows = self.distinct_rows(rows)
+        return Patterns(self._encoder.indicators(rows.values), rows.weights)
+
+    def many_passes(self, families: Sequence[Any], rows: Sequence[Rows]) -> ManyPasses:
+        return ManyTests(families, rows)
 
     def log_weights(self, parameters: Parameters) -> Array:
         """[S or 1, G] of the grid's nodes."""
@@ -112,7 +122,7 @@ class ItemModel(Family):
         return rng.standard_normal(n)
 
     def prepare(self, parameters: Parameters) -> Prepared:
-        logs = self._log_probabilities(parameters)
+        logs = self.log_probabilities(parameters)
         return np.moveaxis(logs, 0, 2).reshape(logs.shape[1] * logs.shape[2], -1), self.log_weights(
             parameters
         )
@@ -151,7 +161,7 @@ class ItemModel(Family):
         return {"slopes": slopes, "intercepts": intercepts[:, self._is_threshold]}
 
     def expected_log_density(self, statistics: Statistics, parameters: Parameters) -> Array:
-        of_answers = np.vecdot(statistics["counts"], self._log_probabilities(parameters)).sum(axis=(1, 2))
+        of_answers = np.vecdot(statistics["counts"], self.log_probabilities(parameters)).sum(axis=(1, 2))
         return of_answers + np.vecdot(statistics["sizes"], self.log_weights(parameters))
 
     def use_prior(self, prior: Prior) -> None:
@@ -164,7 +174,7 @@ class ItemModel(Family):
     def log_prior(self, parameters: Parameters) -> Array:
         if self._pseudo_counts is None:
             return super().log_prior(parameters)
-        return np.vecdot(self._pseudo_counts, self._log_probabilities(parameters)).sum(axis=(1, 2))
+        return np.vecdot(self._pseudo_counts, self.log_probabilities(parameters)).sum(axis=(1, 2))
 
     def project(self, parameters: Parameters) -> Parameters:
         slopes = np.clip(parameters["slopes"], -graded.MAX_SLOPE, graded.MAX_SLOPE)
@@ -189,7 +199,7 @@ class ItemModel(Family):
         if self.common_slope:
             return super().objective_by_term(statistics, parameters)
         counts = statistics["counts"] + (0 if self._pseudo_counts is None else self._pseudo_counts)
-        by_item = np.vecdot(counts, self._log_probabilities(parameters)).sum(axis=2)
+        by_item = np.vecdot(counts, self.log_probabilities(parameters)).sum(axis=2)
         return np.column_stack([np.vecdot(statistics["sizes"], self.log_weights(parameters)), by_item])
 
     def canonical_rotation(self, parameters: Parameters, given: Parameters) -> Parameters:
@@ -266,7 +276,8 @@ class ItemModel(Family):
 
     def _abilities(self, parameters: Parameters, rows: Rows) -> tuple[Array, Array, Array]:
         """Each pattern's posterior [patterns, G] and log p(x), and each row's pattern."""
-        indicators, places = self._distinct(rows)
+        values, places = self._distinct(rows)
+        indicators = self._encoder.indicators(values)
         posterior, totals, log_densities = self._posterior(self.prepare(parameters), indicators)
         return posterior / totals[:, None], log_densities, places
 
@@ -282,12 +293,12 @@ class ItemModel(Family):
 
     def impute(self, parameters: Parameters, rows: Rows) -> Array:
         posterior, _, places = self._abilities(parameters, rows)
-        return (np.exp(self._log_probabilities(parameters)[0]) @ posterior.T).argmax(axis=1)[:, places]
+        return (np.exp(self.log_probabilities(parameters)[0]) @ posterior.T).argmax(axis=1)[:, places]
 
     def draw_missing(self, parameters: Parameters, rows: Rows, rng: np.random.Generator) -> Array:
         posterior, _, places = self._abilities(parameters, rows)
         nodes = draw(posterior[places], rng)
-        by_item = np.exp(self._log_probabilities(parameters)[0])  # [d, levels, G]
+        by_item = np.exp(self.log_probabilities(parameters)[0])  # [d, levels, G]
         return np.stack([draw(table.T[nodes], rng) for table in by_item]).astype(float)
 
     def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:

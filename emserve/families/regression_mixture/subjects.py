@@ -14,6 +14,7 @@ from emserve.em.composite import Product
 from emserve.em.data import Rows, Unit
 from emserve.families.mixture import Mixture, MixtureBlock
 from emserve.families.regression_mixture.initialization import SubjectInitializer
+from emserve.model.many_passes import ManyPasses
 from emserve.model.results import RowResults
 from emserve.numerics.arrays import Array, Parameters
 from emserve.numerics.segments import Segments
@@ -54,6 +55,9 @@ class SubjectMixture(Mixture):
     def pack(self, rows: Rows) -> MixtureBlock:
         subjects = self.subjects(rows)
         return MixtureBlock(subjects.weights, self.allowed(subjects), self.row_factor.pack(rows))
+
+    def many_passes(self, families: Sequence[Any], rows: Sequence[Rows]) -> ManyPasses:
+        return ManyPasses(families, rows)
 
     def infer(self, parameters: Parameters, rows: Rows) -> RowResults:
         """A row's log-density and mean are given the subject's earlier rows, and the rest given all of them."""

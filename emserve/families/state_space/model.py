@@ -22,9 +22,11 @@ from emserve.families.state_space.gaps import after_gap
 from emserve.families.state_space.gradient import StateSpaceGradient
 from emserve.families.state_space.initialization import StateSpaceInitializer
 from emserve.families.state_space.m_step import EQUATIONS, INITIAL, OBSERVATION, SETS_UNITS, Regression
+from emserve.families.state_space.many_systems import ManySystems
 from emserve.families.state_space.new_starts import NewStarts
 from emserve.families.state_space.smoother import Smoother, System
 from emserve.model.family import Initializer
+from emserve.model.many_passes import ManyPasses
 from emserve.model.results import RowResults
 from emserve.model.sequences import Forecast, SequenceFamily
 from emserve.numerics import linalg
@@ -69,6 +71,7 @@ class StateSpaceModel(SequenceFamily):
         self.variables = variables
         self.n_components = k
         self._single = single_sequence
+        self.m_step_kind = single_sequence, d
         self.fixed = frozenset({INITIAL.covariance} if single_sequence else ())
         # Rescaling the state then shrinks the held initial covariance at will, and ℓ is highest at the limit.
         self._fixed_initial_state = single_sequence
@@ -134,6 +137,9 @@ class StateSpaceModel(SequenceFamily):
         for equation, part in zip(EQUATIONS, parts, strict=True):
             sums |= with_prefix(equation.prefix, part)
         return sums
+
+    def many_passes(self, families: Sequence[Any], rows: Sequence[Rows]) -> ManyPasses:
+        return ManySystems(families, rows)
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         origin = self.prepare(parameters).origin

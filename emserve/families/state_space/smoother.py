@@ -44,7 +44,7 @@ class Smoother:
         self._collapsed = CollapsedObservations(
             series, C, parameters["observation_covariance"], np.matvec(C, self._origin)
         )
-        self._Z = self._collapsed.loadings[series.pattern]
+        self._Z = series.at_rows(self._collapsed.loadings)
         self._filter_covariances(parameters["transition_matrix"], parameters["transition_covariance"])
         self._filter_means(parameters["transition_matrix"])
         self._infer_first_states()
@@ -54,7 +54,7 @@ class Smoother:
         """P, each state's covariance given γ and the rows before it, and the gains that follow from P."""
         series = self._series
         steps = _covariance_steps(A, Q, self._collapsed.loadings)
-        filtered = parallel_scan.riccati(*(part[series.pattern] * series.follows for part in steps))
+        filtered = parallel_scan.riccati(*(series.at_rows(part) * series.follows for part in steps))
         self._P = P = (times(times(A, np.roll(filtered, 1, axis=0)), A.mT) + Q) * series.follows
         PZ = times(P, self._Z.mT)
         self._F = np.eye(self._Z.shape[-2]) + times(self._Z, PZ)
@@ -191,7 +191,7 @@ class Smoother:
         moments = P - times(P, times(self._N_before, P)) + times(self._x, self._x.mT)
         NLP = times(N, times(self._L, P))
 
-        weights = series.weights * series.precedes.ravel()
+        weights = series.weights * series.precedes[..., 0, 0]
         root = linalg.cholesky(parameters["transition_covariance"]).mT
         transition = _regression_sums(weights, np.matvec(root, r[..., 0]), means, moments)
         transition["variance_reduction"] = (
@@ -202,7 +202,7 @@ class Smoother:
         noise, u = self._observation_noise()
         root = linalg.cholesky(parameters["observation_covariance"]).mT
         observation = _regression_sums(series.weights, np.matvec(root, u), means, moments)
-        by_row = series.weights[:, None, None, None]
+        by_row = series.weights[..., None, None]
         posterior_variance = (
             np.eye(K.shape[-1])
             - self._F_inv
@@ -225,20 +225,21 @@ class Smoother:
 
 
 def _total(weights: Array, values: Array) -> Array:
-    """Over the first axis of [n, S, …], one run at a time, so that its bits do not depend on the batch."""
+    """Over [n, S, …] with weights [n, 1 or S], one run at a time, so that its bits do not depend on the batch."""
     by_run = np.ascontiguousarray(values.swapaxes(0, 1)).reshape(values.shape[1], len(values), -1)
-    return (weights @ by_run).reshape(values.shape[1:])
+    return (weights.T[:, None] @ by_run).reshape(values.shape[1:])
 
 
 def _regression_sums(weights: Array, noise: Array, means: Array, moments: Array) -> Sums:
     """What follows from the posterior means of the whitened noise and of the regressors, both [n, S, ·]."""
     noise, means = (np.ascontiguousarray(each.swapaxes(0, 1)) for each in (noise, means))
-    weighted = noise.mT * weights
+    by_run = np.ascontiguousarray(weights.T)[:, None]
+    weighted = noise.mT * by_run
     return {
-        "count": np.full(len(noise), weights.sum()),
-        "noise": weights @ noise,
+        "count": np.zeros(len(noise)) + by_run.sum(axis=(1, 2)),
+        "noise": (by_run @ noise)[:, 0],
         "squares": weighted @ noise,
         "cross": weighted @ means,
-        "regressors": weights @ means,
+        "regressors": (by_run @ means)[:, 0],
         "moments": _total(weights, moments),
     }

@@ -1,6 +1,6 @@
 import json
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class StateSpace(StructuralFields):
 
     title = "State space"
     component_noun = "state dimension"
+    groups_share_layout: ClassVar[bool] = False  # each series has its own clock, seasons and scale
 
     @property
     def is_structural(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from emserve.em import iteration
 from emserve.em.convergence import EMOptions
+from emserve.em.data import Unit
 from emserve.em.parameters import unflatten
 from emserve.em.state import RunBatch, Stop
 from emserve.errors import Notice
@@ -163,12 +164,17 @@ def _folds(context: FitContext, candidate: Candidate) -> Folds:
     plan, n_rows = context.plan, context.n_rows
     has_fewer = plan.dependence == "order" or not shares_one_e_step(context.family(candidate))
     count = FEWER_FOLDS if has_fewer and n_rows <= MOST_ROWS else N_FOLDS
-    stretch = 0
-    if plan.dependence == "order":
-        stretch = max(ceil(min(n_rows, MOST_ROWS) / count), n_rows // MOST_STRETCHES)
-    elif plan.spec.unit.is_ordered and context.source().n_units < MANY_UNITS:
-        stretch = int(np.clip(n_rows // context.source().n_units // (5 * N_FOLDS), 1, 100))
+    stretch = stretch_of(plan.spec.unit, plan.dependence == "order", n_rows, context.source().n_units, count)
     return Folds(count, plan.spec.weight_type == "frequency", stretch, plan.dependence == "copies")
+
+
+def stretch_of(unit: Unit, are_in_order: bool, n_rows: int, n_units: int, n_folds: int) -> int:
+    """How many rows in a row go to one fold. 0 where whole units are dealt at random."""
+    if are_in_order:
+        return max(ceil(min(n_rows, MOST_ROWS) / n_folds), n_rows // MOST_STRETCHES)
+    if unit.is_ordered and n_units < MANY_UNITS:
+        return min(max(n_rows // n_units // (5 * N_FOLDS), 1), 100)
+    return 0
 
 
 def _advance(context: FitContext, piece: Piece) -> Refits:

@@ -56,8 +56,11 @@ class Folds:
         return rows.weights * (turns == 0)
 
     def without(self, number: int, rows: Rows, start: int, seed: int) -> Rows:
-        """The rows that a fold's refit sees. A stretch of a sequence turns blank, as its steps must stay."""
-        (held_out,) = self.held_out(np.array([number]), rows, start, seed)
+        """The rows that a fold's refit sees."""
+        return self.left(rows, self.held_out(np.array([number]), rows, start, seed)[0])
+
+    def left(self, rows: Rows, held_out: Array) -> Rows:
+        """A stretch of a sequence turns blank, as its steps must stay."""
         if self.stretch and rows.lengths is not None:
             return replace(rows, values=np.where(held_out > 0, np.nan, rows.values))
         return replace(rows, weights=_weights_left(rows, held_out))

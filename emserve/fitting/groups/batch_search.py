@@ -1,17 +1,23 @@
 """The search of many small groups at once: successive halving of each group's starts, for one candidate at a time."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from emserve.em.parameters import unflatten
+from emserve.em.parameters import flatten, is_complete, overlay, unflatten
+from emserve.em.prior import PriorKind
 from emserve.em.short_runs import ShortRuns, advance_short
-from emserve.families.mixture import Mixture
+from emserve.em.state import RunBatch
+from emserve.fitting.groups.members import Member, Optimum
 from emserve.fitting.groups.passes import GroupPasses
-from emserve.fitting.groups.runs import Rivalry, leaders, run_to_end
+from emserve.model.description.last_pass import criteria_n, summary_sums
+from emserve.model.family import Start
+from emserve.model.results import RowResults
 from emserve.model.selection import Candidate, penalty, small_sample_penalty
-from emserve.numerics.arrays import Array
+from emserve.numerics import arrays
+from emserve.numerics.arrays import Array, Parameters
 from emserve.search.context import SearchOptions
 from emserve.search.refinement import is_degenerate
 from emserve.search.screening import HOPELESS_STEPS, NEXT_STEPS
@@ -20,130 +26,192 @@ STARTS, FEWER_STARTS = 8, 4  # of a candidate; fewer where another structure of 
 FINALISTS = 2  # of each group's starts, which go on with acceleration
 PASSES_BETWEEN_CUTS = 4
 MOST_ITERATIONS, TOL = 40, 1e-6
+SAME_OPTIMUM = 0.01
 WITHIN_REACH = 4.0  # of a group's best criterion. A run that cannot come so near is dropped
 PATIENCE = 2  # sizes in a row that may do no better, under "auto"
 DIAGONAL = ("VVI", "diag")
 
 
-@dataclass(frozen=True)
-class Optimum:
-    candidate: Candidate
-    theta: Array  # [P]
-    criterion: float
+def by_m_step(wanted: Iterable[tuple[Member, Candidate]]) -> list[tuple[list[Member], list[Candidate]]]:
+    """Those that can be runs of one batch. The simplest are quickest, and set a mark for the others, so come first."""
+    found: dict[Hashable, tuple[list[Member], list[Candidate]]] = defaultdict(lambda: ([], []))
+    for member, candidate in wanted:
+        members, candidates = found[candidate.k, member.family(candidate).m_step_kind or candidate.structure]
+        members.append(member)
+        candidates.append(candidate)
+    return sorted(found.values(), key=lambda pair: pair[0][0].family(pair[1][0]).n_parameters)
 
 
 class BatchSearch:
-    def __init__(
-        self, options: SearchOptions, family: Callable[[Candidate], Mixture], passes: GroupPasses
-    ) -> None:
+    """It leaves each member's best optimum with that member."""
+
+    def __init__(self, options: SearchOptions, prior: PriorKind | None) -> None:
+        """The members have their own grids."""
         self._options = options
-        self._family = family
-        self._passes = passes
-        self._n_cells = [~np.isnan(rows.values) @ rows.weights for rows in passes.rows]
-        self.best: dict[int, Optimum] = {}  # by group. A degenerate optimum is never kept
+        self._prior = prior
 
-    def search(self, groups: Array) -> None:
+    def search(self, members: Sequence[Member]) -> None:
         """Under "auto", two structures go from size to size, and the others are tried at each group's best size."""
-        grid = self._options.grid
-        for place, k in enumerate(grid.sizes):
-            going = groups
-            if grid.auto_sizes and place >= PATIENCE:
-                going = groups[self._best_sizes(groups) >= grid.sizes[place - PATIENCE]]
-            for structure in self._swept(k):
-                self._screen(Candidate(k, structure), going, is_swept=True)
-        sizes = self._best_sizes(groups)
-        for k in np.unique(sizes[sizes > 0]).tolist():
-            for structure in grid.structures_of(k):
-                if structure not in self._swept(k):
-                    self._screen(Candidate(k, structure), groups[sizes == k], is_swept=False)
+        for k in sorted({k for sizes in {each.plan.grid.sizes for each in members} for k in sizes}):
+            going = [each for each in members if _goes_on(each, k)]
+            self._screen_all([(each, Candidate(k, s)) for each in going for s in _swept(each, k)], True)
+        sizes = [(each, each.best.candidate.k) for each in members if each.best]
+        others = [
+            (each, Candidate(k, structure))
+            for each, k in sizes
+            for structure in each.plan.grid.structures_of(k)
+            if structure not in _swept(each, k)
+        ]
+        self._screen_all(others, is_swept=False)
 
-    def _best_sizes(self, groups: Array) -> Array:
-        return np.array(
-            [self.best[each].candidate.k if each in self.best else 0 for each in groups.tolist()], int
-        )
+    def _screen_all(self, wanted: list[tuple[Member, Candidate]], is_swept: bool) -> None:
+        penalties = {pair: self._penalty(*pair) for pair in wanted}
+        for members, candidates in by_m_step(pair for pair in wanted if penalties[pair] < np.inf):
+            own = np.array([penalties[pair] for pair in zip(members, candidates, strict=True)])
+            self._screen(GroupPasses(members, candidates, self._prior), own, is_swept)
 
-    def _swept(self, k: int) -> list[str | None]:
-        structures = self._options.grid.structures_of(k)
-        if not self._options.grid.auto_structures:
-            return list(structures)
-        return [each for each in structures if each in DIAGONAL or each == structures[-1]]
+    def _penalty(self, member: Member, candidate: Candidate) -> float:
+        """What the group's criterion adds to −2ℓ. It is infinite if the group is too small."""
+        family = member.family(candidate)
+        n_values = family.n_values(member.sizes["n_cells"])
+        n_parameters = family.n_parameters
+        if (member.rows.weights.sum() < family.fewest_rows and not self._prior) or n_values < n_parameters:
+            return np.inf
+        extra = small_sample_penalty(n_parameters, n_values)
+        return penalty(self._options.criterion, n_parameters, criteria_n(member.sizes)) + extra
 
-    def _screen(self, candidate: Candidate, groups: Array, is_swept: bool) -> None:
+    def _screen(self, passes: GroupPasses, penalties: Array, is_swept: bool) -> None:
+        leading = np.array([each.best.criterion if each.best else np.inf for each in passes.members])
+        targets = (penalties - leading - WITHIN_REACH) / 2
+        theta = flatten(passes.specs, self._starts(passes, is_swept))
+        groups = np.arange(len(leading)).repeat(len(theta) // len(leading))
+        # Plain EM is too slow to rank the starts of a model that needs its accelerator.
+        is_slow = passes.many.family.accelerator.needed_from_start
+        if not is_slow:
+            theta, groups = _halved(passes, theta, groups, targets)
         if not len(groups):
             return
-        family, passes = self._family(candidate), self._passes
-        penalties = np.full(len(passes.rows), np.inf)
-        leading = penalties.copy()
-        for group in groups.tolist():
-            penalties[group] = self._penalty(family, group)
-            leading[group] = self.best[group].criterion if group in self.best else np.inf
-        if not len(groups := np.flatnonzero(np.isfinite(penalties))):
-            return
-        targets = (penalties - leading - WITHIN_REACH) / 2
-        theta, owners = self._halved(family, self._starts(family, groups, is_swept), groups, targets)
-        if not len(owners):
-            return
         em = self._options.em
-        runs, _ = run_to_end(
-            family,
-            replace(em, max_iter=min(em.max_iter, MOST_ITERATIONS), tol=max(em.tol, TOL)),
-            theta,
-            lambda asked, runs: passes.sums(family, asked, owners[runs]),
-            Rivalry(owners, targets[owners]),
-        )
-        passes.use_priors(family, owners)
-        objectives = np.where(is_degenerate(family, runs), -np.inf, runs.current.objective)
-        criteria = penalties[owners] - 2 * runs.current.log_likelihood
-        for run in leaders(objectives, owners, 1).tolist():
-            if criteria[run] < leading[owners[run]] - 1e-3:
-                self.best[int(owners[run])] = Optimum(candidate, runs.current.theta[run], criteria[run])
+        most = MOST_ITERATIONS * (1.5 if is_slow else 1)
+        options = replace(em, max_iter=int(min(em.max_iter, most)), tol=max(em.tol, TOL))
+        runs, _ = passes.run_to_end(options, theta, groups, _rivalry(groups, targets, is_slow))
+        objectives = np.where(is_degenerate(passes.model(groups), runs), -np.inf, runs.current.objective)
+        if not len(leaders := _leaders(objectives, groups, 1)):
+            return
+        groups = groups[leaders]
+        parameters = unflatten(passes.specs, runs.current.theta[leaders])
+        criteria = penalties[groups] - 2 * runs.current.log_likelihood[leaders]
+        if self._options.criterion == "icl":
+            criteria -= 2 * _log_certainties(passes, parameters, groups)
+        for run, group in enumerate(groups.tolist()):
+            member = passes.members[group]
+            if member.best is None or criteria[run] < member.best.criterion - 1e-3:
+                own = passes.many.own_parameters(arrays.take(parameters, slice(run, run + 1)), group)
+                member.best = Optimum(passes.candidates[group], own, criteria[run])
 
-    def _penalty(self, family: Mixture, group: int) -> float:
-        """What the group's criterion adds to −2ℓ. It is infinite if the group is too small."""
-        n, n_values = self._passes.sizes[group], family.n_values(self._n_cells[group])
-        n_parameters = family.n_parameters
-        if n < family.fewest_rows or n_values < n_parameters:
-            return np.inf
-        return penalty(self._options.criterion, n_parameters, n) + small_sample_penalty(
-            n_parameters, n_values
-        )
-
-    def _starts(self, family: Mixture, groups: Array, is_swept: bool) -> Array:
-        """θ [groups × count, P]. A structure that is not swept starts from the classes of the best one so far."""
-        if (
-            not (is_swept or self._options.n_starts)
-            and (theta := self._starts_like_best(family, groups)) is not None
+    def _starts(self, passes: GroupPasses, is_swept: bool) -> Parameters:
+        """As many for each group. A structure that is not swept starts from the classes of the best one so far."""
+        options = self._options
+        family = passes.many.family
+        given = family.parse(options.init)
+        if is_complete(family.specs, given):
+            return arrays.repeat(family.project(given), len(passes.members))
+        if not (is_swept or options.n_starts or given) and (
+            like := passes.many.starts_like(_results(passes))
         ):
-            return theta
-        count = self._options.n_starts or (STARTS if is_swept else FEWER_STARTS)
-        return self._passes.starts(family, groups, 1 if family.unimodal else count, self._options.seed)
+            return like
+        count = options.n_starts or (1 if family.unimodal else STARTS if is_swept else FEWER_STARTS)
+        started = passes.many.starts(
+            lambda: [Start(number, np.random.default_rng([options.seed, number])) for number in range(count)],
+            given,
+        )
+        if not given:
+            return started
+        singles = [arrays.take(started, [run]) for run in range(arrays.batch_size(started))]
+        if family.classes is None:
+            singles = [family.match(one, given) for one in singles]
+        return family.project(overlay(arrays.join(singles), given))
 
-    def _starts_like_best(self, family: Mixture, groups: Array) -> Array | None:
-        optima = [self.best[group] for group in groups.tolist()]
-        found, order = [], []
-        for donor in dict.fromkeys(each.candidate for each in optima):
-            places = [place for place, each in enumerate(optima) if each.candidate == donor]
-            theta = np.stack([optima[place].theta for place in places])
-            if (own := self._passes.starts_like(family, self._family(donor), theta, groups[places])) is None:
-                return None
-            found.append(own)
-            order += places
-        return np.concatenate(found)[np.argsort(order)]
 
-    def _halved(self, family: Mixture, theta: Array, groups: Array, targets: Array) -> tuple[Array, Array]:
-        """The runs that are left after short runs of plain EM, and their groups."""
-        count = len(theta) // len(groups)
-        runs, owners = ShortRuns.starting_at(theta), groups.repeat(count)
-        while count > FINALISTS and len(owners):
-            for _ in range(PASSES_BETWEEN_CUTS):
-                sums, rounding = self._passes.rough_sums(family, runs.proposal, owners)
-                runs, statistics = advance_short(family, runs, sums, rounding)
-            gains = np.nan_to_num(runs.gain, posinf=0)
-            parameters = unflatten(family.specs, runs.theta)
-            is_out = runs.failed | family.degenerate(statistics, parameters)
-            log_likelihood = runs.objective - family.log_prior(parameters)
-            is_out |= log_likelihood + HOPELESS_STEPS * gains < targets[owners]
-            count = max(count // 2, FINALISTS)
-            kept = leaders(np.where(is_out, -np.inf, runs.objective + NEXT_STEPS * gains), owners, count)
-            runs, owners = runs.take(kept), owners[kept]
-        return runs.proposal, owners
+def _goes_on(member: Member, k: int) -> bool:
+    grid = member.plan.grid
+    if k not in grid.sizes:
+        return False
+    place = grid.sizes.index(k)
+    if not grid.auto_sizes or place < PATIENCE:
+        return True
+    return member.best is not None and member.best.candidate.k >= grid.sizes[place - PATIENCE]
+
+
+def _swept(member: Member, k: int) -> list[str | None]:
+    grid = member.plan.grid
+    structures = grid.structures_of(k)
+    return [each for each in structures if not grid.auto_structures or each in (*DIAGONAL, structures[-1])]
+
+
+def _results(passes: GroupPasses) -> list[RowResults]:
+    """What each member's best optimum says of its rows. That is kept until the member has a better one."""
+    unknown = [(each, each.best.candidate) for each in passes.members if each.best and not each.best.results]
+    for members, candidates in by_m_step(unknown):
+        optima = [each.best for each in members if each.best]
+        many = GroupPasses(members, candidates, None).many
+        found = many.infer(arrays.join([each.parameters for each in optima]), np.arange(len(optima)))
+        for optimum, results in zip(optima, found, strict=True):
+            optimum.results = results
+    return [each.best.results for each in passes.members if each.best and each.best.results]
+
+
+def _log_certainties(passes: GroupPasses, parameters: Parameters, groups: Array) -> Array:
+    many = passes.many
+    found = np.zeros(len(groups))
+    for run, (group, results) in enumerate(zip(groups.tolist(), many.infer(parameters, groups), strict=True)):
+        sums = summary_sums(many.families[group], arrays.take(parameters, [run]), many.rows[group], results)
+        found[run] = sums.get("log_certainty", 0.0)
+    return found
+
+
+def _halved(passes: GroupPasses, theta: Array, groups: Array, targets: Array) -> tuple[Array, Array]:
+    """The runs that are left after short runs of plain EM, and their groups."""
+    count = len(theta) // len(targets)
+    runs = ShortRuns.starting_at(theta)
+    while count > FINALISTS and len(groups):
+        model = passes.model(groups)
+        for _ in range(PASSES_BETWEEN_CUTS):
+            runs, statistics = advance_short(model, runs, *passes.rough_sums(runs.proposal, groups))
+        gains = np.nan_to_num(runs.gain, posinf=0)
+        parameters = unflatten(model.specs, runs.theta)
+        is_out = runs.failed | model.degenerate(statistics, parameters)
+        is_out |= runs.objective - model.log_prior(parameters) + HOPELESS_STEPS * gains < targets[groups]
+        count = max(count // 2, FINALISTS)
+        kept = _leaders(np.where(is_out, -np.inf, runs.objective + NEXT_STEPS * gains), groups, count)
+        runs = runs.take(kept)
+        groups = groups[kept]
+    return runs.proposal, groups
+
+
+def _rivalry(groups: Array, targets: Array, spares_leaders: bool) -> Callable[[RunBatch], Array]:
+    """Says which runs can stop: even at a hopeful guess they reach neither their group's target, nor its best run.
+
+    With `spares_leaders`, the best run goes on to its optimum, as an accelerator that has learnt the curvature should.
+    """
+    best = np.full(len(targets), -np.inf)
+
+    def is_settled(runs: RunBatch) -> Array:
+        owners = groups[runs.number]
+        objective = runs.current.objective
+        np.fmax.at(best, owners, objective)
+        to_lead = np.where(spares_leaders & (objective == best[owners]), -np.inf, best[owners] + SAME_OPTIMUM)
+        needed = np.maximum(to_lead, targets[owners] + runs.current.log_prior)
+        gain = runs.em_update.lower_bound - objective
+        steps = np.maximum(HOPELESS_STEPS, 4 * runs.acceleration.slowness)
+        to_come = gain * steps + runs.acceleration.predicted_gain
+        return np.asarray((objective + to_come < needed) & (runs.iteration > 1))
+
+    return is_settled
+
+
+def _leaders(scores: Array, groups: Array, count: int) -> Array:
+    """The places of each group's best `count` runs, of those with a score."""
+    order = np.lexsort((-scores, groups))
+    rank = np.arange(len(groups)) - np.searchsorted(groups, groups)
+    return np.sort(order[(rank < count) & (scores[order] > -np.inf)])

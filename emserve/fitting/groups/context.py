@@ -21,9 +21,11 @@ from emserve.fitting.records import Record
 from emserve.fitting.result import CandidateResult
 from emserve.fitting.updates.groups import EarlierGroups
 from emserve.model.description.last_pass import Cutoffs, e_step_sums
+from emserve.model.selection import Candidate
 from emserve.numerics.arrays import Array
 from emserve.numerics.threads import Threads
 from emserve.search.context import Pass
+from emserve.tables.table import Table
 
 STILL_POOLED = Notice("group_pooled", "This group has no new rows. The pooled model still serves it.")
 
@@ -41,10 +43,16 @@ class GroupsContext:
         self.pooled = pooled
         self.threads = threads
         self.earlier = EarlierGroups(plan.retained)
+        self.own_plans: dict[int, tuple[Plan, Table]] = {}  # by rank, from a batch until the group's own fit
 
     @cached_property
     def pooled_document(self) -> dict[str, Any]:
         return dump(self.pooled.document)
+
+    def candidate_of(self, model: dict[str, Any]) -> Candidate:
+        """From those fields of a group's model that may differ from the pooled model's."""
+        pooled = self.pooled.candidate
+        return Candidate(model.get("n_components", pooled.k), model.get("covariance", pooled.structure))
 
     def is_too_small(self, rank: int) -> bool:
         if self.earlier.has_model(self.groups.names[rank]):

@@ -17,13 +17,12 @@ import numpy as np
 
 from emserve.errors import Decision, Notice
 from emserve.fitting.fitter import LOCAL_SLICE, SHARED_SLICE, Fitter, Outcome
-from emserve.fitting.groups.batch import fit_together
+from emserve.fitting.groups.batch import BatchResult, fit_together
 from emserve.fitting.groups.context import GroupResult, GroupsContext
 from emserve.fitting.groups.cost import MOST_GROUPS, batch_size
 from emserve.fitting.groups.data import TrainingGroups
-from emserve.fitting.groups.own_fit import InnerFit, OwnFit
+from emserve.fitting.groups.own_fit import FoundStart, InnerFit, OwnFit
 from emserve.fitting.groups.planning import POOLED_TOL
-from emserve.fitting.groups.series_batch import fit_series_together
 from emserve.fitting.groups.totals import LOG_LIKELIHOOD, Totals
 from emserve.fitting.plan import Plan
 from emserve.fitting.progress import NO_LEADER
@@ -51,6 +50,7 @@ class GroupPiece:
     is_batch: bool  # they are yet to be run together. Any that this leaves get fits of their own, in turn
     progress: InnerFit | None = None  # of the first group's own fit
     totals: Totals = field(default_factory=Totals)
+    starts: dict[int, FoundStart] = field(default_factory=dict)  # by rank, for those fits
 
 
 @dataclass(frozen=True)
@@ -146,15 +146,16 @@ class GroupFitter(Fitter):
         if piece.ranks[0] >= len(self._groups):
             return replace(piece, ranks=()), [context.unchanged(rank, []) for rank in piece.ranks]
         if piece.is_batch and not out_of_time:
-            is_series = self._plan.spec.unit.is_ordered
-            found: dict[int, GroupResult] = {}
+            found = BatchResult()
             with suppress(ArithmeticError, np.linalg.LinAlgError):  # fits of their own will find the cause
-                found = (fit_series_together if is_series else fit_together)(context, piece.ranks)
-            left = tuple(rank for rank in piece.ranks if rank not in found)
-            return replace(piece, ranks=left, is_batch=False), list(found.values())
+                found = fit_together(context, piece.ranks)
+            left = tuple(rank for rank in piece.ranks if rank not in found.results)
+            return replace(piece, ranks=left, is_batch=False, starts=found.starts), list(
+                found.results.values()
+            )
         if self._own_fit is None or self._own_fit.rank != piece.ranks[0]:
             self._close_own_fit()
-            self._own_fit = OwnFit(context, piece.ranks[0])
+            self._own_fit = OwnFit(context, piece.ranks[0], piece.starts.get(piece.ranks[0]))
         reached = self._own_fit.step(piece.progress, out_of_time)
         if isinstance(reached, InnerFit):
             return replace(piece, progress=reached), []

@@ -20,6 +20,7 @@ from emserve.fitting.state import FitState
 from emserve.fitting.updates.layout import cannot_retain
 from emserve.fitting.updates.planning import plan_from
 from emserve.limits import Limits
+from emserve.model.selection import Candidate
 from emserve.numerics import cancellation
 from emserve.schemas.requests import FitRequest
 from emserve.tables.table import Table
@@ -38,6 +39,14 @@ class InnerFit:
     def after_round(self, fitter: Fitter, results: Sequence[Any]) -> "InnerFit":
         state, new = fitter.reduce(self.state, results)
         return InnerFit(state, self.records + replace(new, snapshots=[], candidates=[]))
+
+
+@dataclass(frozen=True)
+class FoundStart:
+    """A group's optimum, as a batch found it. It goes into checkpoints."""
+
+    candidate: Candidate
+    parameters: dict[str, Any]  # as users see them
 
 
 def advance(fitter: Fitter, progress: InnerFit | None, out_of_time: bool) -> InnerFit:
@@ -63,11 +72,58 @@ def plan_for(model: dict[str, Any], pooled: Plan, init: dict[str, Any], table: T
     return plan_model(request.model, request.options, table, NO_LIMITS, pooled.layout.chosen_supports)
 
 
+def _planned(context: GroupsContext, rank: int, table: Table) -> Plan:
+    """In a refit, a group starts from its own parameters, and one that had none is searched afresh."""
+    pooled, earlier = context.plan, context.earlier
+    name = context.groups.names[rank]
+    model = model_of_one_group(pooled.model)
+    if earlier.has_model(name):
+        document = earlier.document(name)
+        if document.memory is None:
+            raise cannot_retain("It kept no statistics of its earlier rows.")
+        options = pooled.options.model_copy(update={"max_seconds": None, "shards": None})
+        document = replace(document, class_names=None)
+        spec = parse_model(document.model | {field: model[field] for field in earlier.changes(pooled.model)})
+        return plan_from(document, spec, options, earlier.weight, table, NO_LIMITS)
+    if pooled.group_starts is None:
+        return plan_for(model, pooled, pooled.init, table)
+    if start := pooled.group_starts.get(name):
+        try:
+            return plan_for(model | pooled.group_choices | start["model"], pooled, start["parameters"], table)
+        except InvalidRequest:  # the request has changed what the parameters must be
+            pass
+    if pooled.options.fixed:
+        return plan_for(model, pooled, pooled.init, table)
+    return plan_for(model | pooled.group_choices, pooled, {}, table)
+
+
+def own_plan(context: GroupsContext, rank: int) -> tuple[Plan, Table]:
+    """With the group's table. Raises InvalidRequest."""
+    if rank not in context.own_plans:
+        table = context.groups.table_of(context.groups.partition.part(rank))
+        context.own_plans[rank] = _planned(context, rank, table), table
+    return context.own_plans[rank]
+
+
+def _starting_at(plan: Plan, start: FoundStart) -> Plan:
+    candidate = start.candidate
+    try:
+        plan.build(candidate).parse(start.parameters)
+    except InvalidRequest:  # the group alone has other columns or terms, so it is searched afresh
+        return plan
+    chosen = (candidate.structure,)
+    grid = replace(
+        plan.grid, sizes=(candidate.k,), structures=chosen, structures_of_one=chosen, auto_sizes=False
+    )
+    return plan.changed(grid=grid, init=start.parameters)
+
+
 class OwnFit:
     """It keeps the group's plan and blocks for as long as a worker stays with the group."""
 
-    def __init__(self, context: GroupsContext, rank: int) -> None:
+    def __init__(self, context: GroupsContext, rank: int, start: FoundStart | None) -> None:
         self.rank = rank
+        self._start = start
         self._context = context
         self._part = context.groups.partition.part(rank)
         self._opened: tuple[Plan, Fitter] | None = None
@@ -93,40 +149,14 @@ class OwnFit:
 
     def _open(self) -> tuple[Plan, Fitter]:
         context = self._context
-        table = context.groups.table_of(self._part)
-        plan = self._planned(table)
+        plan, table = own_plan(context, self.rank)
+        del context.own_plans[self.rank]
+        if self._start:
+            plan = _starting_at(plan, self._start)
         constants = plan.profile.constants | context.plan.profile.constants
         profile = replace(plan.profile, constants=constants)
         plan = plan.changed(profile=profile, reference=context.pooled.document.parameters)
         return plan, self.resources.enter_context(Fitter(plan, table, None, context.threads.count))
-
-    def _planned(self, table: Table) -> Plan:
-        """In a refit, a group starts from its own parameters, and one that had none is searched afresh."""
-        pooled, earlier = self._context.plan, self._context.earlier
-        name = self._context.groups.names[self.rank]
-        model = model_of_one_group(pooled.model)
-        if earlier.has_model(name):
-            document = earlier.document(name)
-            if document.memory is None:
-                raise cannot_retain("It kept no statistics of its earlier rows.")
-            options = pooled.options.model_copy(update={"max_seconds": None, "shards": None})
-            document = replace(document, class_names=None)
-            spec = parse_model(
-                document.model | {field: model[field] for field in earlier.changes(pooled.model)}
-            )
-            return plan_from(document, spec, options, earlier.weight, table, NO_LIMITS)
-        if pooled.group_starts is None:
-            return plan_for(model, pooled, pooled.init, table)
-        if start := pooled.group_starts.get(name):
-            try:
-                return plan_for(
-                    model | pooled.group_choices | start["model"], pooled, start["parameters"], table
-                )
-            except InvalidRequest:  # the request has changed what the parameters must be
-                pass
-        if pooled.options.fixed:
-            return plan_for(model, pooled, pooled.init, table)
-        return plan_for(model | pooled.group_choices, pooled, {}, table)
 
     def _result(self, plan: Plan, progress: InnerFit) -> GroupResult:
         context = self._context

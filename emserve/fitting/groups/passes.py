@@ -1,104 +1,127 @@
-"""Passes in which each run has the rows of one group. The M-step and the bound check then serve all runs at once."""
+"""Runs of one candidate for many groups. Every step is that of em/, and each group has its own prior or memory."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from emserve.em import iteration
+from emserve.em.convergence import EMOptions
 from emserve.em.data import Rows
 from emserve.em.generalized import e_step_function
-from emserve.em.parameters import flatten, unflatten
-from emserve.em.prior import Prior
-from emserve.families.mixture import Mixture
-from emserve.model.family import Start, results_of
+from emserve.em.parameters import unflatten
+from emserve.em.prior import Prior, PriorKind
+from emserve.em.state import RunBatch, Stop, TraceRows
+from emserve.fitting.groups.members import Member
+from emserve.model.family import Family
+from emserve.model.many_passes import ManyPasses
 from emserve.model.priors import prior_for
-from emserve.model.results import RowResults
+from emserve.model.retaining import Retaining, retaining
+from emserve.model.selection import Candidate
 from emserve.numerics import arrays, cancellation
-from emserve.numerics.arrays import Array, Sums
-from emserve.search.context import Pass
+from emserve.numerics.arrays import Array, Parameters, Sums
 
 
 class GroupPasses:
-    """For any mixture of single rows. Each group's runs share an E-step.
+    """A group is known by its place in `members`. `groups` [S] are those of the runs, in ascending order."""
 
-    Groups are known by their places in `rows`, and runs come in the order of their groups.
-    """
+    def __init__(
+        self,
+        members: Sequence[Member],
+        candidates: Sequence[Candidate],
+        prior: PriorKind | None,
+        many: ManyPasses | None = None,
+    ) -> None:
+        """Each member has a candidate, and all have one M-step. `many` may have other rows than the members' own."""
+        self.members = members
+        self.candidates = candidates
+        self.prior = prior
+        families = [each.family(candidate) for each, candidate in zip(members, candidates, strict=True)]
+        self.many = many or families[0].many_passes(families, [each.rows for each in members])
+        self.specs = families[0].specs
+        self.defers_q = families[0].defers_q
+        totals = [each.totals for each in members]
+        self._totals = {name: np.array([each[name] for each in totals]) for name in totals[0]}
+        memories = [each.earlier.retained.memory for each in members if each.earlier]
+        self._model = members[0].plan.build(candidates[0]) if prior or memories else families[0]
+        if memories:
+            self._earlier_statistics = arrays.join([each.statistics.arrays() for each in memories])
+            self._earlier_entropies = np.array([each.entropy for each in memories])
+            self._model = retaining(self._model, self._earlier_statistics, self._earlier_entropies)
+        if prior:
+            self._model.use_prior(self._prior_of(members[0]))
+            self._prior_constants = arrays.join(list(map(self._constants_of, members, candidates)))
 
-    def __init__(self, rows: Sequence[Rows], has_prior: bool) -> None:
-        """A row that the model cannot use has no weight. With `has_prior`, each group has its own weak prior."""
-        self.rows = rows
-        self.has_prior = has_prior
-        self.weights = np.zeros((len(rows), max(map(len, rows))))  # padded
-        for own, each in zip(self.weights, rows, strict=True):
-            own[: len(each)] = each.weights
-        self.sizes = self.weights.sum(axis=1)
-        self._log_jacobians = np.array(
-            [0.0 if each.log_jacobian is None else each.log_jacobian @ each.weights for each in rows]
+    def of_folds(self, rows: Sequence[Rows]) -> "GroupPasses":
+        """With as many versions of each group's rows in turn, each as a group of its own."""
+        places = np.arange(len(self.members)).repeat(len(rows) // len(self.members)).tolist()
+        members = [self.members[place] for place in places]
+        return GroupPasses(
+            members, [self.candidates[place] for place in places], self.prior, self.many.of_folds(rows)
         )
-        self._packed = cache(lambda family, group: family.pack(rows[group]))
-        self._priors: dict[tuple[int, int], Prior] = {}  # by size and group
-        self._constants: dict[
-            Mixture, tuple[Array, dict[str, Array]]
-        ] = {}  # which groups' are known, and all
 
-    def use_priors(self, family: Mixture, groups: Array) -> None:
-        """Until the next call or pass, the family serves runs of these groups."""
-        if not self.has_prior:
-            return
-        is_known, constants = self._constants.setdefault(family, (np.zeros(len(self.rows), dtype=bool), {}))
-        for group in np.unique(groups[~is_known[groups]]).tolist():
-            if (key := (family.n_components, group)) not in self._priors:
-                self._priors[key] = prior_for(family, "weak", self.rows[group])
-            family.use_prior(self._priors[key])
-            for name, value in family.row_factor.prior_constants().items():
-                if name not in constants:
-                    constants[name] = np.empty((len(self.rows), *value.shape[1:]))
-                constants[name][group] = value[0]
-        is_known[groups] = True
-        family.row_factor.use_prior_constants(arrays.take(constants, groups))
+    def _prior_of(self, member: Member) -> Prior:
+        assert self.prior is not None
+        if (key := (self.prior, self._model.n_components)) not in member.priors:
+            member.priors[key] = prior_for(self._model, self.prior, member.rows)
+        return member.priors[key]
 
-    def sums(self, family: Mixture, asked: Pass, groups: Array, weights: Array | None = None) -> Sums:
-        """`weights` [S, n] take the place of the rows' own."""
+    def _constants_of(self, member: Member, candidate: Candidate) -> dict[str, Array]:
+        if (key := (self.prior, candidate)) not in member.priors:
+            self._model.use_prior(self._prior_of(member))
+            member.priors[key] = self._model.prior_constants()
+        return member.priors[key]
+
+    def model(self, groups: Array) -> Family:
+        """Until the next call, it serves runs of these groups."""
+        if self.prior:
+            self._model.use_prior_constants(arrays.take(self._prior_constants, groups))
+        if isinstance(self._model, Retaining):
+            self._model.earlier_statistics = arrays.take(self._earlier_statistics, groups)
+            self._model.earlier_entropy = self._earlier_entropies[groups]
+        return self._model
+
+    # With these two, `e_step_function` takes this for a model, and the runs' groups for a block.
+
+    def prepare(self, parameters: Parameters) -> Parameters:
+        return parameters
+
+    def e_step(self, parameters: Parameters, groups: Array) -> Sums:
+        return self.many.e_step(parameters, groups)
+
+    def sums(self, theta: Array, groups: Array, posterior_theta: Array | None = None) -> Sums:
         cancellation.check()
-        self.use_priors(family, groups)
-        return self._e_step(family, asked, groups, weights) | self._constant_sums(groups)
+        found = e_step_function(self, theta, posterior_theta)(groups)  # type: ignore[arg-type]
+        return found | arrays.take(self._totals, groups)
 
-    def _constant_sums(self, groups: Array) -> Sums:
-        return {"size": self.sizes[groups], "log_jacobian": self._log_jacobians[groups]}
-
-    def rough_sums(self, family: Mixture, theta: Array, groups: Array) -> tuple[Sums, Array | float]:
+    def rough_sums(self, theta: Array, groups: Array) -> tuple[Sums, Array]:
         """Good enough to rank starts. Also gives the most that rounding may add to each log-likelihood."""
-        return self.sums(family, Pass(theta), groups), 0.0
+        sums = self.many.rough_e_step(unflatten(self.specs, theta), groups) | arrays.take(
+            self._totals, groups
+        )
+        return sums, self.many.rough_rounding * sums["size"]
 
-    def _e_step(self, family: Mixture, asked: Pass, groups: Array, weights: Array | None) -> Sums:
-        parts = []
-        for group, first, count in zip(
-            *np.unique(groups, return_index=True, return_counts=True), strict=True
-        ):
-            runs, block = slice(first, first + count), self._packed(family, int(group))
-            if weights is not None:
-                block = replace(block, weights=weights[runs, : len(self.rows[group])])
-            earlier = None if asked.posterior_theta is None else asked.posterior_theta[runs]
-            parts.append(e_step_function(family, asked.theta[runs], earlier)(block))
-        return arrays.join(parts)
-
-    def results(self, family: Mixture, theta: Array, groups: Array) -> list[RowResults]:
-        """What each run says of its group's rows."""
-        return [
-            results_of(family, unflatten(family.specs, own[None]), self.rows[group])
-            for own, group in zip(theta, groups.tolist(), strict=True)
-        ]
-
-    def starts(self, family: Mixture, groups: Array, count: int, seed: int) -> Array:
-        """θ [groups × count, P]"""
-        found = []
-        for group in groups.tolist():
-            self.use_priors(family, np.array([group]))
-            starts = [Start(number, np.random.default_rng([seed, number])) for number in range(count)]
-            found.append(flatten(family.specs, family.initializer(self.rows[group]).fresh(starts, {})))
-        return np.concatenate(found)
-
-    def starts_like(self, family: Mixture, donor: Mixture, theta: Array, groups: Array) -> Array | None:
-        """θ [groups, P] from the classes of the donor's optima θ. None if only fresh starts can be made."""
-        return None
+    def run_to_end(
+        self,
+        options: EMOptions,
+        theta: Array,
+        groups: Array,
+        is_settled: Callable[[RunBatch], Array] | None = None,
+    ) -> tuple[RunBatch, list[TraceRows]]:
+        """Runs from θ [S, P], with each step checked against the bound. A run's number is its place there."""
+        runs: RunBatch = RunBatch.starting_at(theta, np.arange(len(theta)))
+        finished: RunBatch | None = None
+        steps = []
+        while len(runs):
+            owners = groups[runs.number]
+            sums = self.sums(runs.proposal.theta, owners, runs.proposal.posterior_theta)
+            runs, rows = iteration.advance(self.model(owners), options, runs, sums)
+            steps.append(rows)
+            # A run whose extrapolations are all refused makes passes without iterations.
+            runs = runs.stopped(Stop.MAX_ITER, runs.passes >= 4 * options.max_iter)
+            if is_settled:
+                runs = runs.stopped(Stop.PRUNED, is_settled(runs))
+            if (has_ended := runs.stop != Stop.RUNNING).any():
+                finished = runs.take(has_ended).join(finished)
+                runs = runs.take(~has_ended)
+        assert finished is not None
+        return finished.take(np.argsort(finished.number)), steps

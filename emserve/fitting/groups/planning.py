@@ -4,6 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from emserve.blocks.partition import NO_GROUP, group_names, groups_of_rows
 from emserve.errors import InvalidRequest, Notice
@@ -17,6 +19,7 @@ from emserve.tables.columns import quoted
 
 FIELD = "model.group_column"
 FEW_GROUPS = 16  # so few can each have the whole search
+LARGEST_GROUP = 5_000  # rows of one that runs in a batch
 POOLED_TOL = 1e-3  # of a slow run: it ends once 90 more passes would raise a typical row's density by 0.1%
 FEWEST_ROWS = 10  # of a group with a model of its own. With fewer, not even a p-value can be calibrated
 
@@ -31,6 +34,7 @@ def count_groups(spec: ModelSpec, options: Options, selector: ColumnSelector) ->
     table, limits = selector.table, selector.limits
     selector.column(column, FIELD)
     names = group_names(table, column, limits.max_groups)
+    refuse_unstorable(names, column)
     hint = "Fit fewer groups at a time"
     limits.enforce("max_groups", len(names), "The number of groups found so far", hint)
     n_without = int(np.count_nonzero(groups_of_rows(table, column, names) == NO_GROUP))
@@ -41,6 +45,13 @@ def count_groups(spec: ModelSpec, options: Options, selector: ColumnSelector) ->
         "group, and so not in the result's figures."
     )
     return len(names), [Notice("rows_without_group", detail)] if n_without else []
+
+
+def refuse_unstorable(names: pa.Array, column: str) -> None:
+    """The databases keep no NUL in text, and a group under another name would never get its rows."""
+    if len(found := names.filter(pc.match_substring(names, "\0"))):
+        problem = f"has a NUL character in the group {quoted(found[0].as_py())}. Remove it from the names"
+        raise bad_column(column, problem, FIELD)
 
 
 def with_sequences_apart(spec: ModelSpec) -> ModelSpec:

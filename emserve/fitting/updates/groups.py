@@ -1,14 +1,16 @@
 """The groups of the fit that an update starts from. Each has its own memory, whether or not it has new rows."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from emserve.documents.groups import group_document
-from emserve.documents.model import ModelDocument
+from emserve.documents.model import ModelDocument, load
 from emserve.fitting.updates.memory import discounted_memory
 from emserve.fitting.updates.request import MAY_CHANGE
 from emserve.fitting.updates.retained import Retained
 from emserve.model.description.last_pass import criteria_n
+from emserve.specs.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class EarlierGroups:
         self._groups = {group.name: group for group in retained.groups} if retained else {}
         self.weight = retained.weight if retained else 0.0
         self.names = list(self._groups)
+
+    @cached_property
+    def pooled_layout(self) -> Layout:
+        return load(self._pooled).layout
 
     def has_model(self, name: str) -> bool:
         return name in self._groups and self._groups[name].document is not None

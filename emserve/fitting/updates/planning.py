@@ -16,6 +16,7 @@ from emserve.documents.model import ModelDocument, dump
 from emserve.documents.profile import Constant
 from emserve.fitting.data_checks.repairs import resolve_repaired
 from emserve.fitting.groups.planning import FIELD as GROUP_COLUMN
+from emserve.fitting.groups.planning import refuse_unstorable
 from emserve.fitting.plan import Plan
 from emserve.fitting.refit import EarlierFit, Refit
 from emserve.fitting.unused_rows import BLOCK_ROWS, require_usable_rows, unused_rows_notices
@@ -56,8 +57,9 @@ def plan_update(
     if spec.group_column is None:
         return plan
     ColumnSelector(table, limits, {}).column(spec.group_column, GROUP_COLUMN)
-    names = group_names(table, spec.group_column, limits.max_groups).to_pylist()
-    n_groups = len({*names, *(group.name for group in earlier.groups)})
+    names = group_names(table, spec.group_column, limits.max_groups)
+    refuse_unstorable(names, spec.group_column)
+    n_groups = len({*names.to_pylist(), *(group.name for group in earlier.groups)})
     limits.enforce("max_groups", n_groups, "The number of groups so far", "Refit without init.retain")
     assert plan.retained is not None
     return plan.changed(

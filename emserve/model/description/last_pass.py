@@ -38,10 +38,24 @@ def describe(family: Family, parameters: Parameters, rows: Rows, cutoffs: Cutoff
     # The E-step again, now that the components have their final numbers, by which warnings must name them.
     sums = with_prefix(_EXPECTED, family.e_step(family.prepare(parameters), family.pack(used)))
     sums["log_jacobian"] = 0.0 if rows.log_jacobian is None else float(rows.log_jacobian @ weights)
-    sums["n_cells"] = ~np.isnan(rows.values) @ used.weights
     if cutoffs.poorly_fitted is not None:
         sums["worst_rows"] = worst_rows(used, results.log_density, cutoffs.poorly_fitted)
-    return sums | summary_sums(family, parameters, rows, results)
+    return sums | size_sums(family, rows) | summary_sums(family, parameters, rows, results)
+
+
+def size_sums(family: Family, rows: Rows) -> Sums:
+    """How much data there is, as the criteria count it."""
+    informative = family.has_observations(rows)
+    weights = rows.weights if family.unit.is_grouped else rows.weights * informative
+    sums = {
+        "n_rows": int(informative.sum()),
+        "n": rows.counted(family.unit, informative).sum(),
+        "n_cells": ~np.isnan(rows.values) @ weights,
+    }
+    if family.unit.is_ordered:
+        firsts = rows.first_rows
+        sums["n_sequences"] = rows.weights[firsts] @ np.logical_or.reduceat(informative, firsts)
+    return sums
 
 
 def summary_sums(family: Family, parameters: Parameters, rows: Rows, results: RowResults) -> Sums:
@@ -49,12 +63,7 @@ def summary_sums(family: Family, parameters: Parameters, rows: Rows, results: Ro
     informative = family.has_observations(rows)
     weights = rows.prediction_weights(family.unit) * informative
     sums: Sums = {_CARRIED + name: [states] for name, states in results.carried.items()}
-    sums["n_rows"] = int(informative.sum())
     counted = rows.counted(family.unit, informative)
-    sums["n"] = counted.sum()
-    if family.unit.is_ordered:
-        firsts = rows.first_rows
-        sums["n_sequences"] = rows.weights[firsts] @ np.logical_or.reduceat(informative, firsts)
 
     groups = weights[None]  # [1 + K, n] the rows' weights in all the data, then in each component
     if results.probabilities is not None:

@@ -20,12 +20,12 @@ class ManyPoints:
         self._plain = _lifted(plain)
         self._whitened = _lifted(linalg.whitening(correlations)[0] @ plain)
 
-    def partitions(self, sets: Array, k: int, number: int, rng: np.random.Generator) -> Array:
-        """[sets, K, n] for the start of this number. Two are by k-means, and the rest from neighbourhoods."""
-        weights = self._weights[sets]
+    def partitions(self, k: int, number: int, rng: np.random.Generator) -> Array:
+        """[G, K, n] for the start of this number. Two are by k-means, and the rest from neighbourhoods."""
+        weights = self._weights
         if k == 1:
-            return np.ones((len(sets), 1, weights.shape[1]))
-        points = (self._whitened if number else self._plain)[sets]
+            return np.ones((len(weights), 1, weights.shape[1]))
+        points = self._whitened if number else self._plain
         distances = _from_seeds(points, weights, k, rng, is_spread=number < 2 or number % 2 == 0)
         if number < 2:
             for _ in range(LLOYD_ROUNDS):
@@ -35,7 +35,7 @@ class ManyPoints:
             return _nearest(distances)
         n_rows = np.count_nonzero(weights, axis=1)[:, None]
         least, most = np.log(NEIGHBOURHOOD_SHARES)
-        shares = np.exp(rng.uniform(least, most, (len(sets), k)))
+        shares = np.exp(rng.uniform(least, most, (len(weights), k)))
         d = points.shape[1] - 2
         sizes = np.minimum(np.maximum(n_rows / k * shares, 2 * d + 2), n_rows // 2).astype(int)
         np.copyto(distances, np.inf, where=weights[:, None] == 0)

@@ -10,7 +10,6 @@ from pydantic_core import from_json, to_json
 
 from emserve.blocks.partition import Part
 from emserve.distributions.gaussian.distribution import MultivariateNormal
-from emserve.distributions.linear_forms import linear_form
 from emserve.documents.groups import Group, Stored
 from emserve.documents.model import ModelDocument
 from emserve.em.data import Rows
@@ -53,7 +52,7 @@ class _Normals:
         return np.asarray(self._offsets[places] - np.einsum("nki,nki->nk", whitened, whitened) / 2)
 
 
-class _LinearForms:
+class _Mixtures:
     """Other mixtures. The models of one size and structure share a family, and each row is a data set of its own."""
 
     def __init__(self, pooled: ModelDocument, documents: Sequence[Stored], k: int) -> None:
@@ -72,29 +71,26 @@ class _LinearForms:
             self._models.append((family, arrays.join(parameters)))
 
     def log_joints(self, rows: Rows, places: Array) -> Array:
-        """[n, K]. NaN for a row that lacks a cell or has a new level, and where the rows have too many values."""
+        """[n, K]. NaN for a row that lacks a cell or has a new level."""
         found = np.full((len(rows), self._k), np.nan)
         kinds = np.where(np.isfinite(rows.values).all(axis=0), self._kinds[places], -1)
         for kind in np.unique(kinds[kinds >= 0]).tolist():
             (family, by_rank) = self._models[kind]
             own = np.flatnonzero(kinds == kind)
-            if form := linear_form(emission := family.emission, rows.select(own), len(own)):
-                parameters = arrays.take(by_rank, self._ranks[places[own]])
-                coefficients, _ = form.terms(emission, emission.own(parameters), np.arange(len(own)))
-                log_weights = np.log(family.average_weights(parameters))
-                found[own, : family.n_components] = (
-                    np.matvec(coefficients, form.features[..., 0]) + log_weights
-                )
+            parameters = arrays.take(by_rank, self._ranks[places[own]])
+            densities = family.row_factor.many_densities(rows.select(own), len(own))
+            scores, _ = densities.at(parameters, np.arange(len(own))).of_span(slice(None))
+            found[own, : family.n_components] = scores[..., 0]
         return found
 
 
 class Stack:
-    """It holds the groups whose `p_value` is read from one curve, which only a batch of linear forms gives."""
+    """It holds the groups whose `p_value` is read from one curve, as a batch gives it, if each is a plain mixture."""
 
     def __init__(self, pooled: FittedModel, groups: Sequence[Group]) -> None:
         self._pooled = pooled
         documents, curves, positions = [], [], []
-        for position, group in enumerate(groups):
+        for position, group in enumerate(groups if _is_plain(pooled) else ()):
             if group.document and "held_out_surprises" in group.document:
                 document = from_json(group.document)
                 if curve := (document.get("calibration") or {}).get("held_out_surprises"):
@@ -107,7 +103,7 @@ class Stack:
         self._curves = np.array(curves)
         if documents:
             emission = cast(Mixture, pooled.predictor.family).emission
-            kind = _Normals if type(emission) is MultivariateNormal else _LinearForms
+            kind = _Normals if type(emission) is MultivariateNormal else _Mixtures
             self._models = kind(pooled.document, documents, int(self._sizes.max()))
 
     def score(self, part: Part, whole: Table, numbers: Array) -> Iterator[tuple[Array, pa.Table]]:
@@ -157,6 +153,13 @@ class Stack:
             named = pa.array(labels, mask=self._sizes[places] != len(classes))
             columns["class"] = pa.array(classes, pa.string()).take(named)
         return pa.table(columns | {name: column_of(value) for name, value in fields.items()})
+
+
+def _is_plain(model: FittedModel) -> bool:
+    """Whether a prediction is no more than a row's posterior and density, from its modelled cells alone."""
+    layout = model.layout
+    has_others = layout.is_regression or layout.covariates or layout.label_column
+    return type(model.predictor.family) is Mixture and not has_others
 
 
 def _log_shares(curves: Array, surprises: Array) -> Array:

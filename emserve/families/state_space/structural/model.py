@@ -18,11 +18,13 @@ from emserve.families.state_space.structural import summary
 from emserve.families.state_space.structural.chunks import LONGEST_CHUNK, Chunks, chunks_of
 from emserve.families.state_space.structural.departures import stiff_variances, stiffened
 from emserve.families.state_space.structural.filter import Filter, first_states
+from emserve.families.state_space.structural.many_series import ManySeries
 from emserve.families.state_space.structural.scales import Scales
 from emserve.families.state_space.structural.smoothing import Smoothing
 from emserve.families.state_space.structural.structure import NOISE, Structure
 from emserve.families.state_space.structural.variances import VarianceGradient, VarianceInitializer, Variances
 from emserve.model.family import Initializer
+from emserve.model.many_passes import ManyPasses
 from emserve.model.results import RowResults
 from emserve.model.sequences import Forecast, SequenceFamily
 from emserve.numerics import arrays, linalg
@@ -61,6 +63,7 @@ class StructuralModel(SequenceFamily):
         self.variances = Variances(structure, self.scales)
         self.specs = self.variances.specs
         self.variant = structure, tuple(self.scales.names)
+        self.m_step_kind = structure, len(variables)
         self.accelerator = VarianceGradient(self.variances)
         d = len(variables)
         k = structure.size
@@ -117,6 +120,9 @@ class StructuralModel(SequenceFamily):
             "squares": (block.weights @ squares)[None],
             "traces": (block.weights @ traces)[None],
         }
+
+    def many_passes(self, families: Sequence[Any], rows: Sequence[Rows]) -> ManyPasses:
+        return ManySeries(families, rows)
 
     def finalize_statistics(self, parameters: Parameters, sums: Sums) -> Statistics:
         """Each is [S, d, J] but the Jacobian."""

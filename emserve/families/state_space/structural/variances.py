@@ -90,18 +90,21 @@ class VarianceInitializer(Initializer):
         sizes = np.nansum(changes**2, axis=1) / np.maximum(np.isfinite(changes).sum(axis=1), 1)
         counts = variances.structure.variance_counts
         shares = np.repeat([START_SHARES[name] for name in counts], list(counts.values()))
-        self.guess = np.outer(np.where(sizes > 0, sizes, variances.units), shares)
+        self._guess = np.outer(np.where(sizes > 0, sizes, variances.units), shares)
+
+    def guesses(self, starts: Sequence[Start]) -> Array:
+        """[S, d, J]"""
+        shape = self._guess.shape
+        return np.stack(
+            [self._guess * 10 ** (each.rng.uniform(-2, 1, shape) if each.number else 0) for each in starts]
+        )
 
     def fresh(self, starts: Sequence[Start], given: Parameters) -> Parameters:
         model = self._model
-        shape = self.guess.shape
-        guesses = np.stack(
-            [self.guess * 10 ** (each.rng.uniform(-2, 1, shape) if each.number else 0) for each in starts]
-        )
         return improved(
             model,
             self._variances,
-            guesses,
+            self.guesses(starts),
             given,
             lambda tried: model.e_step(model.prepare(tried), self.block),
         )

@@ -1,0 +1,182 @@
+"""Mixtures of many data sets in one batch, and what they share with hidden Markov models: densities and starts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from emserve.em.data import Rows
+from emserve.em.many_densities import by_set, padded
+from emserve.families.composition import Composition
+from emserve.model.family import Start
+from emserve.model.many_passes import ManyPasses, posterior_sums, spans
+from emserve.model.results import RowResults
+from emserve.model.starts.many_partitions import ManyPoints
+from emserve.numerics import arrays
+from emserve.numerics.arrays import Array, Parameters, Sums
+
+SINGLE_LOG_TINY = -60.0  # as `LOG_TINY`, for single precision
+SINGLE_ROUNDING = 1e-6  # the most that it adds to a row's log-density
+
+
+class ManyCompositions(ManyPasses):
+    family: Composition
+
+    def __init__(self, families: Sequence[Composition], rows: Sequence[Rows], steps: Sequence[Rows]) -> None:
+        """`steps` are the rows as the emission sees them."""
+        super().__init__(families, rows)
+        self.steps = steps
+        self.padded = padded(steps)
+        self.weights = self.padded.weights.reshape(len(rows), -1)  # [G, n]
+        self.densities = self.family.row_factor.many_densities(self.padded, len(rows))
+
+    def spans(self, sets: Array) -> Iterator[slice]:
+        return spans(sets, self.family.n_components * self.weights.shape[1])
+
+    # Starting values
+
+    @property
+    def has_plain_starts(self) -> bool:
+        """Whether any partition of the rows makes a start. Otherwise the family's own initializer is needed."""
+        is_constrained = any(part.model.constrained for part in self.family.parts())
+        return self.family.starts_from_any_partition and self.padded.labels is None and not is_constrained
+
+    def starts(self, starts: Callable[[], list[Start]], given: Parameters) -> Parameters:
+        if given or not self.has_plain_starts:
+            return super().starts(starts, given)
+        found = [self.fit_to(self.partitions(start)) for start in starts()]
+        return {
+            name: np.stack([each[name] for each in found], axis=1).reshape(-1, *spec.shape)
+            for name, spec in self.family.specs.items()
+        }
+
+    def starts_like(self, results: Sequence[RowResults]) -> Parameters | None:
+        if not self.has_plain_starts:
+            return None
+        guesses = np.zeros((len(results), self.family.n_components, self.weights.shape[1]))
+        for guess, own, steps in zip(guesses, results, self.steps, strict=True):
+            guess[:, : len(steps)] = own.class_probabilities[-len(steps) :].T
+        return self.fit_to(guesses)
+
+    def partitions(self, start: Start) -> Array:
+        """[G, K, n]"""
+        return self.points.partitions(self.family.n_components, start.number, start.rng)
+
+    def fit_to(self, guesses: Array) -> Parameters:
+        """Each class also gets a share of all its data set's rows."""
+        weights = self.weights[:, None]
+        one_row = np.minimum(weights.max(axis=-1, keepdims=True), 1) / weights.sum(axis=-1, keepdims=True)
+        return self.densities.fit_to((guesses + self.family.row_factor.start_smoothing * one_row) * weights)
+
+    @cached_property
+    def points(self) -> ManyPoints:
+        return ManyPoints(self.embedded, self.weights)
+
+    @cached_property
+    def embedded(self) -> Array:
+        """[G, features, n]. A missing number stands at its own data set's mean."""
+        emission = self.family.emission
+        n_sets, n = self.weights.shape
+        if emission.means_vary_by_row:  # each data set has its own common line
+            return np.stack(
+                [emission.embed(self.padded.select(slice(i * n, (i + 1) * n))) for i in range(n_sets)]
+            )
+        values = self.padded.values.reshape(-1, n_sets, n)
+        is_seen = ~np.isnan(values)
+        means = np.nansum(values, axis=-1, keepdims=True) / is_seen.sum(axis=-1, keepdims=True)
+        is_number = np.array([variable.levels is None for variable in emission.variables])[:, None, None]
+        filled = np.where(~is_seen & is_number, means, values).reshape(len(values), -1)
+        return by_set(emission.embed(replace(self.padded, values=filled)), n_sets)
+
+
+class ManyMixtures(ManyCompositions):
+    """The mixture's own `weigh` and `classify` take each run's rows."""
+
+    family: Any  # a `Mixture`
+
+    def __init__(self, families: Sequence[Any], rows: Sequence[Rows]) -> None:
+        super().__init__(families, rows, rows)
+        self._classes = self.family.pack_many(families, self.padded)
+        self._is_plain = len(self.family.factors) == 2 and self.padded.labels is None
+        self.rough_rounding = SINGLE_ROUNDING * self._is_plain
+        self._n_versions = 1  # of each data set
+
+    def of_folds(self, rows: Sequence[Rows]) -> ManyPasses:
+        """A fold only changes the weights, so the versions of a data set share its densities."""
+        folds = copy(self)
+        folds.rows = rows
+        folds._n_versions = len(rows) // len(self.rows)
+        folds.weights = np.zeros((len(rows), self.weights.shape[1]))
+        for weights, own in zip(folds.weights, rows, strict=True):
+            weights[: len(own)] = own.weights
+        repeated = self._block_of(np.arange(len(rows)) // folds._n_versions)
+        folds._classes = replace(repeated, weights=folds.weights)
+        return folds
+
+    def _block_of(self, sets: Array | int) -> Any:
+        fields = {
+            name: each[sets] for name, each in vars(self._classes).items() if isinstance(each, np.ndarray)
+        }
+        return replace(self._classes, **fields)
+
+    def _sums(self, parameters: Parameters, sets: Array, weigh: Callable[[Array, slice], Sums]) -> Sums:
+        def with_sizes(scores: Array, span: slice) -> Sums:
+            return weigh(scores, span) | {"sizes": scores.sum(axis=-1)}
+
+        # Constant weights have a feature whose total is the size.
+        has_sizes = not self.family.weights.varies_by_row
+        densities = self.densities.at(parameters, sets // self._n_versions)
+        return posterior_sums(
+            densities, self.spans(sets // self._n_versions), weigh if has_sizes else with_sizes
+        )
+
+    def e_step(self, parameters: Parameters, sets: Array) -> Sums:
+        def weigh(scores: Array, span: slice) -> Sums:
+            return self.family.weigh(arrays.take(parameters, span), scores, self._block_of(sets[span]))
+
+        return self._sums(parameters, sets, weigh)
+
+    def rough_e_step(self, parameters: Parameters, sets: Array) -> Sums:
+        if not self._is_plain:
+            return self.e_step(parameters, sets)
+        return self._sums(
+            parameters, sets, lambda scores, span: _weigh_roughly(scores, self.weights[sets[span]])
+        )
+
+    def _log_joints(self, parameters: Parameters, sets: Array) -> Array:
+        densities = self.densities.at(parameters, sets)
+        return np.concatenate([densities.of_span(span)[0] for span in self.spans(sets)])
+
+    def infer(self, parameters: Parameters, sets: Array) -> list[RowResults]:
+        scores = self._log_joints(parameters, sets)
+        return [
+            self.family.classify(arrays.take(parameters, one), scores[one], self._block_of(number)).select(
+                slice(len(self.rows[number]))
+            )
+            for run, number in enumerate(sets.tolist())
+            for one in [slice(run, run + 1)]
+        ]
+
+    def log_densities(self, parameters: Parameters, sets: Array) -> list[Array]:
+        if not self._is_plain:
+            return super().log_densities(parameters, sets)
+        found = arrays.normalize(self._log_joints(parameters, sets))[1]
+        return [own[: len(self.rows[number])] for own, number in zip(found, sets.tolist(), strict=True)]
+
+
+def _weigh_roughly(log_joints: Array, weights: Array) -> Sums:
+    """As `weigh`, with exp and log in single precision, which is several times quicker.
+
+    Only differences from a row's peak are rounded, so the error does not grow with the data's scale.
+    """
+    log_density = log_joints.max(axis=1)
+    log_joints -= log_density[:, None]
+    odds = log_joints.astype(np.float32)
+    np.exp(np.maximum(odds, SINGLE_LOG_TINY, out=odds), out=odds)
+    divisors = odds.sum(axis=1)
+    np.multiply(odds, (weights / divisors)[:, None], out=log_joints)
+    log_density += np.log(divisors)
+    return {"log_likelihood": np.vecdot(log_density, weights)}
