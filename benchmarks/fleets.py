@@ -153,14 +153,15 @@ def one_family(name, n_groups=GROUPS, n_peers=PEER_GROUPS):
     rows_of, model = FLEETS[name]
     tables = tables_of(rows_of, n_groups)
     seconds, fit = timed(lambda: emserve.fit(joined(tables), model | {"group_column": "device"}))
-    ours = seconds, [each["log_likelihood"] for each in fit.groups()]
+    ours = seconds, list(fit.groups()["log_likelihood"])
     loop = timed(lambda: [emserve.fit(table, model).result["log_likelihood"] for table in tables[:n_peers]])
     against(f"{name}: {n_groups} groups, against a loop of emserve.fit", ours, loop, n_groups)
     if name == "hmm":
         peer = timed(lambda: hmmlearn_loop(tables[: 5 * n_peers]))
         against(f"{name}: against a loop of hmmlearn with {PEER_STARTS} starts", ours, peer, n_groups)
     if name != "dawid_skene":  # whose items have no p_value
-        p_values = fit.predict(joined(tables_of(rows_of, n_groups, FRESH_ROWS, seed=1)))["p_value"]
+        resume = {"resume": False} if model["family"] in ("hmm", "state_space") else {}
+        p_values = fit.predict(joined(tables_of(rows_of, n_groups, FRESH_ROWS, seed=1)), **resume)["p_value"]
         share = np.mean(np.array(p_values, float) < 0.01)
         report(
             f"{name}: fresh rows that alarm at a nominal 1%", f"{share:.2%}", "0.5–2%", 0.005 <= share <= 0.02
