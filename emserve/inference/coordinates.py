@@ -15,7 +15,7 @@ from scipy.sparse import block_diag, coo_array, csr_array, diags_array, vstack
 from emserve.em.constraints.constraint_set import ConstraintSet
 from emserve.em.constraints.subspace import solve
 from emserve.em.model import Parametric
-from emserve.em.parameters import ParameterSpec, flatten, unflatten
+from emserve.em.parameters import ParameterSpec, flatten, from_unconstrained, to_unconstrained, unflatten
 from emserve.model.constrained import Constrained
 from emserve.numerics import linalg
 from emserve.numerics.arrays import Array
@@ -126,6 +126,15 @@ def _axes_of(spec: ParameterSpec, value: Array) -> Iterator[tuple[Array, Array, 
 
 def projected(model: Parametric, theta: Array) -> Array:
     return flatten(model.specs, model.project(unflatten(model.specs, theta)))
+
+
+def unconstrained_theta(model: Parametric, theta: Array) -> Array:
+    """[S, P] coordinates in which no parameter can leave its range."""
+    return flatten(model.specs, to_unconstrained(model.specs, unflatten(model.specs, theta)))
+
+
+def constrained_theta(model: Parametric, coordinates: Array) -> Array:
+    return flatten(model.specs, from_unconstrained(model.specs, unflatten(model.specs, coordinates)))
 
 
 def is_in_range(model: Parametric, theta: Array) -> Array:

@@ -13,7 +13,7 @@ from emserve.blocks.partition import Part, Partition
 from emserve.blocks.rows import open_source
 from emserve.documents.model import ModelDocument
 from emserve.errors import Conflict, InvalidRequest
-from emserve.inference.parameter_draws import SAMPLED_ROWS, Estimate, ParameterDraws
+from emserve.inference.parameter_draws import SAMPLED_ROWS, Estimate, parameter_draws
 from emserve.limits import Limits
 from emserve.model.family import Family
 from emserve.model.joint.family import PARAMETERS, JointGroups
@@ -129,8 +129,9 @@ class _Parameters:
                 raise _not_the_training_rows()
         else:
             _require_enough_new_rows(estimate)
-        draws = ParameterDraws(estimate, self._limits)
-        if not (self._is_known or draws.is_sampled) and draws.remaining_gain > MOST_GAIN:
+        draws = parameter_draws(estimate, self._limits)
+        is_whole = estimate.source.n_rows <= estimate.n_sampled
+        if is_whole and not self._is_known and draws.remaining_gain > MOST_GAIN:
             raise _not_the_training_rows()
         seeds = ([self._seed, seed_of_group(group), number] for number in range(self._count))
         return [draws.draw(np.random.default_rng(seed)) for seed in seeds]

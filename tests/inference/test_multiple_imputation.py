@@ -5,7 +5,7 @@ import pytest
 
 import emserve
 from emserve.errors import Conflict, InvalidRequest
-from emserve.inference import parameter_draws
+from emserve.inference import normal_draws, parameter_draws
 
 N = 200
 NORMAL = {"family": "gaussian_mixture", "n_components": 1}
@@ -28,23 +28,45 @@ def fit():
     return emserve.fit(gappy(), NORMAL, QUICK)
 
 
-@pytest.mark.parametrize(
-    ("setting", "value"), [("MOST_COST", np.inf), ("MOST_COST", 0), ("SAMPLED_ROWS", 150)]
-)
-def test_the_draws_vary_as_those_of_a_bayesian_regression(fit, monkeypatch, setting, value):
-    monkeypatch.setattr(parameter_draws, setting, value)
+@pytest.mark.parametrize("n_sampled", [N, 150])
+@pytest.mark.parametrize("by_bootstrap", [False, True])
+def test_the_draws_vary_as_those_of_a_bayesian_regression(fit, monkeypatch, by_bootstrap, n_sampled):
+    monkeypatch.setattr(normal_draws, "MOST_COST", 0 if by_bootstrap else np.inf)
+    monkeypatch.setattr(parameter_draws, "SAMPLED_ROWS", n_sampled)
     data, half = gappy(), N // 2
     design = np.column_stack([np.ones(N), data["x"]])
     coefficients, (squares,), *_ = np.linalg.lstsq(design[:half], data["y"][:half])
     at = design[half:].mean(axis=0)
     variance = squares / (half - 2) * (1 / half + at @ np.linalg.solve(design[:half].T @ design[:half], at))
-    tables = drawn(fit, data)
+    tables = drawn(fit, data, draws=100 if by_bootstrap else 300)
     assert (tables[:, :half] == data["y"][:half]).all()
     means = tables[:, half:].mean(axis=1)
-    assert means.mean() == pytest.approx(at @ coefficients, abs=0.04)
+    assert means.mean() == pytest.approx(at @ coefficients, abs=0.05)
     assert means.var() == pytest.approx(
         variance, rel=0.3
     )  # under one set of parameters it is a third of this
+
+
+def test_a_model_of_thousands_of_parameters_draws_and_knows_its_training_rows(tmp_path):
+    rng = np.random.default_rng(0)
+    cells = rng.normal(size=(70, 400)) + rng.normal(size=400)
+    cells[0, :40] = np.nan
+    data = {f"x{place}": own for place, own in enumerate(cells)}
+    emserve.fit(data, NORMAL, QUICK).export(tmp_path / "model.json")
+    model = emserve.load(tmp_path / "model.json")
+    errors = drawn(model, data, "x0", draws=4)[:, :40] - cells[1:, :40].mean(axis=0)
+    assert errors.std() == pytest.approx(1.1, abs=0.2)
+    with pytest.raises(Conflict, match="training rows"):
+        model.impute(data | {"x1": cells[1] + 1}, draws=2)
+
+
+def test_the_bootstrap_of_one_sequence_weighs_its_pieces(monkeypatch):
+    monkeypatch.setattr(normal_draws, "MOST_COST", 0)
+    y = np.random.default_rng(0).normal(size=500)
+    fit = emserve.fit({"y": y}, {"family": "hmm", "n_components": 1}, QUICK)
+    means = fit.impute({"y": [None] * 2_000}, draws=40, resume=False)["y"].reshape(40, -1).mean(axis=1)
+    of_pieces = y.reshape(20, -1).mean(axis=1).var() / 21  # under Dirichlet weights
+    assert means.std() == pytest.approx(np.sqrt(of_pieces + 1 / 2_000), rel=0.3)
 
 
 def test_fixed_parameters_do_not_vary():

@@ -13,17 +13,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
-from emserve.em import iteration
-from emserve.em.convergence import EMOptions
 from emserve.em.data import Rows
 from emserve.em.parameters import flatten, unflatten
 from emserve.em.prior import Prior
-from emserve.em.state import RunBatch, Stop
+from emserve.em.single_run import run_on_block
 from emserve.families.dawid_skene.model import RaterModel
 from emserve.families.dawid_skene.pairs import RaterPairs
 from emserve.model.family import Start
 from emserve.model.selection import penalty
-from emserve.numerics import cancellation
 from emserve.numerics.arrays import Array, Parameters
 
 Sets = frozenset[frozenset[int]]  # of raters' places
@@ -161,17 +158,14 @@ class SetSearch:
         """Under the weak prior, so that no set gains by overfitting a rater of few votes."""
         model = self._build([[self._raters[place] for place in each] for each in sorted(map(sorted, sets))])
         model.use_prior(Prior("weak", self._rows, self._rows.weights[None]))
-        votes = model.pack(self._rows)
-        n = self._n
         start = model.initializer(self._rows).fresh([Start(0, np.random.default_rng(0))], {})
-        runs = RunBatch.starting_at(flatten(model.specs, start), np.zeros(1, int))
-        options = EMOptions(MOST_ITERATIONS, TOLERANCE / n, accelerate=True)
-        while runs.stop[0] == Stop.RUNNING:
-            cancellation.check()
-            sums = model.e_step(model.prepare(unflatten(model.specs, runs.proposal.theta)), votes)
-            runs, _ = iteration.advance(model, options, runs, sums | {"size": n, "log_jacobian": 0.0})
+        runs = run_on_block(
+            model, model.pack(self._rows), flatten(model.specs, start), MOST_ITERATIONS, TOLERANCE
+        )
         parameters = unflatten(model.specs, runs.current.theta)
-        criterion = penalty(self._criterion, model.n_parameters, n) - 2 * float(runs.current.objective[0])
+        criterion = penalty(self._criterion, model.n_parameters, self._n) - 2 * float(
+            runs.current.objective[0]
+        )
         criterion += self._member_cost * sum(map(len, sets))
         if sets and (runs.failed[0] or model.degenerate(runs.current.statistics, parameters)[0]):
             criterion = np.inf
