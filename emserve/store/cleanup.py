@@ -11,11 +11,11 @@ from pathlib import Path
 from sqlalchemy import Engine, Row, Select, delete, exists, func, select
 
 from emserve.errors import Conflict, NotFound
+from emserve.store.api_transitions import remove_fit
 from emserve.store.database import erasing, now, reading, writing
 from emserve.store.datasets import remove_if_unused
 from emserve.store.ownership import known_datasets, require_own_storage
 from emserve.store.schema import aliases, dataset_inputs, datasets, deleted_datasets, fits
-from emserve.store.transitions import remove_fit
 from emserve.store.usage import lock_project
 from emserve.tables.datasets import delete_dataset, mark_recorded, recorded_keys, stored_keys
 from emserve.tables.storage import Storage

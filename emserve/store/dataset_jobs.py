@@ -1,4 +1,4 @@
-"""Every change in the state of a data set that workers make. Claims, leases and rounds are in transitions.py.
+"""Every change in the state of a data set that workers make. Claims are in worker_transitions.py.
 
     preparing -> ready or failed
 
@@ -24,15 +24,9 @@ from emserve.store.datasets import (
 )
 from emserve.store.idempotency import Idempotency, repeated_id
 from emserve.store.schema import dataset_inputs, dataset_parts, datasets, new_id, parts, tasks
-from emserve.store.transitions import (
-    Claim,
-    pending_webhook,
-    queue_job,
-    replace_task,
-    require_claim,
-    require_place_in_queue,
-)
+from emserve.store.transitions import pending_webhook, queue_job, require_place_in_queue
 from emserve.store.usage import lock_project, require_room
+from emserve.store.worker_transitions import Claim, replace_task, require_claim
 from emserve.tables.parts.part import Part, PartProfile
 
 TASKS_SHARE = 0.9  # of the progress. The rest is describing and sampling the whole

@@ -9,10 +9,10 @@ from emserve.fitting.planning import MAX_SAMPLE_CELLS, plan_fit
 from emserve.limits import reserve, reserve_cells
 from emserve.logs import logged_ids
 from emserve.schemas.requests import FitRequest
-from emserve.store import schema, transitions
+from emserve.store import api_transitions, schema
+from emserve.store.api_transitions import NewFit
 from emserve.store.datasets import NewDataset
 from emserve.store.idempotency import Idempotency, find_repeat
-from emserve.store.transitions import NewFit
 from emserve.store.webhooks import check_webhook_url
 from emserve.tables.datasets import mark_recorded
 from emserve.tables.table import SAMPLE_ROWS, MemoryTable, Table
@@ -58,7 +58,9 @@ def submit_fit(caller: Caller, request: FitRequest, idempotency_key: str | None 
             request.name, request.metadata, plan, dataset, request.webhook_url, idempotency, logged_ids()
         )
         try:
-            fit_id, files_are_needed = transitions.submit(project.engine, project.name, fit, backend.limits)
+            fit_id, files_are_needed = api_transitions.submit(
+                project.engine, project.name, fit, backend.limits
+            )
         except Unavailable:
             files_are_needed = True  # the commit may have gone through
             raise

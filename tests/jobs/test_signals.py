@@ -13,7 +13,7 @@ from emserve.cli.startup import migrate_all
 from emserve.limits import Limits
 from emserve.settings import Settings
 from emserve.signals import Signals
-from emserve.store import transitions
+from emserve.store import api_transitions, worker_transitions
 from emserve.store.database import Signal, connect, signal_on_commit, writing
 from emserve.store.datasets import NewDataset
 from emserve.store.schema import new_id
@@ -59,8 +59,8 @@ def counted(settings, sender):
 
 
 def submit(engine):
-    fit = transitions.NewFit(None, {}, PLAN, NewDataset(new_id("ds"), None, 1, [], []))
-    return transitions.submit(engine, "default", fit, Limits())[0]
+    fit = api_transitions.NewFit(None, {}, PLAN, NewDataset(new_id("ds"), None, 1, [], []))
+    return api_transitions.submit(engine, "default", fit, Limits())[0]
 
 
 def test_only_what_is_committed_is_signalled_and_only_to_its_own_deployment(settings, sender, redis):
@@ -73,12 +73,14 @@ def test_only_what_is_committed_is_signalled_and_only_to_its_own_deployment(sett
         raise KeyError
     fit_id = submit(sender)
     assert heard.get(timeout=20) == ("due", fit_id)
-    transitions.cancel(sender, "default", fit_id)
+    api_transitions.cancel(sender, "default", fit_id)
     assert {heard.get(timeout=20), heard.get(timeout=20)} == {("changed", fit_id), ("ended", fit_id)}
     assert overheard.empty()
 
 
-@pytest.mark.parametrize("ending", [transitions.cancel, transitions.remove_fit], ids=["cancel", "delete"])
+@pytest.mark.parametrize(
+    "ending", [api_transitions.cancel, api_transitions.remove_fit], ids=["cancel", "delete"]
+)
 def test_a_waiting_request_asks_nothing_until_its_fit_ends(settings, sender, counted, ending):
     (engine, statements), signals, fit_id = counted, Signals(settings), submit(sender)
 
@@ -99,11 +101,11 @@ def test_a_waiting_request_asks_nothing_until_its_fit_ends(settings, sender, cou
 def test_a_busy_worker_asks_nothing_until_a_fit_waits_or_its_own_is_cancelled(settings, sender, counted):
     (engine, statements), signals, fit_id = counted, Signals(settings), submit(sender)
     keeper = LeaseKeeper(signals, 8 * NEVER)
-    claim = transitions.claim_next(sender, "worker", 8 * NEVER, 3, {})
+    claim = worker_transitions.claim_next(sender, "worker", 8 * NEVER, 3, {})
     lease = Lease(engine, claim, 8 * NEVER, threading.Event())
 
     def keep():
-        with keeper.keeping(lease), pytest.raises(transitions.ClaimLost):
+        with keeper.keeping(lease), pytest.raises(worker_transitions.ClaimLost):
             while True:
                 keeper.watch_when_due()
                 lease.check()
@@ -118,10 +120,10 @@ def test_a_busy_worker_asks_nothing_until_a_fit_waits_or_its_own_is_cancelled(se
     wait_until(is_quiet)
     waiting = submit(sender)
     wait_until(lambda: lease.others_wait)
-    transitions.cancel(sender, "default", waiting)
+    api_transitions.cancel(sender, "default", waiting)
     wait_until(is_quiet)
     assert not lease.others_wait
-    transitions.cancel(sender, "default", fit_id)
+    api_transitions.cancel(sender, "default", fit_id)
     thread.join(20)
     assert not thread.is_alive()
 
@@ -135,7 +137,7 @@ def test_polls_take_over_from_a_frozen_redis_until_it_answers_again(settings, se
         with watcher.watching(fit_id) as watch:
             await watch.next_change.wait()
             redis.process.send_signal(signal.SIGSTOP)
-            transitions.cancel(sender, "default", fit_id)
+            api_transitions.cancel(sender, "default", fit_id)
             await asyncio.wait_for(watch.ended.wait(), 20)
 
     asyncio.run(wait())

@@ -10,11 +10,12 @@ from sqlalchemy import func, select, update
 
 from emserve.errors import Conflict, EmserveError, NotFound, Notice, QueueFull, Unavailable
 from emserve.limits import Limits
-from emserve.store import scheduling, schema, transitions
+from emserve.store import api_transitions, scheduling, schema, transitions, worker_transitions
+from emserve.store.api_transitions import NewFit
 from emserve.store.database import now, reading, writing
 from emserve.store.datasets import NewDataset, add_dataset, remove_dataset
 from emserve.store.idempotency import Idempotency
-from emserve.store.transitions import Advance, ClaimLost, NewFit
+from emserve.store.worker_transitions import Advance, ClaimLost
 
 PLAN = {"family": "gaussian_mixture", "model": {}, "options": {}, "warnings": []}
 LAPSED = -1
@@ -31,11 +32,11 @@ def dataset():
 
 def submit(engine, project="a", *, name=None, data=None, key=None, limits=None):
     fit = NewFit(name, {}, PLAN, data or dataset(), idempotency=key)
-    return transitions.submit(engine, project, fit, limits or Limits())[0]
+    return api_transitions.submit(engine, project, fit, limits or Limits())[0]
 
 
 def claim(engine, lease=60, cached=None):
-    return transitions.claim_next(engine, "worker", lease, max_attempts=3, cached=cached or {})
+    return worker_transitions.claim_next(engine, "worker", lease, max_attempts=3, cached=cached or {})
 
 
 def advance(seconds=0.0, **rows):
@@ -99,8 +100,8 @@ def test_of_a_submission_and_the_removal_of_its_data_exactly_one_wins(engine):
 def test_inline_data_goes_with_the_last_fit_that_uses_it(engine):
     first = submit(engine, data=(data := dataset()))
     second = submit(engine, data=data.id)
-    assert transitions.remove_fit(engine, "a", first) is None
-    assert transitions.remove_fit(engine, "a", second) == data.id
+    assert api_transitions.remove_fit(engine, "a", first) is None
+    assert api_transitions.remove_fit(engine, "a", second) == data.id
 
 
 def test_simultaneous_claims_get_different_fits(engine):
@@ -114,31 +115,31 @@ def test_no_write_counts_after_a_takeover(engine):
     fit_id = submit(engine)
     late, current = claim(engine, LAPSED), claim(engine)
     for write in (
-        lambda: transitions.save(engine, late, advance()),
-        lambda: transitions.release(engine, late, None),
-        lambda: transitions.complete_task(engine, late, b"", 0),
-        lambda: transitions.open_round(engine, late, advance(), [b"0", b"1"]),
-        lambda: transitions.fail(engine, late, Notice("late", "")),
+        lambda: worker_transitions.save(engine, late, advance()),
+        lambda: worker_transitions.release(engine, late, None),
+        lambda: worker_transitions.complete_task(engine, late, b"", 0),
+        lambda: worker_transitions.open_round(engine, late, advance(), [b"0", b"1"]),
+        lambda: worker_transitions.fail(engine, late, Notice("late", "")),
     ):
         with pytest.raises(ClaimLost):
             write()
-    transitions.renew(engine, late, LAPSED)
+    worker_transitions.renew(engine, late, LAPSED)
     assert claim(engine) is None
-    assert transitions.is_held(engine, current)
+    assert worker_transitions.is_held(engine, current)
     assert stored(engine, fit_id).attempts == 2
 
 
 def test_handing_back_keeps_the_checkpoint_and_the_attempts(engine):
     fit_id = submit(engine)
-    transitions.release(engine, claim(engine), advance())
-    assert transitions.read_checkpoint(engine, claim(engine)) == b"state"
+    worker_transitions.release(engine, claim(engine), advance())
+    assert worker_transitions.read_checkpoint(engine, claim(engine)) == b"state"
     assert stored(engine, fit_id).attempts == 1
 
 
 def test_crashes_in_a_row_fail_a_fit_and_crashes_far_apart_do_not(engine):
     unlucky = submit(engine)
     for _ in range(5):
-        transitions.save(engine, claim(engine, LAPSED), advance(seconds=3600))
+        worker_transitions.save(engine, claim(engine, LAPSED), advance(seconds=3600))
     assert stored(engine, unlucky).status == "running"
     while claim(engine, LAPSED):
         pass
@@ -148,41 +149,41 @@ def test_crashes_in_a_row_fail_a_fit_and_crashes_far_apart_do_not(engine):
 def test_only_the_last_part_to_arrive_gets_the_results_and_in_order(engine):
     submit(engine)
     works = [bytes([number]) for number in range(6)]
-    transitions.open_round(engine, claim(engine), advance(), works)
+    worker_transitions.open_round(engine, claim(engine), advance(), works)
     claims = [claim(engine) for _ in works][::-1]
     arrivals = at_once(
-        *[lambda one=one: transitions.complete_task(engine, one, one.work * 2, 0) for one in claims]
+        *[lambda one=one: worker_transitions.complete_task(engine, one, one.work * 2, 0) for one in claims]
     )
     assert [results for results in arrivals if results] == [[work * 2 for work in works]]
 
 
 def test_a_repeated_part_is_refused_and_a_lost_reduction_is_done_again(engine):
     submit(engine)
-    transitions.open_round(engine, claim(engine), advance(), [b"0", b"1"])
+    worker_transitions.open_round(engine, claim(engine), advance(), [b"0", b"1"])
     first, last = claim(engine), claim(engine, LAPSED)
-    assert transitions.complete_task(engine, first, b"a", 0) is None
+    assert worker_transitions.complete_task(engine, first, b"a", 0) is None
     with pytest.raises(ClaimLost):
-        transitions.complete_task(engine, first, b"again", 0)
-    assert transitions.complete_task(engine, last, b"b", 0) == [b"a", b"b"]
+        worker_transitions.complete_task(engine, first, b"again", 0)
+    assert worker_transitions.complete_task(engine, last, b"b", 0) == [b"a", b"b"]
 
     heir = claim(engine)
-    assert transitions.complete_task(engine, heir, b"b", 0) == [b"a", b"b"]
-    transitions.release(engine, heir, advance())
+    assert worker_transitions.complete_task(engine, heir, b"b", 0) == [b"a", b"b"]
+    worker_transitions.release(engine, heir, advance())
     assert claim(engine).work is None
     assert claim(engine) is None
 
 
 def test_a_worker_gets_the_shards_that_it_had_before(engine):
     fit_id = submit(engine)
-    transitions.open_round(engine, claim(engine), advance(), [b"0", b"1", b"2", b"3"])
+    worker_transitions.open_round(engine, claim(engine), advance(), [b"0", b"1", b"2", b"3"])
     assert [claim(engine, cached={fit_id: [2, 1]}).work for _ in range(4)] == [b"2", b"1", b"0", b"3"]
 
 
 def test_losing_many_parts_at_once_is_one_crash(engine):
     fit_id = submit(engine)
-    transitions.open_round(engine, claim(engine), advance(), [b"part"] * 6)
+    worker_transitions.open_round(engine, claim(engine), advance(), [b"part"] * 6)
     for held in [claim(engine) for _ in range(6)]:
-        transitions.renew(engine, held, LAPSED)
+        worker_transitions.renew(engine, held, LAPSED)
     assert all(claim(engine) for _ in range(6))
     assert stored(engine, fit_id).status == "running"
 
@@ -201,22 +202,22 @@ def test_a_project_that_has_used_less_goes_ahead_of_an_older_backlog(engine):
 def test_young_fits_go_first_and_old_ones_take_turns(engine):
     old = [submit(engine), submit(engine)]
     for seconds in (3600, 100):
-        transitions.release(engine, claim(engine), advance(seconds))
+        worker_transitions.release(engine, claim(engine), advance(seconds))
     young = submit(engine)
     assert [claim(engine).fit_id for _ in range(3)] == [young, *old]
 
 
 def test_an_outage_postpones_a_fit_and_only_a_long_one_fails_it(engine):
     fit_id, outage = submit(engine), Notice("storage_unavailable", "No storage.")
-    transitions.postpone(engine, claim(engine), outage)
+    worker_transitions.postpone(engine, claim(engine), outage)
     assert claim(engine) is None
     with writing(engine) as connection:
         connection.execute(
-            update(schema.jobs).values(stalled_since=now(connection) - transitions.STALL_LIMIT)
+            update(schema.jobs).values(stalled_since=now(connection) - worker_transitions.STALL_LIMIT)
         )
         connection.execute(update(schema.tasks).values(due_at=now(connection)))
     time.sleep(0.01)
-    transitions.postpone(engine, claim(engine), outage)
+    worker_transitions.postpone(engine, claim(engine), outage)
     fit = stored(engine, fit_id)
     assert (fit.status, fit.error["code"], fit.attempts) == ("failed", "storage_unavailable", 1)
 
@@ -234,15 +235,15 @@ def test_snapshots_are_thinned_to_the_stride_and_the_last(engine):
     for first, last, stride in [(0, 5, 1), (6, 7, 2), (8, 10, 4)]:
         snapshots = [{"run": 0, "iteration": t, "parameters": b""} for t in range(first, last + 1)]
         runs = [run | {"n_iterations": last, "snapshot_stride": stride}]
-        transitions.save(engine, held, advance(snapshots=snapshots, runs=runs))
+        worker_transitions.save(engine, held, advance(snapshots=snapshots, runs=runs))
     assert sorted(row.iteration for row in rows(engine, select(schema.snapshots))) == [0, 4, 8, 10]
 
 
 def test_totals_outlive_deleted_fits(engine):
     fit_id = submit(engine)
-    transitions.cancel(engine, "a", fit_id)
-    transitions.cancel(engine, "a", fit_id)
-    transitions.remove_fit(engine, "a", fit_id)
+    api_transitions.cancel(engine, "a", fit_id)
+    api_transitions.cancel(engine, "a", fit_id)
+    api_transitions.remove_fit(engine, "a", fit_id)
     with reading(engine) as connection:
         assert scheduling.totals(connection)["cancelled"] == 1
 
@@ -253,7 +254,7 @@ def test_nul_characters_and_huge_numbers_are_no_errors(engine):
     query = select(func.count()).where(fits.c.name == "a\0b", fits.c.seq < 10**40, fits.c.id != "\ud800")
     assert rows(engine, query) == [(1,)]
     with pytest.raises(NotFound):
-        transitions.cancel(engine, "a", "fit_\0")
+        api_transitions.cancel(engine, "a", "fit_\0")
 
 
 def test_a_full_database_is_a_clear_error_and_keeps_no_part_of_the_fit(make_stack):

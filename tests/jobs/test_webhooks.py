@@ -13,10 +13,10 @@ from emserve.demo import demo_request
 from emserve.errors import InvalidRequest
 from emserve.limits import Limits
 from emserve.settings import Settings
-from emserve.store import schema, transitions
+from emserve.store import api_transitions, schema
+from emserve.store.api_transitions import NewFit
 from emserve.store.database import now, reading
 from emserve.store.datasets import NewDataset
-from emserve.store.transitions import NewFit
 from emserve.store.webhooks import MAX_ATTEMPTS, Failure, check_webhook_url, record_delivery
 from emserve_worker import webhooks
 from tests.conftest import BACKENDS
@@ -99,8 +99,8 @@ def test_a_redirect_is_a_failure_and_retries_outlive_a_restart(stack, receiver):
 def cancelled_fit(stack, url):
     plan = {"family": "gaussian_mixture", "model": {}, "options": {}, "warnings": []}
     new_fit = NewFit(None, {}, plan, NewDataset("ds_1", None, 1, [], []), url)
-    fit_id, _ = transitions.submit(stack.engine, "default", new_fit, Limits())
-    transitions.cancel(stack.engine, "default", fit_id)
+    fit_id, _ = api_transitions.submit(stack.engine, "default", new_fit, Limits())
+    api_transitions.cancel(stack.engine, "default", fit_id)
     return fit_id
 
 

@@ -7,11 +7,11 @@ import pytest
 from emserve.broker import Broker
 from emserve.errors import EmserveError
 from emserve.limits import Limits
-from emserve.store import backup, transitions
+from emserve.store import backup, worker_transitions
 from emserve.store.database import connect
 from emserve.store.dataset_reader import DatasetReader
 from emserve.store.queries import Project
-from emserve.store.transitions import ClaimLost
+from emserve.store.worker_transitions import ClaimLost
 from emserve.tables.storage import Storage
 from emserve_worker.dataset_turn import DatasetJobs
 from emserve_worker.lease import Lease
@@ -27,7 +27,7 @@ class Worker:
         self.jobs = DatasetJobs(self.reader, Broker(settings))
 
     def claim(self, lease_seconds=60):
-        return transitions.claim_next(self.engine, "worker", lease_seconds, 3, {})
+        return worker_transitions.claim_next(self.engine, "worker", lease_seconds, 3, {})
 
     def take_turn(self, claim=None):
         self.jobs.take_turn(Lease(self.engine, claim or self.claim(), 60, threading.Event()))

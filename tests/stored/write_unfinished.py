@@ -18,7 +18,7 @@ from emserve.fitting.checkpoint import dumps
 from emserve.fitting.records import Records
 from emserve.limits import Limits
 from emserve.sklearn import GaussianMixture
-from emserve.store import transitions
+from emserve.store import worker_transitions
 from emserve.store.dataset_reader import DatasetReader
 from emserve.tables.storage import Storage
 from emserve_worker.fit_cache import FitCache
@@ -49,7 +49,7 @@ STAGES = {
 def leave_unfinished(stack, request, stage, reached):
     """Do as a worker would, one pass at a time, and stop at the stage. Its tasks are not due while it is held."""
     fit_id = stack.submit(request)
-    claim = transitions.claim_next(stack.engine, "writer", 60, 3, {})
+    claim = worker_transitions.claim_next(stack.engine, "writer", 60, 3, {})
     assert claim.fit_id == fit_id
     fitter = (
         FitCache(
@@ -65,19 +65,21 @@ def leave_unfinished(stack, request, stage, reached):
     while not reached(state):
         state, more = fitter.reduce(state, [fitter.compute(task) for task in fitter.next_tasks(state)])
         records += more
-    advance = transitions.Advance(dumps(state), records, fitter.progress(state), 0.0)
+    advance = worker_transitions.Advance(dumps(state), records, fitter.progress(state), 0.0)
     if stage != "open_round":
-        transitions.save(stack.engine, claim, advance)
+        worker_transitions.save(stack.engine, claim, advance)
         return claim
     fitter_module.SHARED_SLICE = 0.0
     tasks = fitter.next_tasks(state, workers=2)
-    transitions.open_round(stack.engine, claim, advance, [dumps(task) for task in tasks])
-    first = transitions.claim_next(stack.engine, "writer", 60, 3, {})
+    worker_transitions.open_round(stack.engine, claim, advance, [dumps(task) for task in tasks])
+    first = worker_transitions.claim_next(stack.engine, "writer", 60, 3, {})
     assert (
-        transitions.complete_task(stack.engine, first, dumps(fitter.compute(tasks[first.position])), 0.0)
+        worker_transitions.complete_task(
+            stack.engine, first, dumps(fitter.compute(tasks[first.position])), 0.0
+        )
         is None
     )
-    return transitions.claim_next(stack.engine, "writer", 60, 3, {})
+    return worker_transitions.claim_next(stack.engine, "writer", 60, 3, {})
 
 
 def write(folder, stack):
@@ -102,7 +104,7 @@ def write(folder, stack):
         for stage, (request, reached) in STAGES.items()
     }
     for claim in claims.values():
-        transitions.release(stack.engine, claim, None)
+        worker_transitions.release(stack.engine, claim, None)
     fits = {stage: {"id": claim.fit_id, "result": results[stage]} for stage, claim in claims.items()}
     (folder / "expected.json").write_text(json.dumps({"fits": fits, "estimator": scored}))
     copy_data(stack, folder)

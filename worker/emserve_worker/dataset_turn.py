@@ -11,12 +11,12 @@ from threadpoolctl import threadpool_limits
 from emserve.broker import Broker
 from emserve.errors import Unavailable
 from emserve.numerics.cancellation import cancellable_by
-from emserve.store import dataset_jobs, scheduling, transitions
+from emserve.store import dataset_jobs, scheduling, worker_transitions
 from emserve.store.database import reading
 from emserve.store.dataset_reader import DatasetReader, is_made_of_parts
 from emserve.store.datasets import NewDataset
 from emserve.store.schema import datasets
-from emserve.store.transitions import Claim, ClaimLost
+from emserve.store.worker_transitions import Claim, ClaimLost
 from emserve.tables.datasets import delete_dataset, mark_recorded
 from emserve_worker.lease import Lease
 from emserve_worker.parts_job import PartsJob
@@ -107,7 +107,7 @@ class DatasetJobs:
         dataset_jobs.note_task(
             self._engine, claim, self._reader.storage.size(claim.job_id), self._reader.limits
         )
-        return transitions.complete_task(self._engine, claim, result, time.monotonic() - started)
+        return worker_transitions.complete_task(self._engine, claim, result, time.monotonic() - started)
 
     def _row(self, dataset_id: str) -> Row | None:
         with reading(self._engine) as connection:

@@ -14,7 +14,7 @@ from emserve.numerics.cancellation import Check, cancellable_by
 from emserve.store.database import reading
 from emserve.store.dataset_reader import DatasetReader
 from emserve.store.schema import datasets, fit_details, fits, jobs
-from emserve.store.transitions import Claim, ClaimLost, replace_plan
+from emserve.store.worker_transitions import Claim, ClaimLost, replace_plan
 
 # More than one, so that a large fit need not read its data again after every turn of another.
 MOST_KEPT = 3

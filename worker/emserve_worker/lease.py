@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from sqlalchemy import Engine
 
 from emserve.signals import FALLBACK_SECONDS, Signals
-from emserve.store import scheduling, transitions
+from emserve.store import scheduling, worker_transitions
 from emserve.store.database import Signal
-from emserve.store.transitions import Claim, ClaimLost
+from emserve.store.worker_transitions import Claim, ClaimLost
 
 WATCH_SECONDS = 0.25  # where no signals arrive, and for a while after one
 RENEWALS_PER_LEASE = 4
@@ -42,9 +42,9 @@ class Lease:
 
     def watch(self) -> None:
         if time.monotonic() - self._renewed > self._seconds / RENEWALS_PER_LEASE:
-            transitions.renew(self._engine, self.claim, self._seconds)
+            worker_transitions.renew(self._engine, self.claim, self._seconds)
             self._renewed = time.monotonic()
-        self._is_lost = not transitions.is_held(self._engine, self.claim)
+        self._is_lost = not worker_transitions.is_held(self._engine, self.claim)
         self.others_wait = scheduling.next_due_job(self._engine, waited_seconds=NEGLECTED_SECONDS) is not None
         self.count_idle_workers()
 

@@ -12,7 +12,7 @@ from emserve.store import dataset_jobs
 from emserve.store.dataset_reader import DatasetReader, is_made_of_parts
 from emserve.store.datasets import NewDataset
 from emserve.store.queries import Project
-from emserve.store.transitions import Claim
+from emserve.store.worker_transitions import Claim
 from emserve.tables.parts.folders import TableFile, limit_parts, table_files
 from emserve.tables.parts.in_place import profile_file
 from emserve.tables.parts.merging import chained_hashes, merge_profiles

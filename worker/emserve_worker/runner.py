@@ -13,8 +13,8 @@ from emserve.broker import Broker
 from emserve.errors import EmserveError, Notice, Unavailable
 from emserve.logs import log_context
 from emserve.settings import Settings
-from emserve.store import scheduling, transitions
-from emserve.store.transitions import Claim, ClaimLost
+from emserve.store import scheduling, worker_transitions
+from emserve.store.worker_transitions import Claim, ClaimLost
 from emserve_worker.dataset_turn import DatasetJobs
 from emserve_worker.fit_cache import FitCache
 from emserve_worker.lease import NEGLECTED_SECONDS, Lease, LeaseKeeper, Stopping
@@ -75,11 +75,11 @@ class Runner:
         if not self._busy.acquire(timeout=timeout) and (lease := self._keeper.lease):
             # Stuck in a step that makes no checks: give up the work since the last checkpoint.
             with suppress(ClaimLost, Unavailable):
-                transitions.release(self._engine, lease.claim, None)
+                worker_transitions.release(self._engine, lease.claim, None)
 
     def _claim_next(self) -> Claim | None:
         settings = self._settings
-        return transitions.claim_next(
+        return worker_transitions.claim_next(
             self._engine,
             self._worker_id,
             settings.lease_seconds,
@@ -102,10 +102,10 @@ class Runner:
             logger.info("Dropped the %s: it was cancelled, deleted or taken over", noun)
         except Stopping:
             with suppress(ClaimLost, Unavailable):
-                transitions.release(self._engine, claim, None)
+                worker_transitions.release(self._engine, claim, None)
         except Unavailable as outage:
             logger.warning("Postponed the %s", noun, extra={"cause": outage.code})
-            self._retry_until_stored(transitions.postpone, claim, Notice(outage.code, outage.detail))
+            self._retry_until_stored(worker_transitions.postpone, claim, Notice(outage.code, outage.detail))
         except Exception as error:
             reason = _reason(error)
             logger.error(
@@ -114,7 +114,7 @@ class Runner:
                 extra={"cause": reason.code},
                 exc_info=not isinstance(error, EmserveError),
             )
-            self._retry_until_stored(transitions.fail, claim, reason)
+            self._retry_until_stored(worker_transitions.fail, claim, reason)
         if claim.is_of_fit:
             self._fit_cache.close(claim.fit_id)
         else:

@@ -14,11 +14,11 @@ from emserve.documents.model import load
 from emserve.errors import Notice
 from emserve.prediction.groups.model import open_model
 from emserve.prediction.ranges import RangeScoring
-from emserve.store import transitions
+from emserve.store import worker_transitions
 from emserve.store.dataset_reader import DatasetReader
 from emserve.store.datasets import NewDataset
 from emserve.store.queries import Project
-from emserve.store.transitions import Claim
+from emserve.store.worker_transitions import Claim
 from emserve.tables.parts.merging import chained_hashes, merge_profiles
 from emserve.tables.parts.part import Part, PartProfile
 from emserve.tables.parts.stored_parts import store_file
@@ -58,7 +58,7 @@ class ScoringJob:
         self._dataset = dataset
         asked = dataset.recipe["scoring"]
         self.input_id: str = asked["dataset_id"]
-        stored = from_json(transitions.read_checkpoint(reader.engine, claim) or b"")
+        stored = from_json(worker_transitions.read_checkpoint(reader.engine, claim) or b"")
         groups = list(map(stored_group, stored["model"].pop("groups", ())))
         self._scoring = RangeScoring(
             open_model(load(stored["model"]), groups),

@@ -11,7 +11,7 @@ from emserve.broker import Broker
 from emserve.documents.shared import SHARED_FIELDS, without_shared_fields
 from emserve.fitting.checkpoint import OtherVersion, dumps, loads
 from emserve.fitting.records import Records
-from emserve.store import scheduling, transitions
+from emserve.store import scheduling, worker_transitions
 from emserve_worker.fit_cache import OpenFit
 from emserve_worker.lease import Lease, Stopping
 
@@ -47,21 +47,23 @@ class Turn:
         except Stopping:
             self._release()
         except OtherVersion:
-            transitions.restart(self._engine, self._claim)
+            worker_transitions.restart(self._engine, self._claim)
             logger.info("Restarted the fit: another version wrote its checkpoint")
         return False
 
     def _reach_state(self) -> bool:
         """Load the checkpoint or, holding a task of a round, compute it. Only the last to arrive goes on."""
         if self._claim.work is None:
-            checkpoint = transitions.read_checkpoint(self._engine, self._claim)
+            checkpoint = worker_transitions.read_checkpoint(self._engine, self._claim)
             self._state = self._fitter.begin() if checkpoint is None else loads(checkpoint)
             return True
         result = self._fitter.compute(loads(self._claim.work), self._lease.check)
-        results = transitions.complete_task(self._engine, self._claim, dumps(result), self._unsaved_seconds())
+        results = worker_transitions.complete_task(
+            self._engine, self._claim, dumps(result), self._unsaved_seconds()
+        )
         if results is None:
             return False
-        checkpoint = transitions.read_checkpoint(self._engine, self._claim)
+        checkpoint = worker_transitions.read_checkpoint(self._engine, self._claim)
         assert checkpoint is not None, "a round is opened together with a checkpoint"
         self._state, self._records = self._fitter.reduce(loads(checkpoint), [loads(one) for one in results])
         return True
@@ -87,7 +89,7 @@ class Turn:
     def _save(self) -> None:
         started = time.monotonic()
         n_rows = len(self._records.iterations)
-        transitions.save(self._engine, self._claim, self._advance())
+        worker_transitions.save(self._engine, self._claim, self._advance())
         cost = time.monotonic() - started - n_rows * ROW_SECONDS
         # One slow save is a busy moment. Two in a row are a large checkpoint or a slow database.
         interval = min(cost, self._last_save_cost) / SAVING_SHARE
@@ -95,16 +97,20 @@ class Turn:
         self._save_at = time.monotonic() + min(max(interval, SHORTEST_SAVE_INTERVAL), LONGEST_SAVE_INTERVAL)
 
     def _share_out(self, tasks: list[Any]) -> None:
-        transitions.open_round(self._engine, self._claim, self._advance(), [dumps(task) for task in tasks])
+        worker_transitions.open_round(
+            self._engine, self._claim, self._advance(), [dumps(task) for task in tasks]
+        )
         self._broker.wake_workers(scheduling.workers_to_wake(self._engine, len(tasks)))
 
     def _release(self) -> None:
-        transitions.release(self._engine, self._claim, None if self._state is None else self._advance())
+        worker_transitions.release(
+            self._engine, self._claim, None if self._state is None else self._advance()
+        )
         logger.info("Released the fit")
 
     def _succeed(self) -> None:
         outcome = self._fitter.outcome(self._state)
-        transitions.succeed(
+        worker_transitions.succeed(
             self._engine,
             self._claim,
             self._take_records(),
@@ -116,10 +122,10 @@ class Turn:
         )
         logger.info("The fit succeeded")
 
-    def _advance(self) -> transitions.Advance:
+    def _advance(self) -> worker_transitions.Advance:
         records = self._take_records()
         progress = self._fitter.progress(self._state)
-        return transitions.Advance(dumps(self._state), records, progress, self._unsaved_seconds())
+        return worker_transitions.Advance(dumps(self._state), records, progress, self._unsaved_seconds())
 
     def _take_records(self) -> Records:
         """The rows that are not yet saved, as the database holds them."""

@@ -13,7 +13,7 @@ from emserve.errors import InvalidRequest, NotFound, Unavailable
 from emserve.families.registry import FAMILIES
 from emserve.schemas.requests import FitRequest, FitUpdate
 from emserve.schemas.responses import Fit, Page, Status
-from emserve.store import fit_changes, transitions
+from emserve.store import api_transitions, fit_changes
 from emserve.store.schema import UNFINISHED
 from emserve_service.backend import Caller, CurrentCaller
 from emserve_service.bodies import reply
@@ -119,7 +119,7 @@ def cancel_fit(caller: CurrentCaller, fit_id: FitId) -> Response:
     """Does nothing to a finished fit. The trace and the snapshots so far stay readable."""
     project = caller.project
     fit_id = project.fit_state(fit_id).id
-    transitions.cancel(project.engine, project.name, fit_id)
+    api_transitions.cancel(project.engine, project.name, fit_id)
     return reply(whole_fit_view(project.whole_fit(fit_id)))
 
 
@@ -127,7 +127,7 @@ def cancel_fit(caller: CurrentCaller, fit_id: FitId) -> Response:
 def delete_fit(caller: CurrentCaller, fit_id: FitId) -> None:
     """Cancels it first. Inline data goes with it. Refused while an alias names it."""
     project = caller.project
-    if inline_dataset_id := transitions.remove_fit(
+    if inline_dataset_id := api_transitions.remove_fit(
         project.engine, project.name, project.fit_state(fit_id).id
     ):
         discard_files(caller, inline_dataset_id)
