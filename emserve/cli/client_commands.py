@@ -1,39 +1,26 @@
 """The arguments of the commands that fit and predict. client_actions.py and client_local.py do the work."""
 
-import csv
-import json
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from emserve.file_options import FILE_OPTIONS, REPEATABLE
-
-Url = Annotated[
-    str | None, typer.Option(help="The service.", show_default="EMSERVE_URL, or http://127.0.0.1:8000")
-]
-FitName = Annotated[str, typer.Argument(metavar="FIT", help="A fit's id, or an alias.")]
-Read = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="KEY=VALUE",
-        help=f"How to read FILE: {', '.join(FILE_OPTIONS)}.",
-    ),
-]
-Metadata = Annotated[
-    list[str] | None, typer.Option(metavar="KEY=VALUE", help="A pair in the fit's metadata.")
-]
-Continue = Annotated[
-    bool | None,
-    typer.Option("--continue/--afresh", help="Sequences: whether the rows follow the training rows."),
-]
-Keep = Annotated[list[str] | None, typer.Option(help="Input columns to carry through.")]
-Explain = Annotated[int, typer.Option(min=0, help="Give this many of each row's most surprising cells.")]
-OnError = Annotated[
-    Literal["fail", "null"], typer.Option(help="With null, a row that cannot be scored fails only itself.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the reply as JSON, and nothing else.")]
+from emserve.cli.client_arguments import (
+    AsJson,
+    Continue,
+    Explain,
+    FitName,
+    Keep,
+    Metadata,
+    OnError,
+    Read,
+    Url,
+    fields_of,
+    file_options_of,
+    names_of,
+    pairs_of,
+)
 
 
 def fit(
@@ -91,8 +78,8 @@ def fit(
         "n_components": None if k is None else _components(k),
         "columns": columns and names_of(columns),
     }
-    fields = _fields(model, "--model") | {key: value for key, value in named.items() if value is not None}
-    request: dict[str, Any] = {"model": fields or None, "options": _fields(option, "--option")}
+    fields = fields_of(model, "--model") | {key: value for key, value in named.items() if value is not None}
+    request: dict[str, Any] = {"model": fields or None, "options": fields_of(option, "--option")}
     file_options = file_options_of(read)
     extras = {"diagnostics": diagnostics, "outcomes": outcome or ()}
     if local:
@@ -102,7 +89,7 @@ def fit(
     else:
         from emserve.cli import client_actions
 
-        request |= {"name": name, "metadata": dict(_pairs(metadata, "--metadata"))}
+        request |= {"name": name, "metadata": dict(pairs_of(metadata, "--metadata"))}
         client_actions.fit(url, file, file_options, request, output, wait=wait, as_json=as_json, **extras)
 
 
@@ -237,7 +224,7 @@ def fits(
         "status": status,
         "family": family,
         "name": name,
-        "metadata": dict(_pairs(metadata, "--metadata")),
+        "metadata": dict(pairs_of(metadata, "--metadata")),
     }
     client_actions.fits(url, filters, limit, as_json=as_json)
 
@@ -254,7 +241,7 @@ def update(
     """Name a fit or its classes, or replace its metadata."""
     given = {
         "name": name,
-        "metadata": dict(_pairs(metadata, "--metadata")) if metadata else None,
+        "metadata": dict(pairs_of(metadata, "--metadata")) if metadata else None,
         "class_names": [each or None for each in names_of(class_names)] if class_names else None,
     }
     changes = {field: value for field, value in given.items() if value is not None}
@@ -286,36 +273,3 @@ def _components(text: str) -> int | list[int] | str:
             )
         sizes += run
     return sizes
-
-
-def _pairs(given: list[str] | None, flag: str) -> list[tuple[str, str]]:
-    parts = [pair.partition("=") for pair in given or []]
-    if not all(key and sign for key, sign, _ in parts):
-        raise typer.BadParameter(f"write KEY=VALUE, with one {flag} for each.", param_hint=flag)
-    return [(key, value) for key, _, value in parts]
-
-
-def names_of(given: list[str]) -> list[str]:
-    return [name for names in csv.reader(given, skipinitialspace=True) for name in names]
-
-
-def _fields(given: list[str] | None, flag: str) -> dict[str, Any]:
-    return {key: _value(key, text) for key, text in _pairs(given, flag)}
-
-
-def _value(key: str, text: str) -> Any:
-    """JSON if it parses as JSON, and otherwise text. A column's name is always text, and a list may be a,b."""
-    if key.endswith("_column"):
-        return text
-    if (key.endswith("columns") or key in ("random_effects", "fixed")) and not text.startswith(("[", "{")):
-        return names_of([text])
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
-
-
-def file_options_of(given: list[str] | None) -> dict[str, Any]:
-    pairs = _pairs(given, "--read")
-    lists = {name: [value for key, value in pairs if key == name] or None for name in REPEATABLE}
-    return dict(pairs) | lists

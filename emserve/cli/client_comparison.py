@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from emserve.cli.client_commands import Url
+from emserve.cli.client_arguments import Url
 
 
 def comparison(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from emserve.cli.client_commands import (
+from emserve.cli.client_arguments import (
     Continue,
     Explain,
     FitName,

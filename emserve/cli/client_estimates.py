@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from emserve.cli.client_commands import Url
+from emserve.cli.client_arguments import Url
 
 FIGURES = {
     "estimate": "estimate",

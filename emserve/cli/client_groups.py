@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from emserve.cli.client_commands import Url
+from emserve.cli.client_arguments import Url
 
 
 def groups(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from emserve.cli.client_commands import Continue, Read, Url, file_options_of
+from emserve.cli.client_arguments import Continue, Read, Url, file_options_of
 
 if TYPE_CHECKING:
     import pyarrow as pa

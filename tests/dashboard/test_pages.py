@@ -18,7 +18,7 @@ from emserve.store.queries import Project
 from emserve.store.schema import fits
 from emserve_service.backend import Backend, Caller
 from emserve_service.dashboard.figures import scatter
-from emserve_service.dashboard.figures.context import load_context
+from emserve_service.dashboard.figures.loading import load_context
 from emserve_service.dashboard.form.values import key_of
 from tests.dashboard import samples
 from tests.dashboard.samples import FAITHFUL, as_csv, command, named, page_text, plots, request_on

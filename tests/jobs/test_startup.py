@@ -154,7 +154,7 @@ def test_redis_over_tls_is_verified_unless_told_otherwise(start, tmp_path, name,
 
 
 def test_storage_is_probed_and_only_a_lasting_fault_stops_the_start(start, faulty_s3, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("emserve.tables.storage.RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("emserve.tables.s3.RETRY_SECONDS", 0.1)
     faulty_s3.answer = lambda: (404, "NoSuchBucket")
     assert "Create the bucket" in start(storage_url="s3://bucket")
     faulty_s3.answer = lambda: (503, "SlowDown")

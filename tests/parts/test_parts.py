@@ -14,7 +14,8 @@ from emserve.limits import Limits
 from emserve.settings import Settings
 from emserve.store.dataset_reader import DatasetReader
 from emserve.store.queries import Project
-from emserve.tables.storage import Storage, open_bucket
+from emserve.tables.s3 import open_bucket
+from emserve.tables.storage import Storage
 from emserve.tables.table import MemoryTable
 from tests.parts.conftest import parquet
 from tests.s3 import BUCKET, s3_bucket  # noqa: F401

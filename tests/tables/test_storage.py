@@ -95,7 +95,7 @@ def test_s3_reads_fetch_only_the_groups_and_columns_needed(s3_bucket, monkeypatc
 
 
 def test_s3_that_is_down_is_unavailable(monkeypatch):
-    monkeypatch.setattr("emserve.tables.storage.RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("emserve.tables.s3.RETRY_SECONDS", 0.1)
     use_endpoint(monkeypatch, f"http://127.0.0.1:{free_ports(1)[0]}")
     with pytest.raises(Unavailable) as caught:
         stored(Storage("s3://bucket/prefix"), MemoryTable(pa.table({"a": [1]})))
@@ -113,7 +113,7 @@ def test_s3_that_slows_down_for_a_while_is_waited_for(faulty_s3):  # noqa: F811
     [(404, "NoSuchBucket"), (403, "InvalidAccessKeyId"), (400, "ExpiredToken"), (503, "SlowDown")],
 )
 def test_s3s_code_is_logged_and_a_lasting_fault_is_named(faulty_s3, monkeypatch, caplog, status, code):  # noqa: F811
-    monkeypatch.setattr("emserve.tables.storage.RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("emserve.tables.s3.RETRY_SECONDS", 0.1)
     faulty_s3.answer = lambda: (status, code)
     storage = Storage("s3://bucket")
     for use in (storage.check_writable, storage.owner, lambda: list(storage.list())):

@@ -13,7 +13,8 @@ from obstore.exceptions import PermissionDeniedError, PreconditionError
 
 from emserve.errors import Conflict, Forbidden, Unavailable
 from emserve.numerics import cancellation
-from emserve.tables.storage import RangedFile, open_bucket, storage_errors
+from emserve.tables.s3 import RangedFile, open_bucket
+from emserve.tables.storage import storage_errors
 from emserve.uris import Uri
 
 # Such tables keep the files of rows that were changed or removed, and list the current ones in a log.

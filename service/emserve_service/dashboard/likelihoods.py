@@ -11,7 +11,7 @@ from emserve.em.data import Variable
 from emserve.fitting.plan import Plan
 from emserve.tables.table import Table
 from emserve_service.backend import Caller
-from emserve_service.dashboard.figures.context import table_if_kept
+from emserve_service.dashboard.figures.loading import table_if_kept
 from emserve_service.dashboard.formatting import has_mass_at_zero
 
 

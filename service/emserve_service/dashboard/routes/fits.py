@@ -16,7 +16,8 @@ from emserve_service.dashboard import candidates, commands, comparison, traces
 from emserve_service.dashboard.decisions import decisions_of
 from emserve_service.dashboard.diagnostics import diagnose
 from emserve_service.dashboard.figures import draw
-from emserve_service.dashboard.figures.context import PlotContext, group_context, load_context, table_if_kept
+from emserve_service.dashboard.figures.context import PlotContext
+from emserve_service.dashboard.figures.loading import group_context, load_context, table_if_kept
 from emserve_service.dashboard.groups import listed_groups
 from emserve_service.dashboard.model_view import view_model
 from emserve_service.dashboard.pages import needs_key, page_router, render

@@ -10,7 +10,7 @@ from emserve.limits import reserve_cells
 from emserve_service.backend import Caller, CurrentCaller
 from emserve_service.dashboard import forecasts
 from emserve_service.dashboard.bad_rows import scorable
-from emserve_service.dashboard.figures.context import table_if_kept
+from emserve_service.dashboard.figures.loading import table_if_kept
 from emserve_service.dashboard.forecasts import Readings
 from emserve_service.dashboard.pages import detail_of, page_router, render
 from emserve_service.dashboard.viewed import Addressed, Viewed, open_viewed
