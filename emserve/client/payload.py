@@ -23,6 +23,7 @@ from emserve.file_options import FILE_OPTIONS, REPEATABLE
 from emserve.wire import position_names
 
 INLINE_CELLS, INLINE_BYTES = 20_000, 2**20
+NUMBER_BYTES = 24  # the longest float
 NAME_LENGTH = 255
 
 
@@ -108,7 +109,7 @@ def payload_of(
             frame = replace(frame, names=_names_for(frame.names, default_names))
         is_small = frame.n_rows * len(frame.names) <= INLINE_CELLS
         inline = _inline(frame, keep) if may_inline and not options and is_small else None
-        if inline and len(json_body(inline.rows)) <= INLINE_BYTES:
+        if inline and _rough_bytes(inline.rows) <= INLINE_BYTES:
             yield inline
             return
         with _temporary_path() as path:
@@ -210,6 +211,19 @@ def _is_json(cell: Any) -> bool:
     if isinstance(cell, list):
         return all(map(_is_json, cell))
     return cell is None or isinstance(cell, str | int)
+
+
+def _rough_bytes(cells: list[Any]) -> int:
+    """Their size as JSON, without the cost of encoding them. Text beyond ASCII counts as \\uXXXX throughout."""
+    n_bytes = 0
+    for cell in cells:
+        if isinstance(cell, str):
+            n_bytes += len(cell) * (1 if cell.isascii() else 6)
+        elif isinstance(cell, list):
+            n_bytes += _rough_bytes(cell)
+        else:
+            n_bytes += NUMBER_BYTES
+    return n_bytes
 
 
 def _names_for(given: list[str], default_names: Callable[[], list[str]] | None) -> list[str]:

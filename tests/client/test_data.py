@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import emserve
+from emserve.client.payload import INLINE_CELLS, File, Inline, payload_of
 
 FORMS = {
     "pandas": lambda frame: frame,
@@ -54,6 +55,22 @@ def test_few_rows_go_inline_and_many_as_a_temporary_parquet_file(proxy, geyser, 
     many = model.predict(np.tile(frame, (400, 1)))  # more rows than a JSON reply may have
     assert dict(proxy.requests)["POST /v1/datasets"].startswith(b"PAR1")
     np.testing.assert_allclose(many["probabilities"], np.tile(few["probabilities"], (400, 1)), rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("cell", "kind"),
+    [
+        (-1.2345678901234567e-300, Inline),
+        ("x" * 40, Inline),
+        ("x" * 60, File),
+        ("語" * 10, File),
+        (["x" * 60], File),
+    ],
+    ids=["float", "short", "long", "escaped", "list"],
+)
+def test_the_most_cells_go_inline_only_within_a_mebibyte(cell, kind):
+    with payload_of([[cell]] * INLINE_CELLS, {}, may_inline=True) as payload:
+        assert type(payload) is kind
 
 
 @pytest.mark.parametrize(
