@@ -5,10 +5,10 @@ import numpy as np
 from emserve.blocks.unit_source import repeated_time
 from emserve.em.data import Rows
 from emserve.numerics.arrays import Array
+from emserve.row_groups import row_group_rows
 from emserve.specs.encoding import Encoder
 from emserve.specs.layout import Layout
 from emserve.specs.times import times_of
-from emserve.tables.source import row_group_rows
 from emserve.tables.table import Table
 
 

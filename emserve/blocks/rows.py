@@ -12,11 +12,11 @@ from emserve.blocks.unit_source import UnitSource
 from emserve.em.data import Rows, Unit
 from emserve.limits import Limits
 from emserve.numerics.arrays import Array, spread_over
+from emserve.row_groups import row_group_rows
 from emserve.specs.dummies import with_questions
 from emserve.specs.encoding import Encoder
 from emserve.specs.layout import Layout
 from emserve.tables.samples import sample_rows
-from emserve.tables.source import row_group_rows
 from emserve.tables.table import SAMPLE_ROWS, Table
 
 CACHE_BYTES = 16 * 2**30

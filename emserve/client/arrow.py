@@ -9,11 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from emserve.client.frames import Frame, json_cell
+from emserve.row_groups import row_groups
 from emserve.wire import ORDERS_KEY, STATE_KEY, WARNINGS_KEY
-
-GROUP_ROWS = 65_536
-GROUP_BYTES = 32 * 2**20
-MOST_HELD_BATCHES = 1024
 
 
 def write_frame(frame: Frame, path: Path) -> bool:
@@ -55,21 +52,9 @@ def write_stream(stream: Any, path: Path) -> None:
 
 def write_batches(schema: pa.Schema, batches: Iterable[pa.RecordBatch], path: Path) -> None:
     """Small batches are joined, since a reader holds the index of all row groups in memory."""
-    held: list[pa.RecordBatch] = []
-    n_rows = n_bytes = 0
     with pq.ParquetWriter(path, schema) as writer:
-        for batch in batches:
-            held.append(batch)
-            n_rows += batch.num_rows
-            n_bytes += batch.nbytes
-            if n_rows >= GROUP_ROWS or n_bytes >= GROUP_BYTES:
-                writer.write_table(pa.Table.from_batches(held), GROUP_ROWS)
-                held = []
-                n_rows = n_bytes = 0
-            elif len(held) > MOST_HELD_BATCHES:
-                held = pa.Table.from_batches(held).combine_chunks().to_batches()
-        if held:
-            writer.write_table(pa.Table.from_batches(held))
+        for group in row_groups(pa.Table.from_batches([batch]) for batch in batches):
+            writer.write_table(group)
 
 
 def read_cells(content: bytes | memoryview) -> pa.Table:

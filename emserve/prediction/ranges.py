@@ -16,7 +16,7 @@ from emserve.prediction.continuation import STATE_LEFT_OUT, Resume
 from emserve.prediction.groups.model import GroupedModel
 from emserve.prediction.model import FittedModel, Predictions, selected
 from emserve.prediction.units import as_fit_reads
-from emserve.tables.source import ROW_GROUP_ROWS, row_group_rows
+from emserve.row_groups import ROW_GROUP_ROWS, row_group_rows
 from emserve.tables.table import Table
 from emserve.tables.views import RowRange
 from emserve.tables.writing import flat_table

@@ -18,6 +18,7 @@ from emserve.blocks.faults import RowFaults
 from emserve.blocks.scratch import scratch_array
 from emserve.errors import Notice
 from emserve.numerics.arrays import Array
+from emserve.row_groups import row_group_rows
 from emserve.specs.encoding import Encoder
 from emserve.specs.layout import Layout
 from emserve.specs.support import outside_domain
@@ -26,7 +27,6 @@ from emserve.tables.columns import Column, quoted
 from emserve.tables.dates import parse_dates, parse_times_of_day
 from emserve.tables.levels import labels_to_codes
 from emserve.tables.numbers import PLAIN_NUMBER, keep_where, matches
-from emserve.tables.source import row_group_rows
 from emserve.tables.table import Table
 
 LARGEST_SCORE = 1e140  # in standard deviations: the square of a larger value may overflow

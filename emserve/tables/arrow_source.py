@@ -10,20 +10,13 @@ import pyarrow.compute as pc
 
 from emserve.errors import InvalidRequest, Notice
 from emserve.limits import Limits
+from emserve.row_groups import row_group_rows
 from emserve.tables.cells import Cells, one_array
 from emserve.tables.columns import element_names, quoted
 from emserve.tables.dates import TIMESTAMP, period_starts
 from emserve.tables.declared import declared_in_table
 from emserve.tables.numbers import cast_or_none
-from emserve.tables.source import (
-    MIXED,
-    Source,
-    enforce_columns,
-    enforce_unpacked_bytes,
-    rebatch,
-    row_group_rows,
-    unreadable,
-)
+from emserve.tables.source import MIXED, Source, enforce_columns, enforce_unpacked_bytes, rebatch, unreadable
 from emserve.wire import position_names
 
 types = pa.types

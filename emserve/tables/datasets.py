@@ -10,13 +10,14 @@ import pyarrow as pa
 
 from emserve.errors import Notice, Unavailable
 from emserve.limits import Limits
+from emserve.row_groups import ROW_GROUP_ROWS
 from emserve.tables.columns import Column
 from emserve.tables.conversion import Conversion
 from emserve.tables.formats import open_source
 from emserve.tables.options import ReadOptions
 from emserve.tables.storage import Storage, storage_errors
 from emserve.tables.stored import DATA, SAMPLE, StoredTable, store
-from emserve.tables.table import ROW_GROUP_ROWS, MemoryTable
+from emserve.tables.table import MemoryTable
 
 
 @dataclass

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from emserve.errors import Notice
+from emserve.row_groups import row_group_rows
 from emserve.tables.body import Body, Row, cell_type, is_value, strip_row
 from emserve.tables.cells import one_array
 from emserve.tables.columns import quoted
 from emserve.tables.inference import trimmed
 from emserve.tables.numbers import parse_numbers
-from emserve.tables.source import row_group_rows
 
 Reader = Callable[[], Iterable[pa.Table]]  # gives the same rows again
 

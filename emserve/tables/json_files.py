@@ -10,6 +10,7 @@ from pydantic_core import from_json  # keeps every digit of a long integer
 
 from emserve.errors import InvalidRequest
 from emserve.limits import MIB, Limits
+from emserve.row_groups import row_group_rows
 from emserve.tables.columns import Declared, element_names, quoted
 from emserve.tables.declared import declared_in_schema
 from emserve.tables.inline import row_names, rows_to_table
@@ -19,7 +20,6 @@ from emserve.tables.source import (
     enforce_columns,
     enforce_unpacked_bytes,
     read_lines,
-    row_group_rows,
 )
 from emserve.tables.whole import Report
 from emserve.tables.whole.json_document import depths, invalid_json, parse

@@ -14,17 +14,11 @@ import pyarrow.parquet as pq
 
 from emserve.errors import InvalidRequest
 from emserve.limits import MIB, Limits
+from emserve.row_groups import BATCH_BYTES, row_group_rows
 from emserve.tables.arrow_source import typed_source
 from emserve.tables.columns import Declared
 from emserve.tables.declared import declared_categories, written_schema
-from emserve.tables.source import (
-    BATCH_BYTES,
-    Source,
-    enforce_columns,
-    enforce_unpacked_bytes,
-    row_group_rows,
-    unreadable,
-)
+from emserve.tables.source import Source, enforce_columns, enforce_unpacked_bytes, unreadable
 
 _FAILURES = (pa.ArrowException, OSError, ValueError)
 COLUMNS_AT_ONCE = 128  # each holds a buffer, a page and a dictionary: up to about 2 MB

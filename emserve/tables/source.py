@@ -11,12 +11,9 @@ import pyarrow as pa
 from emserve.errors import InvalidRequest, Notice
 from emserve.limits import MIB, Limits
 from emserve.numerics import cancellation
+from emserve.row_groups import row_groups
 from emserve.tables.columns import Declared
 
-ROW_GROUP_ROWS = 65_536
-ROW_GROUP_CELLS = 2**21
-BATCH_BYTES = 64 * MIB
-MAX_HELD_ARRAYS = 2**15  # each takes several hundred bytes, however few its cells
 MAX_LINE_CHARACTERS = 4 * MIB
 
 # Marks a field of strings in which some cells were numbers or booleans: JSON lets a column mix them.
@@ -35,32 +32,14 @@ class Source:
     encoding: str | None = None  # of its text, where the format leaves a choice
 
 
-def row_group_rows(n_columns: int) -> int:
-    """A power of two, so that blocks of rows never straddle two groups."""
-    fitting = max(ROW_GROUP_CELLS // max(n_columns, 1), 1024)
-    return min(ROW_GROUP_ROWS, 1 << (fitting.bit_length() - 1))
-
-
 def rebatch(tables: Iterable[pa.Table], n_columns: int | None = None) -> Iterator[pa.Table]:
-    """The same rows in tables of one row group each: fewer rows only at the end, or where cells are long."""
-    held: list[pa.Table] = []
-    n_rows = n_bytes = 0
-    for table in tables:
+    """`row_groups`, as work that can be cancelled."""
+
+    def checked(table: pa.Table) -> pa.Table:
         cancellation.check()
-        size = row_group_rows(n_columns or table.num_columns)
-        while table.num_rows:
-            part, table = table.slice(0, size - n_rows), table.slice(min(size - n_rows, table.num_rows))
-            held.append(part)
-            n_rows, n_bytes = n_rows + part.num_rows, n_bytes + part.nbytes
-            if n_rows == size or n_bytes >= BATCH_BYTES:
-                yield pa.concat_tables(held)
-                held = []
-                n_rows = 0
-                n_bytes = 0
-            elif len(held) * part.num_columns > MAX_HELD_ARRAYS:
-                held = [pa.concat_tables(held).combine_chunks()]
-    if held:
-        yield pa.concat_tables(held)
+        return table
+
+    return row_groups(map(checked, tables), n_columns)
 
 
 def read_lines(path: Path) -> Iterator[str]:

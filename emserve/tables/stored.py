@@ -22,6 +22,7 @@ import pyarrow.parquet as pq
 from emserve.errors import Unavailable
 from emserve.limits import reserve_cells
 from emserve.numerics import cancellation
+from emserve.row_groups import ROW_GROUP_CELLS
 from emserve.tables.cells import as_numbers
 from emserve.tables.columns import Column
 from emserve.tables.conversion import Conversion
@@ -31,7 +32,7 @@ from emserve.tables.kinds.rules import with_kind
 from emserve.tables.levels import count_levels
 from emserve.tables.profile import pack_profiles
 from emserve.tables.samples import COLUMNS_AT_ONCE
-from emserve.tables.source import ROW_GROUP_CELLS, rebatch
+from emserve.tables.source import rebatch
 from emserve.tables.storage import Storage, lost_file
 from emserve.tables.table import SAMPLE_ROWS, SampleDraw, Table
 from emserve.wire import position_names

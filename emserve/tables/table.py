@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from emserve.errors import InvalidRequest
 from emserve.limits import Limits
+from emserve.row_groups import row_group_rows
 from emserve.tables.arrow_source import table_source
 from emserve.tables.columns import Column, describe_invalid_cell, quoted
 from emserve.tables.conversion import Conversion
 from emserve.tables.hashing import ContentHash
 from emserve.tables.options import ReadOptions
-from emserve.tables.source import ROW_GROUP_ROWS, row_group_rows
 
-__all__ = ["ROW_GROUP_ROWS", "SAMPLE_ROWS", "MemoryTable", "SampleDraw", "Table", "sample_places"]
+__all__ = ["SAMPLE_ROWS", "MemoryTable", "SampleDraw", "Table", "sample_places"]
 
 SAMPLE_ROWS = 20_000
 KEYS_AT_ONCE = 2**20

@@ -16,10 +16,10 @@ from emserve.errors import EmserveError, Notice
 from emserve.limits import CELL_BYTES, MIB, Limits, reserve
 from emserve.prediction.model import FittedModel, Predictions
 from emserve.prediction.row_errors import readable_rows
+from emserve.row_groups import row_group_rows
 from emserve.schemas.requests import Data
 from emserve.specs.encoding import selected_columns
 from emserve.tables.inline import batched_table
-from emserve.tables.source import row_group_rows
 from emserve.tables.table import Table
 from emserve.tables.writing import csv_chunks, ndjson_chunks, parquet_chunks, slices
 from emserve_service.backend import Backend, Caller

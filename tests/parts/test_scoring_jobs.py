@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 
-from emserve.tables.source import ROW_GROUP_ROWS
+from emserve.row_groups import ROW_GROUP_ROWS
 from tests.jobs.test_webhooks import receiver  # noqa: F401
 from tests.parts.conftest import Site
 from tests.servers import wait_until

@@ -3,8 +3,8 @@ from datetime import date
 
 import pytest
 
+from emserve.row_groups import ROW_GROUP_ROWS
 from emserve.tables.options import ReadOptions
-from emserve.tables.source import ROW_GROUP_ROWS
 
 TABLE = {"town": ["Köln", "La Paz", "a, b"], "price": [1234.5, -0.25, 3.0], "n": [1, 20, 3]}
 PLAIN = 'town,price,n\nKöln,1234.5,1\nLa Paz,-0.25,20\n"a, b",3,3\n'

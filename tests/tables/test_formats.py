@@ -410,7 +410,7 @@ def test_equal_tables_have_equal_hashes(upload, monkeypatch):
         pd.DataFrame(TABLE).to_csv(index=False),
     ]
     hashes = {upload(content).content_hash for content in forms}
-    monkeypatch.setattr("emserve.tables.source.row_group_rows", lambda n_columns: 1)
+    monkeypatch.setattr("emserve.row_groups.row_group_rows", lambda n_columns: 1)
     row_by_row = upload(SAVED["records"])
     assert hashes == {row_by_row.content_hash} == {row_by_row.table.content_hash()}
     others = ["a,b\n1,x\n,yz\n", "a,b\n,x\n1,yz\n", "a,b\n1,xy\n,z\n", "a,c\n1,x\n,yz\n", "a,b\n2,x\n,yz\n"]

@@ -13,10 +13,11 @@ import pytest
 
 from emserve.errors import EmserveError, InvalidRequest, Unavailable
 from emserve.limits import Limits
+from emserve.row_groups import ROW_GROUP_ROWS
 from emserve.tables.datasets import delete_dataset, ingest_table, open_dataset, stored_keys
 from emserve.tables.samples import ColumnSamples, sample_rows
 from emserve.tables.storage import Storage
-from emserve.tables.table import ROW_GROUP_ROWS, SAMPLE_ROWS, MemoryTable
+from emserve.tables.table import SAMPLE_ROWS, MemoryTable
 from tests.s3 import faulty_s3, free_ports, s3_bucket, s3_server, use_endpoint  # noqa: F401
 
 N_ROWS = 2 * ROW_GROUP_ROWS + 1000

@@ -16,6 +16,7 @@ import pyarrow as pa
 from emserve.errors import InvalidRequest
 from emserve.limits import Limits, reserve_cells
 from emserve.numerics import cancellation
+from emserve.row_groups import ROW_GROUP_CELLS, row_group_rows
 from emserve.tables.arrow_source import plain_columns
 from emserve.tables.conversion import Conversion
 from emserve.tables.converter import Converter
@@ -27,7 +28,6 @@ from emserve.tables.parts.folders import TableFile
 from emserve.tables.parts.part import Field, InPlace, Part, PartProfile
 from emserve.tables.parts.sources import Sources
 from emserve.tables.profile import CELL_TYPES
-from emserve.tables.source import ROW_GROUP_CELLS, row_group_rows
 
 
 def profile_file(

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from emserve.errors import InvalidRequest, Notice
 from emserve.limits import Limits
+from emserve.row_groups import row_group_rows
 from emserve.tables.cells import as_numbers, is_code, is_numeric
 from emserve.tables.columns import Column, Declared, InvalidCell, quoted
 from emserve.tables.conversion import FEW_LEVELS, INDEX_NAME
@@ -20,7 +21,7 @@ from emserve.tables.kinds.rules import with_kind
 from emserve.tables.parts.part import Part, PartProfile
 from emserve.tables.parts.table import common_types
 from emserve.tables.profile import Profile, limit_levels
-from emserve.tables.source import enforce_columns, row_group_rows
+from emserve.tables.source import enforce_columns
 from emserve.tables.table import Table
 from emserve.tables.units import singular
 from emserve.tables.zones import shared_zones

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from emserve.errors import InvalidRequest
 from emserve.limits import Limits
+from emserve.row_groups import row_group_rows
 from emserve.tables.cells import is_numeric, is_time
 from emserve.tables.columns import Column, quoted
 from emserve.tables.dates import TIMESTAMP
@@ -17,7 +18,6 @@ from emserve.tables.parts.in_place import InPlaceRows
 from emserve.tables.parts.part import Part
 from emserve.tables.parts.sources import Sources
 from emserve.tables.profile import CELL_TYPES
-from emserve.tables.source import row_group_rows
 from emserve.tables.storage import Storage
 from emserve.tables.stored import StoredTable, rows_at, store_sample
 from emserve.tables.table import SampleDraw
