@@ -40,7 +40,9 @@ class Collapsible(ColumnDistribution):
         for name, constrained in self.constrained.items():
             if self.specs[name].constraint == "positive":
                 too_few &= ~constrained.all(axis=1)
-        return self.collapsed(statistics, parameters) & is_estimated, too_few & needs_rows
+        # A constant column rests on its floor in every class alike, which is no collapse.
+        varies = np.array([not variable.is_constant for variable in self.variables])
+        return self.collapsed(statistics, parameters) & varies & is_estimated, too_few & needs_rows
 
     def degenerate(self, statistics: Statistics, parameters: Parameters) -> Array:
         collapsed, too_few = self._degeneracy(statistics, parameters)

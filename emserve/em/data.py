@@ -88,6 +88,7 @@ class Variable:
     waves: tuple[Wave, ...] = ()  # its seasons' terms, as a predictor
     time_zone: str | None = None  # on whose clock a date with seasons counts its days
     has_slope: bool = True  # false for a time that only serves seasons
+    is_constant: bool = False  # in training. Its `step` and `scale` are then the least change that counts
     is_key: bool = False  # its levels name units, so they match only as they are spelled
     # The fit chose the form that limits its values. So a cell outside them is not refused, and reads as missing.
     has_chosen_support: bool = False

@@ -9,7 +9,7 @@ from emserve.families.gaussian_mixture.spec import GaussianMixture
 from emserve.families.latent_class.spec import LatentClass
 from emserve.families.registry import parse_model
 from emserve.specs.base import ModelSpec
-from emserve.specs.column_selection import ColumnSelector
+from emserve.specs.column_selection import ColumnSelector, is_constant
 from emserve.specs.distributions import plain_distribution
 from emserve.specs.kinds import NUMERIC
 from emserve.specs.layout import Layout
@@ -121,6 +121,7 @@ def _why_no_measurement(selector: ColumnSelector, column: Column, n_columns: int
         or column.kind != "measurement"
         or column.name in selector.kinds
         or selector.init
+        or is_constant(column)
     ):
         return None
     cells = Cells(selector, column)

@@ -22,6 +22,8 @@ def grid_of(spec: ModelSpec, layout: Layout, sample: Rows, selector: ColumnSelec
     sample = _with_usable_weights(spec, layout, sample)
     fewest = len(layout.classes or ()) or 1
     most, bound = spec.most_components(sample)
+    if asked and all(variable.is_constant for variable in layout.variables):
+        most = asked[0]  # equal ones, as for a stuck device in a fleet of one size
     limits.enforce("max_components", max(asked or [fewest]), "model.n_components", "Ask for fewer")
     if asked and asked[0] < fewest:
         detail = (

@@ -78,6 +78,8 @@ class Refit:
         for group in self._groups:
             if group.document is not None:
                 own = from_json(group.document)
+                if any(each.get("is_constant") for each in own.get("layout", {}).get("variables", ())):
+                    continue  # it is searched afresh, since it may have moved
                 model = self._document.model | own["model"]
                 chosen = {name: model[name] for name in self.group_choices.keys() - {"prior"}}
                 starts[group.name] = {"model": chosen, "parameters": own["parameters"]}
@@ -106,7 +108,14 @@ class Refit:
             raise bad_model(name, detail)
 
     def start_of(self, family: Family, layout: Layout) -> dict[str, Any]:
-        """The earlier parameters, less those of whatever the request has cleared. A new term starts at 0."""
+        """The earlier parameters, less those of whatever the request has cleared. A new term starts at 0.
+
+        There are none if a constant has moved, since its variance leaves the new rows no density to start from.
+        """
+        values = {v.name: v.centre + v.mean for v in layout.variables if v.is_constant}
+        constants = (v for v in self._document.layout.variables if v.is_constant)
+        if not self.options.fixed and any(values.get(v.name) != v.centre + v.mean for v in constants):
+            return {}
         cleared = set(self._document.build()[0].public_names) - set(family.public_names)
         start = {name: value for name, value in self.parameters.items() if name not in cleared}
         variables = (*layout.variables, *layout.covariates)

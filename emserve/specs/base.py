@@ -21,6 +21,7 @@ from emserve.specs.constraints import ConstraintSpec
 from emserve.specs.encoding import NO_LABEL, weights_of
 from emserve.specs.fields import Body, Count, Names
 from emserve.specs.forms import Form
+from emserve.specs.frequency_tables import frequency_column
 from emserve.specs.kinds import Kinds
 from emserve.specs.layout import Layout, source_names
 from emserve.tables.columns import quoted
@@ -177,17 +178,21 @@ class ModelSpec(Body):
         return False
 
     def with_declared_weight(self, selector: ColumnSelector) -> Self:
-        """This model with the weight variable of its file, unless the request says how rows or that column count."""
-        column = next((column for column in selector.columns if column.declared.is_weight), None)
-        if column is None or "weight_column" in self.model_fields_set or self.unit.is_grouped:
+        """This model with the weights that its table holds, unless the request says how rows or that column count."""
+        if "weight_column" in self.model_fields_set or self.unit.is_grouped:
             return self
-        if column.name in self.named_columns().union(self.listed_columns or ()):
+        declared = next((column for column in selector.columns if column.declared.is_weight), None)
+        column = declared or (None if self.as_is or selector.init else frequency_column(selector))
+        if column is None or column.name in self.named_columns().union(self.listed_columns or ()):
             return self
         changes = {"weight_column": column.name}
-        if column.type != "integer" and "weight_type" not in self.model_fields_set:
-            changes["weight_type"] = "sampling"
+        if "weight_type" not in self.model_fields_set and (column.type != "integer" or not declared):
+            changes["weight_type"] = "frequency" if column.type == "integer" else "sampling"
+        source = (
+            "the file's weight variable" if declared else "which counts each combination of the other columns"
+        )
         detail = (
-            f"Rows are weighted by {quoted(column.name)}, the file's weight variable. "
+            f"Rows are weighted by {quoted(column.name)}, {source}. "
             "For equal weights, set model.weight_column to null."
         )
         selector.decide("declared_weight", detail, "model.weight_column")

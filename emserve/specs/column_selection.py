@@ -14,7 +14,7 @@ from emserve.errors import Decision, InvalidRequest, Notice
 from emserve.limits import Limits
 from emserve.numerics.arrays import Array
 from emserve.specs import dummies
-from emserve.specs.encoding import UNDECLARED, given_numbers, numbers_of, selected_columns, weights_of
+from emserve.specs.encoding import given_numbers, numbers_of, selected_columns, weights_of
 from emserve.specs.forms import FEW_VALUES, OpenColumn, recording_step
 from emserve.specs.kinds import FIELD as KINDS
 from emserve.specs.kinds import NUMERIC, Kinds, scores_of, with_kinds
@@ -22,13 +22,17 @@ from emserve.specs.layout import Question
 from emserve.specs.redundancy import redundant_columns
 from emserve.specs.support import is_outside
 from emserve.tables.cells import as_levels
-from emserve.tables.columns import Column, Declared, quoted
+from emserve.tables.columns import UNDECLARED, Column, Declared, quoted
 from emserve.tables.kinds.categories import known_order
 from emserve.tables.levels import match_categories
 from emserve.tables.samples import ColumnSamples
 from emserve.tables.table import SAMPLE_ROWS, Table
 
 SCALES = (1e-100, 1e100)  # beyond these, variances and their products leave float64
+FEWEST_CONSTANT_CELLS = 10  # before it is telling that they are equal
+# The least change of a constant that counts, as a share of it or else from 0. It is well above float32's rounding.
+LEAST_RELATIVE_CHANGE = 1e-5
+LEAST_CHANGE = 1e-9
 
 # Says why a family cannot use a column, or None if it can.
 ExclusionRule = Callable[[Column], str | None]
@@ -194,6 +198,9 @@ class ColumnSelector:
             reasons |= redundant_columns(
                 self.sample, suitable, self._named, total_is_given, self.scales_are_open
             )
+        if not allow_none:
+            for column in self._only_constants(free):
+                reasons[column.name] = exclusion_reason(column)
         usable = [name for name, reason in reasons.items() if not reason]
         left_out = "; ".join(f"{quoted(name)} ({reason})" for name, reason in reasons.items() if reason)
         if not usable and not allow_none:
@@ -208,11 +215,31 @@ class ColumnSelector:
             self.decide("columns_left_out", detail, "model.columns")
         return usable
 
+    def _only_constants(self, free: list[Column]) -> list[Column]:
+        """A stuck or idle metric is modelled where nothing else could be. Its one value is no category."""
+        with_values = [
+            c for c in free if c.kind not in ("time", "identifier") and c.n_missing < self.table.n_rows
+        ]
+        if not all(map(is_constant, with_values)):
+            return []
+        metrics = {
+            column.name: column.model_copy(
+                update={"kind": column.kind if column.name in self.kinds else "measurement"}
+            )
+            for column in with_values
+            if column.type in NUMERIC and not column.holds_categories and self._has_enough_cells(column)
+        }
+        self.columns = [metrics.get(column.name, column) for column in self.columns]
+        return list(metrics.values())
+
+    def _has_enough_cells(self, constant: Column) -> bool:
+        return self.table.n_rows - constant.n_missing >= FEWEST_CONSTANT_CELLS
+
     def _unfit(self, column: Column) -> str | None:
         n_rows = self.table.n_rows
         if column.n_missing == n_rows:
             return "it is empty"
-        if _is_constant(column):
+        if is_constant(column):
             return "it is constant"
         if column.kind == "identifier":
             return "it is a row number" if column.is_row_number else "it is an identifier"
@@ -232,6 +259,7 @@ class ColumnSelector:
         transform: Transform | None = None,
         domain: Domain = "real",
         centred: bool = True,
+        may_be_constant: bool = False,
     ) -> Variable:
         """Every cell is checked against the transform and the domain, so that a bad one is named now."""
         variable = Variable(column.name, domain=domain, transform=transform, labels=self._scores(column))
@@ -240,8 +268,10 @@ class ColumnSelector:
         variable = replace(variable, has_chosen_support=column.name in self.chosen_supports)
         if transform or domain != "real":
             self.check_cells(variable, column)
-        if _is_constant(column) and domain not in ("count", "binary"):
-            raise bad_column(column.name, "is constant, so its variance would be 0. Leave it out")
+        if is_constant(column) and domain not in ("count", "binary"):
+            if not (may_be_constant and column.minimum is not None and self._has_enough_cells(column)):
+                raise bad_column(column.name, "is constant, so its variance would be 0. Leave it out")
+            return self._constant(variable, column, centred)
         cells = self.sample_of(variable, column)
         cells = np.concatenate([cells, self._missed_values(variable, column, np.unique(cells))])
         if len(cells) < 2 or cells.min() == cells.max():  # no two rows with weight differ
@@ -252,13 +282,31 @@ class ColumnSelector:
             cells = np.concatenate([cells, ends])
         with np.errstate(over="ignore", invalid="ignore", under="ignore"):
             mean, scale = float(cells.mean()), float(cells.std())
-        if not (SCALES[0] < scale < SCALES[1] or _is_constant(column)):
+        if not (SCALES[0] < scale < SCALES[1] or is_constant(column)):
             raise bad_column(column.name, "has values too large or too small to square. Change its units")
         centre = mean if centred else 0.0
         variable = replace(
             variable, step=recording_step(cells), missing_share=column.n_missing / self.table.n_rows
         )
         return replace(variable, centre=centre, mean=mean - centre, scale=scale or 1.0)
+
+    def _constant(self, variable: Variable, column: Column, centred: bool) -> Variable:
+        value = column.minimum or 0.0
+        change = LEAST_RELATIVE_CHANGE * abs(value) or LEAST_CHANGE
+        cell, changed = variable.encode(np.array([value, value + change])).tolist()
+        step = changed - cell
+        if not SCALES[0] < step < SCALES[1]:
+            raise bad_column(column.name, "has values too large or too small to square. Change its units")
+        detail = (
+            f"Column {quoted(column.name)} is always {value:.15g}, so the model expects that value, and any other "
+            "has a tiny p_value. If the column may move, refit once it has."
+        )
+        self.decide("constant_column", detail, "model.columns")
+        centre = cell if centred else 0.0
+        missing_share = column.n_missing / self.table.n_rows
+        variable = replace(variable, is_constant=True, step=step, missing_share=missing_share)
+        # With a scale below the floor, no prior lifts one component's variance above another's.
+        return replace(variable, centre=centre, mean=cell - centre, scale=step / 4)
 
     def _scores(self, column: Column) -> tuple[tuple[str, str], ...]:
         """The labels of a column's numbers. Words are numbers only if they have an order."""
@@ -323,7 +371,9 @@ class ColumnSelector:
             raise bad_column(
                 name, "has a transform, but is not a Gaussian column of the model", "model.transforms"
             )
-        return tuple(self.numeric(column, transforms.get(column.name)) for column in columns)
+        return tuple(
+            self.numeric(column, transforms.get(column.name), may_be_constant=True) for column in columns
+        )
 
     def levels(self, column: Column, known: Sequence[str] = ()) -> tuple[str, ...]:
         """The known levels in their order, then the column's others."""
@@ -366,5 +416,5 @@ def level_places(
     return match_categories(levels, pa.array(known, pa.string()), name, True, labels or {}, own)
 
 
-def _is_constant(column: Column) -> bool:
+def is_constant(column: Column) -> bool:
     return column.n_distinct == 1 or (column.minimum is not None and column.minimum == column.maximum)

@@ -15,7 +15,7 @@ from emserve.em.component import Component
 from emserve.em.data import Variable
 from emserve.em.parameters import bad_init
 from emserve.specs import suitable_forms
-from emserve.specs.column_selection import ColumnSelector, bad_column
+from emserve.specs.column_selection import ColumnSelector, bad_column, is_constant
 from emserve.specs.forms import Form, Rounding, in_form, quantiles_of
 from emserve.specs.kinds import NUMERIC, levels_in_order, require_categories, require_numeric
 from emserve.specs.layout import Layout
@@ -140,7 +140,9 @@ class Distributions(Transforms):
         usual = "gaussian" if has_masses else plain_distribution(column, column.name in self.kinds)
         form = self._form_of(column.name, asked or usual)
         _check_form(selector, column, form, column.name in self.rounding)
-        if selector.init or column.n_distinct == 1:
+        if is_constant(column) and (form.point_masses or form.step):
+            return Form("gaussian")  # a group's, which has no other cells to spread a density over
+        if selector.init or is_constant(column):
             return form
         if column.type not in NUMERIC or find_kind(form.distribution).has_levels:
             if not asked and column.kind == "ordinal" and len(column.levels or ()) > 2:
@@ -281,7 +283,9 @@ def _variable(selector: ColumnSelector, column: Column, form: Form, known_levels
     if form.distribution == "gaussian":
         return selector.gaussian([column], {column.name: form.transform} if form.transform else {})[0]
     found = find_kind(form.distribution)
-    variable = selector.numeric(column, found.transform, found.domain, centred=found.transform is not None)
+    variable = selector.numeric(
+        column, found.transform, found.domain, centred=found.transform is not None, may_be_constant=True
+    )
     if not found.wants_quantiles:
         return variable
     cells = np.append(selector.sample_of(variable, column), [column.minimum or 0, column.maximum or 0])

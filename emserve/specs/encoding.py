@@ -16,13 +16,12 @@ from emserve.specs.layout import Layout
 from emserve.specs.support import lacks_zero, outside_domain
 from emserve.specs.times import days_of, local_unix_times
 from emserve.tables.cells import as_levels, as_numbers, one_array, without_codes
-from emserve.tables.columns import Column, Declared, quoted
+from emserve.tables.columns import UNDECLARED, Column, Declared, quoted
 from emserve.tables.levels import NO_ANSWER, labels_to_codes, match_categories, match_levels
 from emserve.tables.numbers import cast_or_none
 from emserve.tables.table import Table
 
 EXAMPLES = 5
-UNDECLARED = Declared()
 UNSEEN = np.inf  # stands for a level that the fit never saw. No number is encoded as this
 NO_LABEL = ""  # JSON and Parquet keep an empty string, which names no class
 

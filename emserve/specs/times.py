@@ -1,7 +1,7 @@
 """Between the cells of time columns and the times that order rows: microseconds since 1970, or plain numbers."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -145,7 +145,7 @@ def written_times(times: Array, layout: Layout) -> list[Any]:
     times = times.astype(np.int64)
     if layout.time_format and len(layout.time_columns) == 1:
         return _numbers_from_dates(times, layout.time_format).tolist()
-    unit = "us" if (times % 1_000_000).any() else "s"
+    unit: Literal["us", "s"] = "us" if (times % 1_000_000).any() else "s"
     if layout.writes_offsets:
         local = local_times(layout.time_zone, times)
         texts = np.datetime_as_string(local.astype("datetime64[us]"), unit=unit).tolist()

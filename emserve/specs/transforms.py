@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from emserve.em.data import Transform, Variable
 from emserve.specs.base import Components
-from emserve.specs.column_selection import ColumnSelector
+from emserve.specs.column_selection import ColumnSelector, is_constant
 from emserve.specs.forms import Form
 from emserve.specs.kinds import NUMERIC
 from emserve.specs.layout import Layout
@@ -31,7 +31,7 @@ class Transforms(Components):
         variables = selector.gaussian(columns, self.named_transforms)
         if self.transforms == "auto" and not selector.init:
             for column in columns:
-                if column.type in NUMERIC and (column.minimum or 0) >= 0:
+                if column.type in NUMERIC and (column.minimum or 0) >= 0 and not is_constant(column):
                     cells = Cells(selector, column)
                     if len(forms := scale_forms(cells)) > 1:
                         cells.offer(forms)

@@ -239,3 +239,14 @@ def test_a_row_censored_at_0_says_nothing_and_an_event_at_0_is_refused():
     assert [value is None for value in scored["log_density"]] == [False, True, False]
     with pytest.raises(InvalidRequest, match="event at 0 in row 41"):
         weibull("left", np.append(SEEN, True), durations=with_zero)
+
+
+def test_a_frequency_table_is_fitted_as_the_rows_that_it_counts():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.choice(["yes", "no"], (400, 4), p=[0.3, 0.7]), columns=list("abcd"))
+    counted = rows.value_counts().rename("Freq").reset_index()
+    fits = [engine.fit(dict(each.items()), {"n_components": 1}) for each in (counted, rows)]
+    assert fits[0].log_likelihood == pytest.approx(fits[1].log_likelihood)
+    observations = dict(rows.items(), Freq=rng.poisson(20, 400))
+    assert engine.plan(observations, {"n_components": 1}).layout.weight_column is None
+    assert engine.plan(dict(counted.items()), {"as_is": True}).layout.weight_column is None

@@ -69,7 +69,7 @@ MIXTURE = {"family": "gaussian_mixture", "n_components": 2, "group_column": "dev
 @cache
 def troubled():
     data = devices([80, 90, 100, 4, 60])
-    data["y"][data["device"] == 12] = 1.5
+    data["y"][data["device"] == 12] *= 1e-120
     return data, engine.fit(data, MIXTURE, n_starts=3, calibrate=True)
 
 
@@ -84,7 +84,7 @@ def test_no_group_fails_the_fit():
     }
     assert list(fitted.groups) == ["8", "9", "10", "11", "12"]
     assert "too small" in fitted.groups["11"]["warnings"][0]["detail"]
-    assert "'y' is constant" in fitted.groups["12"]["warnings"][0]["detail"]
+    assert "too small to square" in fitted.groups["12"]["warnings"][0]["detail"]
     assert "2 of the 5 groups" in fitted.warnings["group_pooled"]
     assert fitted.result["n_parameters"] == 4 * 11
     predicted = fitted.predict()

@@ -87,7 +87,7 @@ def test_series_that_are_searched_together_get_the_models_of_separate_fits(monke
     fitted = engine.fit(data, model | {"group_column": "unit"})
     engine.assert_bound(fitted)
     assert fitted.result["n_passes"] < 10  # each started at its optimum
-    assert fitted.groups["stuck"]["pooled"]
+    assert not fitted.groups["stuck"]["pooled"]
     forecasts = {each["group"]: each["mean"] for each in fitted.model.forecast(4)["sequences"]}
     for name in ("seasonal", "walk", "rising"):
         alone = engine.fit({"t": t, "x": series[name]}, model)

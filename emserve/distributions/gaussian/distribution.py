@@ -218,9 +218,14 @@ class MultivariateNormal(Component):
         if self.covariance_name in self.fixed:
             return np.zeros(sizes.shape, dtype=bool), np.zeros(sizes.shape, dtype=bool)
         scatters = e_step.scatters_about(statistics, parameters["means"])
-        singular = self.structure.estimate(
-            self.effective_counts(statistics), scatters, covariances, self.floor
-        )[1]
+        counts = self.effective_counts(statistics)
+        # A constant column rests on its floor in every component alike, which is no collapse.
+        lift = np.where([variable.is_constant for variable in self.variables], 2 * self.floor, 0)
+        if lift.any():
+            scatters = scatters + (
+                counts * lift if self.structure.diagonal else counts[..., None, None] * np.diag(lift)
+            )
+        singular = self.structure.estimate(counts, scatters, covariances, self.floor)[1]
         too_few_rows = np.round(sizes) < self._rows_needed
         if (constrained := self.constrained.get(self.covariance_name)) is not None:
             # Such a class's own scatter is not its estimate.

@@ -53,12 +53,15 @@ class StateSpace(StructuralFields):
     def resolve(self, selector: ColumnSelector) -> tuple[Self, Layout]:
         layout = self.claim_roles(selector)
         columns = selector.choose(self.columns, require_numeric)
-        # The model has no intercept, so centring would change it.
-        variables = tuple(selector.numeric(column, centred=False) for column in columns)
-        layout = replace(layout, variables=variables)
         named = [name for name in STRUCTURAL_FIELDS if getattr(self, name) is not None]
         has_matrices = bool(selector.init) and not is_structural_init(selector.init)
-        if self.n_components is None and not has_matrices:
+        is_structural = self.n_components is None and not has_matrices
+        # The model has no intercept, so centring would change it.
+        variables = tuple(
+            selector.numeric(each, centred=False, may_be_constant=is_structural) for each in columns
+        )
+        layout = replace(layout, variables=variables)
+        if is_structural:
             if layout.frequency:
                 layout = replace(layout, frequency=replace(layout.frequency, shares_steps=True))
             return self.with_structural_defaults(selector, columns).resolved(

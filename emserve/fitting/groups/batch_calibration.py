@@ -15,6 +15,7 @@ from emserve.fitting.analyses.calibration import FEWER_FOLDS, GAIN_LEFT, NUMERIC
 from emserve.fitting.analyses.folds import Folds
 from emserve.fitting.analyses.held_out import (
     calibration_of,
+    run_length,
     score_rows,
     subsample,
     thinned,
@@ -119,9 +120,11 @@ def _of_complete_rows(
     counts = held_out[used]
     if counts.sum() < max(MOSTLY_COMPLETE * held_out.sum(), FEWEST_ROWS):
         return None
+    length = 1.0
     if are_in_order:
         counts = with_one_more_excursion(surprises[used], counts)
-    curve = Survival.fit(surprises[used], len(modelled(layout)) / 2, counts)
+        length = run_length(surprises[used])
+    curve = Survival.fit(surprises[used], len(modelled(layout)) / 2, counts, length)
     knots = np.interp(-SURPRISE_LOG_SHARES, -curve.log_shares, curve.values)
     return {"held_out_surprises": knots.round(4).tolist()} if np.isfinite(knots).all() else None
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, TypeAdapter
 
-from emserve.em.data import Rows, Transform
+from emserve.em.data import Rows, Transform, Variable
 from emserve.em.parameters import bad_init
 from emserve.errors import Decision, Notice
 from emserve.families.state_space.structural.choices import (
@@ -61,7 +61,7 @@ class StructuralFields(Sequences):
                 raise bad_column(
                     name, "has a transform, but is not a column of the model", "model.transforms"
                 )
-            selector.numeric(by_name[name], transform)  # which names any cell that has no logarithm
+            selector.check_cells(Variable(name, transform=transform), by_name[name])
         return spec
 
     def structural_candidates(self, layout: Layout, sample: Rows, selector: ColumnSelector) -> list[str]:
@@ -73,7 +73,10 @@ class StructuralFields(Sequences):
         transforms: list[Any] = [self.transforms]
         if self.transforms == "auto":
             columns = [selector.column(name, "model.columns") for name in layout.names]
-            is_positive = [(c.minimum or 0) > 0 and c.kind in ("measurement", "count") for c in columns]
+            is_positive = [
+                0 < (c.minimum or 0) < (c.maximum or 0) and c.kind in ("measurement", "count")
+                for c in columns
+            ]
             transforms = [
                 {layout.names[j]: "log" for j in np.flatnonzero(logs).tolist()}
                 for logs in log_choices(sample, np.array(is_positive))

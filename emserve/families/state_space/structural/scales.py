@@ -25,6 +25,7 @@ class Scales:
         self._means = np.array([variable.mean for variable in variables])[:, None] + self._shifts
         slopes = 1 / np.where(self.is_log, self._means[:, 0], 1)
         self.spreads = slopes * [variable.scale for variable in variables]
+        self.is_constant = np.array([variable.is_constant for variable in variables])
         self.rounding = slopes**2 * [variable.floor for variable in variables]  # a variance
 
     def is_outside(self, values: Array) -> Array:

@@ -45,6 +45,10 @@ class Variances:
         }
         self.floor = np.outer(units, np.full(len(structure.step_weights), LEAST_STEP))
         self.floor[:, NOISE] = np.clip(scales.rounding, LEAST_NOISE * units, MOST_ROUNDING * units)
+        # A constant's level must be free to follow it, or one blip would leave every later row in error.
+        constant = scales.is_constant
+        self.floor[constant, NOISE] = LEAST_STEP * units[constant]
+        self.floor[constant, structure.places["level_variance"].start] = units[constant]
 
     def joined(self, parameters: Parameters) -> Array:
         return np.concatenate([np.atleast_3d(parameters[name]) for name in self.specs], axis=-1)
