@@ -8,6 +8,7 @@ import numpy as np
 from emserve.em.component import Component
 from emserve.em.composite import Composite
 from emserve.em.data import Rows
+from emserve.model.classes import EmitsByClass
 from emserve.model.family import Family, Initializer, Move, Start
 from emserve.model.results import RowResults
 from emserve.model.starts.partitions import Partition, WeightedPoints, agree_with_labels
@@ -19,7 +20,7 @@ GUESSED_AT_ONCE = 2**19  # numbers
 FEW_CLASSES = 4
 
 
-class Composition(Family, Composite):
+class Composition(Family, Composite, EmitsByClass):
     has_classes = True
     starts_from_any_partition = True  # of the rows, into as many sets as it has classes
     row_factor: Component  # the factors that are evaluated at each row

@@ -1,7 +1,7 @@
 """A finite mixture of any emission:  p(x) = Σ_k π_k f(x; θ_k).  The weights π_k may depend on covariates."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from emserve.em.data import Rows
 from emserve.em.many_densities import by_set
 from emserve.families.composition import Composition, PartitionInitializer
 from emserve.families.many_compositions import ManyMixtures
+from emserve.model.classes import TakesRunWeights
 from emserve.model.family import Initializer
 from emserve.model.many_passes import ManyPasses, weigh
 from emserve.model.results import PredictsCells, RowResults
@@ -26,7 +27,7 @@ class MixtureBlock:
     factors: dict[Component, Any]
 
 
-class Mixture(Composition):
+class Mixture(Composition, TakesRunWeights):
     def __init__(
         self,
         emission: Component,
@@ -49,6 +50,20 @@ class Mixture(Composition):
         observed = self.emission.has_observations(rows)
         return observed & self.weights.has_observations(rows) if self.weights.varies_by_row else observed
 
+    def has_covariates(self, rows: Rows) -> Array:
+        return (
+            self.weights.has_observations(rows)
+            if self.weights.varies_by_row
+            else super().has_covariates(rows)
+        )
+
+    def without_covariates(self, exported: dict[str, Any]) -> Parameters | None:
+        given = dict(exported)
+        if given.pop("membership_coefficients", None) is None:
+            return None
+        given["weights"] = [float(np.mean(given["weights"]))] * len(given["weights"])
+        return self.parse(given)
+
     def allowed(self, rows: Rows) -> Array | None:
         if rows.labels is None:
             return None
@@ -56,6 +71,9 @@ class Mixture(Composition):
 
     def pack(self, rows: Rows) -> MixtureBlock:
         return MixtureBlock(rows.weights, self.allowed(rows), self.row_factor.pack(rows))
+
+    def with_run_weights(self, block: MixtureBlock, weights: Array) -> MixtureBlock:
+        return replace(block, weights=weights)
 
     def prepare(self, parameters: Parameters) -> tuple[Parameters, Any]:
         return parameters, self.prepare_rows(parameters)

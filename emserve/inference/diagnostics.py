@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from emserve.errors import Notice
-from emserve.families.factor_analysis.model import FactorModel
 from emserve.inference.bivariate import bivariate_residuals
 from emserve.inference.factor_fit import factor_fit
 from emserve.inference.pattern_fit import pattern_fit
 from emserve.inference.training import Training, class_table, json_values
 from emserve.model.description.autocorrelation import autocorrelation, lagged_sums
-from emserve.model.residuals import HasPairResiduals
+from emserve.model.residuals import HasPairResiduals, ImpliesCovariance
 from emserve.model.sequences import SequenceFamily
 
 N_LAGS = 10
@@ -27,7 +26,7 @@ NOT_CHI_SQUARED = Notice(
 @np.errstate(all="ignore")
 def diagnostics(training: Training) -> dict[str, Any]:
     notices: list[Notice] = []
-    if isinstance(training.family, FactorModel):
+    if isinstance(training.family, ImpliesCovariance):
         fit, pairs = factor_fit(training, notices)
     elif isinstance(training.family, HasPairResiduals):
         fit = None

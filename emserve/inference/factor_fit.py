@@ -14,15 +14,16 @@ from scipy.special import chdtrc
 from emserve.distributions.gaussian.covariance_structures import Structure
 from emserve.distributions.gaussian.distribution import SINGULAR, MultivariateNormal
 from emserve.errors import Notice
-from emserve.families.factor_analysis.correlated import CorrelatedFactors
-from emserve.families.factor_analysis.model import FactorModel
 from emserve.families.mixture import Mixture
 from emserve.inference.bivariate import listed_pairs
 from emserve.inference.training import Training
+from emserve.model.residuals import ImpliesCovariance
 from emserve.numerics import linalg
 from emserve.numerics.arrays import Array, Parameters
 
-MOST_COLUMNS, MAX_PASSES, LEAST_GAIN = 500, 200, 1e-5
+MOST_COLUMNS = 500
+MAX_PASSES = 200
+LEAST_GAIN = 1e-5
 
 
 @dataclass(frozen=True)
@@ -66,31 +67,30 @@ def factor_fit(training: Training, notices: list[Notice]) -> tuple[dict[str, Any
 def is_confirmatory(training: Training) -> bool:
     """Whether it is a factor model with restrictions, for which Bartlett's correction does not hold."""
     family = training.family
-    return isinstance(family, CorrelatedFactors) or (
-        isinstance(family, FactorModel) and bool(training.spec.constraints)
+    return isinstance(family, ImpliesCovariance) and (
+        not family.is_exploratory or bool(training.spec.constraints)
     )
 
 
 def baselines(training: Training) -> Baselines | None:
     """None if the saturated model has no maximum."""
-    assert isinstance(training.family, FactorModel)
-    parameters = training.family.with_independent_factors(training.parameters)
-    n, log_likelihood = 0.0, 0.0
+    assert isinstance(training.family, ImpliesCovariance)
+    n = 0.0
+    log_likelihood = 0.0
     for block in training.scored():
         n += block.weights.sum()
         log_likelihood += block.weights @ np.nan_to_num(block.results.log_density)
-    loadings = parameters["loadings"][0]
-    if len(loadings) > min(MOST_COLUMNS, n - 2):
+    if len(training.family.variables) > min(MOST_COLUMNS, n - 2):
         return None
-    implied = loadings @ loadings.T + np.diag(parameters["noise_variances"][0])
-    start = {"weights": np.ones((1, 1)), "means": parameters["mean"][None]}
+    mean, implied = training.family.implied_moments(training.parameters)
+    start = {"weights": np.ones((1, 1)), "means": mean[None, None]}
     saturated = _gaussian(training, "VVV", start | {"covariances": implied[None, None]})
     independent = saturated and _gaussian(
         training, "VVI", start | {"variances": np.diag(implied)[None, None]}
     )
     if not (saturated and independent):
         return None
-    means = np.stack([saturated[1]["means"][0, 0], parameters["mean"][0]])
+    means = np.stack([saturated[1]["means"][0, 0], mean])
     covariances = np.stack([saturated[1]["covariances"][0, 0], implied])
     return Baselines(float(n), float(log_likelihood), saturated[0], independent[0], means, covariances)
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from scipy.sparse import csc_array, csr_array, vstack
+from scipy.sparse import csr_array, vstack
 from scipy.special import chdtrc
 
 from emserve.blocks.scratch import scratch_array
 from emserve.errors import Decision, InvalidRequest, Notice, split_notices
+from emserve.inference.class_regression import ClassRegression, needs_regression
 from emserve.inference.misclassification import Assignment
 from emserve.inference.training import Training, json_values
 from emserve.limits import Limits, reserve
@@ -48,7 +49,7 @@ def outcomes(training: Training, names: Sequence[str] = ()) -> dict[str, Any]:
         )
     columns, notices = _columns(training, list(dict.fromkeys(names)))
     reserve("outcomes", UNIT_BYTES * training.design.n_groups)
-    assignment = Assignment(training)
+    assignment = ClassRegression(training) if needs_regression(training) else Assignment(training)
     items = [_outcome(training, assignment, column) for column in columns]
     notices += training.design.notices()
     if assignment.table_error is None:
@@ -150,7 +151,8 @@ def _cells(training: Training, column: Column) -> Array:
             levels = as_levels(batch[0], missing_codes=column.missing_codes)
             places = level_places(levels.chunk(0), column.levels or (), column.name)
             values = places.cast(pa.float64()).to_numpy(zero_copy_only=False)
-        cells[first : (first := first + len(values))] = values
+        cells[first : first + len(values)] = values
+        first += len(values)
     return cells
 
 
@@ -174,47 +176,8 @@ def _unit_values(training: Training, column: Column) -> tuple[csr_array, Array]:
     return vstack(blocks, format="csr"), np.concatenate(seen)
 
 
-class _ClassMeans:
-    """An outcome's mean in each class, and each unit's influence on those means."""
-
-    def __init__(self, assignment: Assignment, values: csr_array, seen: Array, k: int) -> None:
-        self._assignment = assignment
-        self._values = values
-        self._seen = seen
-        n = len(seen)
-        members = csc_array(
-            (assignment.weights * seen, assignment.assigned, np.arange(n + 1)), shape=(k + 1, n)
-        )[: assignment.n_classes]
-        sizes = assignment.counts.T @ members.sum(axis=1)  # [classes]
-        totals = assignment.counts.T @ (members @ values).toarray()  # [classes, width]
-        divisors = np.where(sizes > 0, sizes, np.nan)[:k]  # any noise has no outcome
-        self.means = totals[:k] / divisors[:, None]
-        self._counts = np.zeros((k + 1, k))
-        self._counts[: assignment.n_classes] = assignment.counts[:, :k] / divisors
-        # What a unit that is certainly of each class is expected to add to the sizes and the totals.
-        self._expected_seen = sizes / assignment.totals
-        self._expected_values = totals / assignment.totals[:, None]
-        if (error := assignment.table_error) is not None:
-            gaps = self._expected_values[:, None] - self._expected_seen[:, None, None] * self.means
-            changes = np.einsum("sk,sjp->jkp", self._counts[: assignment.n_classes], error.changes)
-            self._by_score = np.einsum("jkl,jkp->pkl", gaps, changes).reshape(-1, self.means.size)
-
-    def influence(self, units: Array) -> Array:
-        """[m, K × width]. A mean solves Σ w D⁻¹[assigned, k] (y − mean) = 0, in which D is an estimate too."""
-        values = self._values[units].toarray()
-        seen = self._seen[units].astype(float)
-        error = self._assignment.table_error
-        if error is not None:
-            values -= error.posteriors[units] @ self._expected_values
-            seen -= error.posteriors[units] @ self._expected_seen
-        influence = values[:, None] - seen[:, None, None] * self.means
-        influence *= self._counts[self._assignment.assigned[units], :, None]
-        influence = influence.reshape(len(units), -1)
-        return influence if error is None else influence - error.scores[units] @ self._by_score
-
-
-def _outcome(training: Training, assignment: Assignment, column: Column) -> dict[str, Any]:
-    found = _ClassMeans(assignment, *_unit_values(training, column), training.family.n_components)
+def _outcome(training: Training, assignment: Assignment | ClassRegression, column: Column) -> dict[str, Any]:
+    found = assignment.class_means(*_unit_values(training, column))
     means = found.means
     is_tested = means.size <= MOST_TESTED
     variance = training.design.variance_of_sum(found.influence, assignment.weights, means.size, not is_tested)

@@ -6,7 +6,7 @@ from typing import Any
 
 from emserve.em.data import Rows
 from emserve.errors import Notice
-from emserve.numerics.arrays import Parameters
+from emserve.numerics.arrays import Array, Parameters
 
 
 class HasPairResiduals(ABC):
@@ -28,3 +28,13 @@ class HasPairResiduals(ABC):
     @abstractmethod
     def pair_warnings(self, parameters: Parameters, sample: Rows, is_sampled: bool) -> list[Notice]:
         """For a fit's result, if some pair is plainly dependent."""
+
+
+class ImpliesCovariance(ABC):
+    """A family of one Gaussian with a structured covariance, which is judged against an unstructured one."""
+
+    is_exploratory: bool  # any loading may be nonzero, unless the request constrains it
+
+    @abstractmethod
+    def implied_moments(self, parameters: Parameters) -> tuple[Array, Array]:
+        """One run's mean [d] and covariance [d, d]."""

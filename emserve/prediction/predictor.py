@@ -6,7 +6,7 @@ from math import log
 import numpy as np
 
 from emserve.em.data import Rows, Variable
-from emserve.families.mixture import Mixture
+from emserve.model.classes import EmitsByClass
 from emserve.model.family import Family, results_of
 from emserve.model.results import RowResults
 from emserve.numerics import cancellation
@@ -43,8 +43,8 @@ class Predictor:
             return found
         if rows.labels is not None:
             found |= rows.labels >= 0
-        if isinstance(family, Mixture) and family.weights.varies_by_row:
-            found |= family.weights.has_observations(rows)
+        if isinstance(family, EmitsByClass):
+            found |= family.has_covariates(rows)
         if family.unit.is_ordered and rows.covariates is not None:
             found |= np.isfinite(rows.covariates).any(axis=0)
         if rows.lengths is None:

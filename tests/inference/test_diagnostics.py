@@ -217,6 +217,20 @@ def test_clusters_may_stand_in_any_order_and_span_pieces(survey, monkeypatch):
     assert found["standard_errors"][0] == pytest.approx(np.sqrt(totals @ totals * 50 / 49), rel=1e-4)
 
 
+def test_a_regressions_predictor_may_drive_an_outcome():
+    """The lines meet at x = 0, so that a small x passes for the larger class."""
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 2, 4000)
+    is_steep = rng.random(4000) < 0.3
+    outcomes = {"shared": 3 * x**2 + is_steep, "own": np.where(is_steep, 4 * x, -x)}
+    data = {"x": x, "y": 3 * x * is_steep + rng.normal(size=4000)} | outcomes
+    model = {"family": "regression_mixture", "response_column": "y", "columns": ["x"], "n_components": 2}
+    found = emserve.fit(data, model | {"distribution": "gaussian"}, FEW).outcomes(list(outcomes))["items"]
+    for item, truth in zip(found, ([4, 5], [-1, 4]), strict=True):
+        assert (abs(item["means"] - truth) < 3 * item["standard_errors"]).all()
+        assert item["standard_errors"].max() < 0.15
+
+
 def test_a_subject_counts_once_wherever_its_rows_stand():
     rng = np.random.default_rng(0)
     subject, t = rng.permutation(np.arange(40).repeat(5)), rng.normal(size=200)

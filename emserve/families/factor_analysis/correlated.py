@@ -29,6 +29,8 @@ SINGULAR = 5e-3  # the share of a factor's variance that the others leave unexpl
 
 
 class CorrelatedFactors(FactorModel):
+    is_exploratory = False
+
     def __init__(
         self,
         variables: Sequence[Variable],

@@ -34,6 +34,7 @@ from emserve.families.factor_analysis.rotation import Method, correlations, expl
 from emserve.model.factor_scale import COVARIANCE, MEANS
 from emserve.model.family import Family, Initializer, Rotatable
 from emserve.model.many_passes import ManyPasses
+from emserve.model.residuals import ImpliesCovariance
 from emserve.model.results import RowResults
 from emserve.numerics import linalg
 from emserve.numerics.arrays import LOG_2PI, Array, Parameters, Statistics, Sums
@@ -54,7 +55,8 @@ def ledermann_bound(d: int, isotropic: bool) -> int:
     return d - 1 if isotropic else int(d + 0.5 - np.sqrt(2 * d + 0.25))
 
 
-class FactorModel(Family, Rotatable):
+class FactorModel(Family, Rotatable, ImpliesCovariance):
+    is_exploratory = True
     takes_prior_by_run = True
     prior_scales: Array | None = None  # s² of the noise variances
     variance_specs: Sequence[str] = ("noise_variances",)
@@ -113,6 +115,11 @@ class FactorModel(Family, Rotatable):
     def with_independent_factors(self, parameters: Parameters) -> Parameters:
         """Those of the same density, with factors that are N(0, I)."""
         return parameters
+
+    def implied_moments(self, parameters: Parameters) -> tuple[Array, Array]:
+        parameters = self.with_independent_factors(parameters)
+        loadings = parameters["loadings"][0]
+        return parameters["mean"][0], loadings @ loadings.T + np.diag(parameters["noise_variances"][0])
 
     def to_own_factors(self, parameters: Parameters) -> Array:
         """[S, K + 1, K + 1] takes (1, z) from the principal axes, on which the E-step works, to the parameters' own."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import TypeGuard
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from emserve.blocks.dependence import row_hashes
 from emserve.em.data import Rows
 from emserve.em.generalized import e_step_function
 from emserve.em.state import RunBatch
-from emserve.families.mixture import Mixture, MixtureBlock
 from emserve.fitting.context import FitContext
 from emserve.fitting.e_step import Passes, used_rows
+from emserve.model.classes import TakesRunWeights
 from emserve.model.family import Family
 from emserve.model.selection import Candidate
 from emserve.numerics import arrays, cancellation
@@ -70,9 +70,9 @@ def _weights_left(rows: Rows, held_out: Array) -> Array:
     return rows.weights - (1 - WEIGHT_LEFT) * held_out
 
 
-def shares_one_e_step(family: Family) -> TypeGuard[Mixture]:
+def shares_one_e_step(family: Family) -> bool:
     """Whether the folds can go through one E-step together, which costs little more than one of them."""
-    return isinstance(family, Mixture) and not family.unit.is_grouped
+    return isinstance(family, TakesRunWeights) and not family.unit.is_grouped
 
 
 def fold_passes(
@@ -87,7 +87,7 @@ def fold_passes(
         for start, stop in pairwise(source.edges(family.block_rows).tolist()):
             rows = used_rows(family, source.rows(start, stop))
             weights = _weights_left(rows, folds.held_out(numbers, rows, start, seed))
-            blocks.append(replace(family.pack(rows), weights=weights))
+            blocks.append((family.pack(rows), weights))
         return partial(_sums_in_one_batch, family, blocks)
     passes = [
         Passes.over_source(family, source, context.threads, (seed, partial(folds.without, number)))
@@ -96,18 +96,19 @@ def fold_passes(
     return partial(_sums_in_turn, passes)
 
 
-def _sums_in_one_batch(family: Mixture, blocks: Sequence[MixtureBlock], runs: RunBatch) -> Sums:
-    """A mixture's E-step takes other weights [S, n] for each run, so the folds share their packed rows."""
-    size = max(family.block_rows // blocks[0].weights.shape[1], 1)  # runs that fit the processor's cache
+def _sums_in_one_batch(family: Family, blocks: Sequence[tuple[Any, Array]], runs: RunBatch) -> Sums:
+    """The folds share their packed rows. Each block comes with its rows' weights [folds, n]."""
+    assert isinstance(family, TakesRunWeights)
+    size = max(family.block_rows // blocks[0][1].shape[1], 1)  # runs that fit the processor's cache
     batches = []
     for first in range(0, len(runs), size):
         cancellation.check()
         batch = slice(first, first + size)
         e_step = e_step_function(family, runs.proposal.theta[batch], runs.proposal.posterior_theta[batch])
         parts = []
-        for block in blocks:
-            weights = block.weights[runs.number[batch]]
-            parts.append(e_step(replace(block, weights=weights)) | {"size": weights.sum(axis=1)})
+        for block, of_folds in blocks:
+            weights = of_folds[runs.number[batch]]
+            parts.append(e_step(family.with_run_weights(block, weights)) | {"size": weights.sum(axis=1)})
         batches.append({name: np.sum([part[name] for part in parts], axis=0) for name in parts[0]})
     # No parameter changes the Jacobian, and no one sees a refit's likelihood.
     return {**arrays.join(batches), "log_jacobian": 0.0}

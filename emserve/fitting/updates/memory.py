@@ -9,7 +9,7 @@ from emserve.documents.memory import Memory, StoredArrays
 from emserve.em.data import Variable
 from emserve.em.means import constant_mean_sums
 from emserve.em.pooling import converted, discounted, places_among, scattered
-from emserve.families.composition import Composition
+from emserve.model.classes import EmitsByClass
 from emserve.model.family import Family
 from emserve.model.retaining import Retaining
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
@@ -65,7 +65,7 @@ def with_earlier_rows(family: Family, parameters: Parameters, sums: Sums, earlie
     if earlier is None:
         return sums
     sums = sums | {name: sums[name] + before for name, before in earlier.description.arrays().items()}
-    if "means" in sums and isinstance(family, Composition) and not family.emission.means_vary_by_row:
+    if "means" in sums and isinstance(family, EmitsByClass) and not family.emission.means_vary_by_row:
         # These are the model's means, so the earlier rows have the new ones too. Any noise keeps its own.
         k = family.n_components
         means = family.emission.class_means(parameters)
