@@ -12,8 +12,10 @@ unexport PYTHONDONTWRITEBYTECODE
 run: $(VENV)/.has-run
 	@exec $(BIN)/emserve up --demo $(ARGS)
 
+# Three processes keep two cores busy, since many tests wait for a lease or a retry.
+# In the order of their names, the files end with short ones. xdist's own order ends with the soak.
 test: $(VENV)/.has-dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # A minute of the engine's and the reader's tests, which start no service.
 quick: $(VENV)/.has-dev
