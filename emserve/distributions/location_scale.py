@@ -7,7 +7,8 @@ import numpy as np
 from emserve.distributions.collapse import FEWEST_ROWS, Collapsible, fewest_counts
 from emserve.distributions.column import ColumnGroup
 from emserve.distributions.newton_columns import NewtonColumns
-from emserve.em.prior import Prior, log_variance_prior
+from emserve.distributions.variance_prior import VariancePrior
+from emserve.em.prior import log_variance_prior
 from emserve.numerics.arrays import Array, Parameters, Statistics
 
 POINT_MASS_VARIANCE = 2.0  # times the least variance that the prior allows
@@ -16,7 +17,7 @@ POINT_MASS_VARIANCE = 2.0  # times the least variance that the prior allows
 MINOR_SHARE, NARROWER, SPIKE_ROWS = 0.1, 10.0, 20
 
 
-class LocationScale(NewtonColumns, Collapsible):
+class LocationScale(VariancePrior, NewtonColumns, Collapsible):
     """One coordinate is μ, up to a constant, and another is a multiple of log σ."""
 
     start_steps = 10
@@ -41,18 +42,8 @@ class LocationScale(NewtonColumns, Collapsible):
         units[..., self.scale_place] = abs(self.scale_power)
         return units
 
-    def use_prior(self, prior: Prior) -> None:
-        super().use_prior(prior)
-        self._prior_scales = prior.variances_within(self.cells(prior.rows), self.floors)
-
     def _variances(self, coordinates: Array) -> Array:
         return self.standard_variance * self.scale_at(coordinates) ** 2
-
-    def prior_constants(self) -> dict[str, Array]:
-        return {"scales": self._prior_scales.reshape(1, 1, -1)}
-
-    def use_prior_constants(self, constants: dict[str, Array]) -> None:
-        self._prior_scales = constants["scales"]
 
     def log_prior(self, parameters: Parameters) -> Array:
         if self.prior is None:

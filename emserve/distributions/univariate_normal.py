@@ -8,17 +8,18 @@ from emserve.distributions.column import ColumnGroup
 from emserve.distributions.gaussian import e_step
 from emserve.distributions.gaussian.covariance_structures import expected_log_density
 from emserve.distributions.gaussian.linear_forms import normal_form
+from emserve.distributions.variance_prior import VariancePrior
 from emserve.em.component import Accumulate
 from emserve.em.data import Rows
 from emserve.em.many_densities import LinearForm
 from emserve.em.means import normal_means
 from emserve.em.model import Cost
 from emserve.em.parameters import ParameterSpec
-from emserve.em.prior import Prior, log_variance_prior
+from emserve.em.prior import log_variance_prior
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 
 
-class Gaussian(Collapsible):
+class Gaussian(VariancePrior, Collapsible):
     fields: tuple[str, ...] = ("mean", "variance")
 
     def __init__(self, group: ColumnGroup) -> None:
@@ -62,16 +63,6 @@ class Gaussian(Collapsible):
 
     def pool_statistics(self, statistics: Statistics, earlier: Statistics) -> Statistics:
         return e_step.pool_statistics(statistics, earlier)
-
-    def use_prior(self, prior: Prior) -> None:
-        super().use_prior(prior)
-        self._prior_scales = prior.variances_within(self.cells(prior.rows), self.floors)
-
-    def prior_constants(self) -> dict[str, Array]:
-        return {"scales": self._prior_scales.reshape(1, 1, -1)}
-
-    def use_prior_constants(self, constants: dict[str, Array]) -> None:
-        self._prior_scales = constants["scales"]
 
     def log_prior(self, parameters: Parameters) -> Array:
         if self.prior is None:
