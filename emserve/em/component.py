@@ -26,6 +26,7 @@ class Component(Parametric):
     means_vary_by_row = False  # so `class_means` do not give `mean_sums`
     unimodal = True  # with one class
     start_smoothing = 1.0  # rows' worth of all the data that each class starts with, so that none is singular
+    rows_to_place = 0  # a class through so few random rows is a good start, as a line is; 0 if it is not
 
     @abstractmethod
     def prepare(self, parameters: Parameters, offsets: Array) -> Any:

@@ -18,6 +18,7 @@ from emserve.model.starts.many_partitions import ManyPoints
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Parameters, Sums
 
+CLUSTER_EVERY = 3  # starts, where the others can go through a few random rows
 SINGLE_LOG_TINY = -60.0  # as `LOG_TINY`, for single precision
 SINGLE_ROUNDING = 1e-6  # the most that it adds to a row's log-density
 
@@ -28,7 +29,7 @@ class ManyCompositions(ManyPasses):
     def __init__(self, families: Sequence[Composition], rows: Sequence[Rows], steps: Sequence[Rows]) -> None:
         """`steps` are the rows as the emission sees them."""
         super().__init__(families, rows)
-        self.steps = steps
+        self.rows_of_steps: list[Array | slice] = [slice(None)] * len(rows)
         self.padded = padded(steps)
         self.weights = self.padded.weights.reshape(len(rows), -1)  # [G, n]
         self.densities = self.family.row_factor.many_densities(self.padded, len(rows))
@@ -47,23 +48,43 @@ class ManyCompositions(ManyPasses):
     def starts(self, starts: Callable[[], list[Start]], given: Parameters) -> Parameters:
         if given or not self.has_plain_starts:
             return super().starts(starts, given)
-        found = [self.fit_to(self.partitions(start)) for start in starts()]
+        return self._by_data_set([self.fit_to(self.partitions(start)) for start in starts()])
+
+    def moves(self, optima: Sequence[Parameters], starts: Callable[[], list[Start]]) -> Parameters | None:
+        if not self.has_plain_starts:
+            return super().moves(optima, starts)
+        posterior = self._posterior(self.infer(arrays.join(optima), np.arange(len(optima))))
+        guesses = (self.points_for(start).split_and_merge(posterior, start.rng) for start in starts())
+        return self._by_data_set(list(map(self.fit_to, guesses)))
+
+    def starts_like(self, results: Sequence[RowResults]) -> Parameters | None:
+        return self.fit_to(self._posterior(results)) if self.has_plain_starts else None
+
+    def _by_data_set(self, by_start: list[Parameters]) -> Parameters:
         return {
-            name: np.stack([each[name] for each in found], axis=1).reshape(-1, *spec.shape)
+            name: np.stack([each[name] for each in by_start], axis=1).reshape(-1, *spec.shape)
             for name, spec in self.family.specs.items()
         }
 
-    def starts_like(self, results: Sequence[RowResults]) -> Parameters | None:
-        if not self.has_plain_starts:
-            return None
-        guesses = np.zeros((len(results), self.family.n_components, self.weights.shape[1]))
-        for guess, own, steps in zip(guesses, results, self.steps, strict=True):
-            guess[:, : len(steps)] = own.class_probabilities[-len(steps) :].T
-        return self.fit_to(guesses)
+    def _posterior(self, results: Sequence[RowResults]) -> Array:
+        """[G, K, n] of the steps. Rows that are conditioned on are no steps."""
+        posterior = np.zeros((len(results), self.family.n_components, self.weights.shape[1]))
+        for own, each, places in zip(posterior, results, self.rows_of_steps, strict=True):
+            probabilities = each.class_probabilities[places]
+            own[:, : len(probabilities)] = probabilities.T
+        return posterior
+
+    def points_for(self, start: Start) -> ManyPoints:
+        return self.points
 
     def partitions(self, start: Start) -> Array:
         """[G, K, n]"""
-        return self.points.partitions(self.family.n_components, start.number, start.rng)
+        k = self.family.n_components
+        rng = start.rng
+        if (fewest := self.family.emission.rows_to_place) and k > 1 and start.number % CLUSTER_EVERY:
+            shares = fewest * np.exp(rng.uniform(0, 1.5)) / np.count_nonzero(self.weights, axis=1)
+            return 1.0 * (rng.random((len(shares), k, self.weights.shape[1])) < shares[:, None, None])
+        return self.points.partitions(k, start.number, rng)
 
     def fit_to(self, guesses: Array) -> Parameters:
         """Each class also gets a share of all its data set's rows."""

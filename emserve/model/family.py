@@ -38,6 +38,10 @@ class Initializer(ABC):
         """Those that keep most of an optimum and change the rest, or None if the model has no such moves."""
         return None
 
+    def moves_from(self, optimum: Parameters, starts: Sequence[Start]) -> Parameters | None:
+        """From an optimum of this very model."""
+        return self.moves([Move(self, optimum, starts)])
+
 
 @dataclass(frozen=True)
 class Move:

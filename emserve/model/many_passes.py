@@ -70,6 +70,16 @@ class ManyPasses:
             found.append(family.initializer(rows).fresh(starts(), given))
         return arrays.join(found)
 
+    def moves(self, optima: Sequence[Parameters], starts: Callable[[], list["Start"]]) -> Parameters | None:
+        """As `Initializer.moves`, from an optimum of each data set."""
+        found = []
+        for family, rows, optimum in zip(self.families, self.rows, optima, strict=True):
+            cancellation.check()
+            if (own := family.initializer(rows).moves_from(optimum, starts())) is None:
+                return None
+            found.append(own)
+        return arrays.join(found)
+
     def starts_like(self, results: Sequence[RowResults]) -> Parameters | None:
         """One for each data set, from its classes under another candidate. None if only fresh ones can be made."""
         return None

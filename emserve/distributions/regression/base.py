@@ -71,6 +71,7 @@ class Regression(Component, PredictsCells):
         self.response = variables[-1]
         self.design = Design(variables[:-1])
         p = len(self.design.terms)
+        self.rows_to_place = (p + 1) * self.rows_per_term
         self.specs = {"coefficients": ParameterSpec((k, p), "real", k * p, unit)}
         self.cost = Cost(
             k * (p + 4), k * (8 + 2 * p + p * p / 10), 3_000 + k * (2_000 + 60 * p**2 + p**3 / 4)

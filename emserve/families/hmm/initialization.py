@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
-from emserve.distributions.regression.base import Regression
 from emserve.em.data import Rows
 from emserve.families.composition import PartitionInitializer
 from emserve.model.family import Move, Start
@@ -97,9 +96,7 @@ class SwitchingInitializer(HmmInitializer):
         emission = self.family.emission
         rng = start.rng
         n = len(self.rows)
-        assert isinstance(emission, Regression)
-        fewest = (len(emission.design.terms) + 1) * emission.rows_per_term
-        lengths = (fewest * np.exp(rng.uniform(0, 2, (self._k, 1)))).astype(int)
+        lengths = (emission.rows_to_place * np.exp(rng.uniform(0, 2, (self._k, 1)))).astype(int)
         firsts = pick(self.rows.weights, rng, self._k)[:, None]
         return ((np.arange(n) - firsts) % n < lengths).astype(float)
 

@@ -51,9 +51,10 @@ class ManyChains(ManyCompositions):
         self._steps = [families[0].lags.steps(each) for each in rows]
         super().__init__(families, rows, [each.rows for each in self._steps])
         self._is_first = np.ones(self.weights.shape, dtype=bool)
-        for is_first, steps in zip(self._is_first, self.steps, strict=True):
-            is_first[: len(steps)] = False
-            is_first[steps.first_rows] = True
+        for is_first, steps in zip(self._is_first, self._steps, strict=True):
+            is_first[: len(steps.rows)] = False
+            is_first[steps.rows.first_rows] = True
+        self.rows_of_steps = [each.row_of for each in self._steps]
         self._points_of = cache(self._make_points)
 
     def _are_together(self, parameters: Parameters, sets: Array) -> Array:
@@ -149,10 +150,14 @@ class ManyChains(ManyCompositions):
         averaged = self.family.make_initializer.to_average(centred.swapaxes(0, 1)).swapaxes(0, 1)
         return ManyPoints(uniform_filter1d(averaged, WINDOWS[features]), self.weights)
 
+    def points_for(self, start: Start) -> ManyPoints:
+        return self._points_of(GUESSES[start.number % len(GUESSES)][0])
+
     def partitions(self, start: Start) -> Array:
         cycles, turn = divmod(start.number, len(GUESSES))
-        features, number = GUESSES[turn]
-        return self._points_of(features).partitions(self.family.n_components, number + 2 * cycles, start.rng)
+        return self.points_for(start).partitions(
+            self.family.n_components, GUESSES[turn][1] + 2 * cycles, start.rng
+        )
 
     def fit_to(self, guesses: Array) -> Parameters:
         initial, transitions = guessed_chain(guesses, self.weights[:, None], self._is_first[:, None])

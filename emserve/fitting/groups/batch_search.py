@@ -26,7 +26,8 @@ STARTS, FEWER_STARTS = 8, 4  # of a candidate; fewer where another structure of 
 FINALISTS = 2  # of each group's starts, which go on with acceleration
 PASSES_BETWEEN_CUTS = 4
 MOST_ITERATIONS, TOL = 40, 1e-6
-SAME_OPTIMUM = 0.01
+SAME_OPTIMUM, AGREEING = 0.01, 0.2  # in the objective
+MOST_ROUNDS, IDLE_ROUNDS = 6, 2  # after the first; and of those in a row that may find nothing better
 WITHIN_REACH = 4.0  # of a group's best criterion. A run that cannot come so near is dropped
 PATIENCE = 2  # sizes in a row that may do no better, under "auto"
 DIAGONAL = ("VVI", "diag")
@@ -63,12 +64,28 @@ class BatchSearch:
             if structure not in _swept(each, k)
         ]
         self._screen_all(others, is_swept=False)
+        self._improve([each for each in members if each.best])
 
-    def _screen_all(self, wanted: list[tuple[Member, Candidate]], is_swept: bool) -> None:
+    def _improve(self, members: Sequence[Member]) -> None:
+        """Further rounds of each group's best candidate, for as long as its optimum is in doubt."""
+        if self._options.n_starts == 1 or self._options.init:
+            return
+        rounds_left = {each: _rounds_wanted(each) for each in members}
+        for number in range(1, 1 + MOST_ROUNDS):
+            before = {each: each.best for each, left in rounds_left.items() if left > 0 and each.best}
+            self._screen_all([(each, best.candidate) for each, best in before.items()], True, number)
+            for member, best in before.items():
+                assert member.best is not None
+                is_better = member.best.criterion < best.criterion - 2 * AGREEING
+                rounds_left[member] = IDLE_ROUNDS if is_better else rounds_left[member] - 1
+
+    def _screen_all(
+        self, wanted: list[tuple[Member, Candidate]], is_swept: bool, round_number: int = 0
+    ) -> None:
         penalties = {pair: self._penalty(*pair) for pair in wanted}
         for members, candidates in by_m_step(pair for pair in wanted if penalties[pair] < np.inf):
             own = np.array([penalties[pair] for pair in zip(members, candidates, strict=True)])
-            self._screen(GroupPasses(members, candidates, self._prior), own, is_swept)
+            self._screen(GroupPasses(members, candidates, self._prior), own, is_swept, round_number)
 
     def _penalty(self, member: Member, candidate: Candidate) -> float:
         """What the group's criterion adds to −2ℓ. It is infinite if the group is too small."""
@@ -80,10 +97,10 @@ class BatchSearch:
         extra = small_sample_penalty(n_parameters, n_values)
         return penalty(self._options.criterion, n_parameters, criteria_n(member.sizes)) + extra
 
-    def _screen(self, passes: GroupPasses, penalties: Array, is_swept: bool) -> None:
+    def _screen(self, passes: GroupPasses, penalties: Array, is_swept: bool, round_number: int) -> None:
         leading = np.array([each.best.criterion if each.best else np.inf for each in passes.members])
-        targets = (penalties - leading - WITHIN_REACH) / 2
-        theta = flatten(passes.specs, self._starts(passes, is_swept))
+        targets = (penalties - leading - (0 if round_number else WITHIN_REACH)) / 2
+        theta = flatten(passes.specs, self._starts(passes, is_swept, round_number))
         groups = np.arange(len(leading)).repeat(len(theta) // len(leading))
         # Plain EM is too slow to rank the starts of a model that needs its accelerator.
         is_slow = passes.many.family.accelerator.needed_from_start
@@ -98,6 +115,9 @@ class BatchSearch:
         objectives = np.where(is_degenerate(passes.model(groups), runs), -np.inf, runs.current.objective)
         if not len(leaders := _leaders(objectives, groups, 1)):
             return
+        best = np.full(len(leading), np.inf)
+        best[groups[leaders]] = objectives[leaders]
+        n_agreeing = np.bincount(groups, objectives > best[groups] - AGREEING)
         groups = groups[leaders]
         parameters = unflatten(passes.specs, runs.current.theta[leaders])
         criteria = penalties[groups] - 2 * runs.current.log_likelihood[leaders]
@@ -107,9 +127,9 @@ class BatchSearch:
             member = passes.members[group]
             if member.best is None or criteria[run] < member.best.criterion - 1e-3:
                 own = passes.many.own_parameters(arrays.take(parameters, slice(run, run + 1)), group)
-                member.best = Optimum(passes.candidates[group], own, criteria[run])
+                member.best = Optimum(passes.candidates[group], own, criteria[run], n_agreeing[group] > 1)
 
-    def _starts(self, passes: GroupPasses, is_swept: bool) -> Parameters:
+    def _starts(self, passes: GroupPasses, is_swept: bool, round_number: int) -> Parameters:
         """As many for each group. A structure that is not swept starts from the classes of the best one so far."""
         options = self._options
         family = passes.many.family
@@ -121,16 +141,35 @@ class BatchSearch:
         ):
             return like
         count = options.n_starts or (1 if family.unimodal else STARTS if is_swept else FEWER_STARTS)
-        started = passes.many.starts(
-            lambda: [Start(number, np.random.default_rng([options.seed, number])) for number in range(count)],
-            given,
-        )
+        if round_number:
+            count = STARTS
+        numbers = range(round_number * STARTS, round_number * STARTS + count)
+
+        def starts() -> list[Start]:
+            return [Start(number, np.random.default_rng([options.seed, number])) for number in numbers]
+
+        # With two classes, a move is as good as a fresh start.
+        if round_number and family.has_classes and family.n_components > 2:
+            optima = [each.best.parameters for each in passes.members if each.best]
+            if moved := passes.many.moves(optima, starts):
+                return moved
+        started = passes.many.starts(starts, given)
         if not given:
             return started
         singles = [arrays.take(started, [run]) for run in range(arrays.batch_size(started))]
         if family.classes is None:
             singles = [family.match(one, given) for one in singles]
         return family.project(overlay(arrays.join(singles), given))
+
+
+def _rounds_wanted(member: Member) -> int:
+    assert member.best is not None
+    family = member.family(member.best.candidate)
+    if family.unimodal:
+        return 0
+    if not member.best.is_confirmed:
+        return IDLE_ROUNDS
+    return int(family.has_classes and family.n_components > 2)
 
 
 def _goes_on(member: Member, k: int) -> bool:

@@ -39,6 +39,7 @@ class Optimum:
     candidate: Candidate
     parameters: Parameters
     criterion: float
+    is_confirmed: bool = False  # by another run
     results: RowResults | None = None  # of its group's rows, once they were needed
 
 

@@ -3,9 +3,10 @@
 import numpy as np
 
 from emserve.numerics import linalg
-from emserve.numerics.arrays import Array
+from emserve.numerics.arrays import Array, draw
 
 LLOYD_ROUNDS = 3
+AROUND_SEED = 0.3  # of the splits
 NEIGHBOURHOOD_SHARES = 0.08, 0.5  # of a component's rows, if all were as large
 
 
@@ -40,6 +41,24 @@ class ManyPoints:
         sizes = np.minimum(np.maximum(n_rows / k * shares, 2 * d + 2), n_rows // 2).astype(int)
         np.copyto(distances, np.inf, where=weights[:, None] == 0)
         return (distances <= np.take_along_axis(np.sort(distances), sizes[..., None], axis=-1)).astype(float)
+
+    def split_and_merge(self, posterior: Array, rng: np.random.Generator) -> Array:
+        """From a posterior [G, K, n]: the others share one class's rows, and it takes a part of one of them."""
+        (n_sets, k, _) = posterior.shape
+        sets = np.arange(n_sets)
+        freed = rng.integers(k, size=n_sets)
+        guess = posterior + 1e-300
+        guess[sets, freed] = 0
+        guess /= guess.sum(axis=1, keepdims=True)
+        split = draw(np.vecdot(guess, self._weights[:, None]), rng)
+        members = guess[sets, split]
+        # Two of its rows are the seeds of its parts, or else one part is the rows around a seed.
+        distances = _from_seeds(self._plain, members * self._weights, 2, rng, is_spread=True)
+        around = np.vecdot(distances[:, 0], members * self._weights) / np.vecdot(members, self._weights)
+        limits = np.where(rng.random((n_sets, 1)) < AROUND_SEED, around[:, None] / 3, distances[:, 1])
+        guess[sets, freed] = members * (distances[:, 0] < limits)
+        guess[sets, split] -= guess[sets, freed]
+        return guess
 
 
 def _lifted(points: Array) -> Array:
