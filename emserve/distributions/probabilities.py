@@ -78,6 +78,8 @@ class Probabilities(Component):
 
 
 class MixingWeights(Probabilities):
+    warns_only_if_degenerate = True
+
     def __init__(self, k: int) -> None:
         super().__init__("weights", "sizes", (k,))
 

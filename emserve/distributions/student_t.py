@@ -58,6 +58,7 @@ class Prepared:
 
 class MultivariateT(MultivariateNormal):
     unimodal = False
+    warns_only_if_degenerate = False
 
     def __init__(self, variables: Sequence[Variable], k: int, structure: Structure) -> None:
         super().__init__(variables, k, structure)

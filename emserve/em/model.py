@@ -186,6 +186,8 @@ class Parametric(ABC):
 
     # What users see. These take one run: S = 1.
 
+    warns_only_if_degenerate = False  # so that `diagnose` can be skipped for a sound run
+
     def diagnose(self, statistics: Statistics, parameters: Parameters) -> list[Notice]:
         """Warnings about a final result, among them the cause of any degeneracy."""
         return []

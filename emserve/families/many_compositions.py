@@ -18,7 +18,7 @@ from emserve.model.starts.many_partitions import ManyPoints
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Parameters, Sums
 
-CLUSTER_EVERY = 3  # starts, where the others can go through a few random rows
+CLUSTER_EVERY = 2  # starts, where the others can go through a few random rows
 SINGLE_LOG_TINY = -60.0  # as `LOG_TINY`, for single precision
 SINGLE_ROUNDING = 1e-6  # the most that it adds to a row's log-density
 
@@ -173,19 +173,19 @@ class ManyMixtures(ManyCompositions):
 
     def infer(self, parameters: Parameters, sets: Array) -> list[RowResults]:
         scores = self._log_joints(parameters, sets)
-        return [
-            self.family.classify(arrays.take(parameters, one), scores[one], self._block_of(number)).select(
-                slice(len(self.rows[number]))
-            )
-            for run, number in enumerate(sets.tolist())
-            for one in [slice(run, run + 1)]
-        ]
-
-    def log_densities(self, parameters: Parameters, sets: Array) -> list[Array]:
-        if not self._is_plain:
-            return super().log_densities(parameters, sets)
-        found = arrays.normalize(self._log_joints(parameters, sets))[1]
-        return [own[: len(self.rows[number])] for own, number in zip(found, sets.tolist(), strict=True)]
+        lengths = [len(self.rows[number]) for number in sets.tolist()]
+        if self._is_plain:
+            totals, log_densities = arrays.normalize(scores)
+            scores /= totals[:, None]
+            return [
+                RowResults(probabilities=probabilities[:, :n].T, log_density=log_density[:n])
+                for probabilities, log_density, n in zip(scores, log_densities, lengths, strict=True)
+            ]
+        found = []
+        for run, number in enumerate(sets.tolist()):
+            own = self.family.classify(arrays.take(parameters, [run]), scores[[run]], self._block_of(number))
+            found.append(own.select(slice(lengths[run])))
+        return found
 
 
 def _weigh_roughly(log_joints: Array, weights: Array) -> Sums:

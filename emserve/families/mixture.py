@@ -41,6 +41,7 @@ class Mixture(Composition, TakesRunWeights):
         self.weights = weights or MixingWeights(k)
         super().__init__([self.weights, *others], emission)
         self.row_factor = Product(self.factors)
+        self.warns_only_if_degenerate = all(f.warns_only_if_degenerate for f in self.factors)
         self.make_initializer = initializer
         self.classes = None if classes is None else (*classes, *[None] * (k - len(classes)))
         self.cost = self.cost.plus(2 * k, 10 * k + 10)

@@ -130,6 +130,7 @@ class Family(LatentModel):
 
     # The groups of a fleet
 
+    has_many_optima = False  # so that two starts which agree are no sign of the best
     m_step_kind: Hashable = None  # tells apart M-steps of one size, where the candidates' structures do not
 
     def many_passes(self, families: Sequence[Any], rows: Sequence[Rows]) -> ManyPasses:

@@ -58,10 +58,6 @@ class ManyPasses:
             for run, number in enumerate(sets.tolist())
         ]
 
-    def log_densities(self, parameters: Parameters, sets: Array) -> list[Array]:
-        """Those of `infer`."""
-        return [each.log_density for each in self.infer(parameters, sets)]
-
     def starts(self, starts: Callable[[], list["Start"]], given: Parameters) -> Parameters:
         """As `Initializer.fresh`, for each data set in turn. `starts` gives the same ones each time."""
         found = []

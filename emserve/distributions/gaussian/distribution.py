@@ -39,6 +39,7 @@ class MultivariateNormal(Component):
 
     prior: NormalPrior | None = None
     takes_prior_by_run = True
+    warns_only_if_degenerate = True
 
     def __init__(self, variables: Sequence[Variable], k: int, structure: Structure) -> None:
         d = len(variables)

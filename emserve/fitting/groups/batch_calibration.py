@@ -53,7 +53,10 @@ def calibrations(
     log_densities = []
     is_plain = members[0].earlier is None and members[0].rows.labels is None
     if is_plain and any(map(_is_continuous, modelled(plan.layout))):
-        log_densities = passes.many.log_densities(refits, np.arange(len(members)).repeat(FEWER_FOLDS))
+        log_densities = [
+            each.log_density
+            for each in passes.many.infer(refits, np.arange(len(members)).repeat(FEWER_FOLDS))
+        ]
     found = []
     for group, member in enumerate(members):
         own = None

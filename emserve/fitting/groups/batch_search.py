@@ -27,7 +27,7 @@ FINALISTS = 2  # of each group's starts, which go on with acceleration
 PASSES_BETWEEN_CUTS = 4
 MOST_ITERATIONS, TOL = 40, 1e-6
 SAME_OPTIMUM, AGREEING = 0.01, 0.2  # in the objective
-MOST_ROUNDS, IDLE_ROUNDS = 6, 2  # after the first; and of those in a row that may find nothing better
+MOST_ROUNDS = 6  # after the first
 WITHIN_REACH = 4.0  # of a group's best criterion. A run that cannot come so near is dropped
 PATIENCE = 2  # sizes in a row that may do no better, under "auto"
 DIAGONAL = ("VVI", "diag")
@@ -77,7 +77,7 @@ class BatchSearch:
             for member, best in before.items():
                 assert member.best is not None
                 is_better = member.best.criterion < best.criterion - 2 * AGREEING
-                rounds_left[member] = IDLE_ROUNDS if is_better else rounds_left[member] - 1
+                rounds_left[member] = _rounds_wanted(member) if is_better else rounds_left[member] - 1
 
     def _screen_all(
         self, wanted: list[tuple[Member, Candidate]], is_swept: bool, round_number: int = 0
@@ -148,8 +148,7 @@ class BatchSearch:
         def starts() -> list[Start]:
             return [Start(number, np.random.default_rng([options.seed, number])) for number in numbers]
 
-        # With two classes, a move is as good as a fresh start.
-        if round_number and family.has_classes and family.n_components > 2:
+        if round_number and family.has_many_optima:
             optima = [each.best.parameters for each in passes.members if each.best]
             if moved := passes.many.moves(optima, starts):
                 return moved
@@ -163,13 +162,10 @@ class BatchSearch:
 
 
 def _rounds_wanted(member: Member) -> int:
+    """One for each reason to doubt its optimum."""
     assert member.best is not None
     family = member.family(member.best.candidate)
-    if family.unimodal:
-        return 0
-    if not member.best.is_confirmed:
-        return IDLE_ROUNDS
-    return int(family.has_classes and family.n_components > 2)
+    return 0 if family.unimodal else family.has_many_optima + (not member.best.is_confirmed)
 
 
 def _goes_on(member: Member, k: int) -> bool:

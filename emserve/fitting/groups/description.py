@@ -73,7 +73,7 @@ def described(
         own = take(parameters, one)
         own_statistics = take(statistics, one)
         sums = summary_sums(family, own, member.rows, results[group]) | member.sizes
-        notices = model.diagnose(own_statistics, own)
+        notices = [] if model.warns_only_if_degenerate else model.diagnose(own_statistics, own)
         notices += [*of_candidate, *residual_warnings(family, sums), *_of_unknown_columns(member)]
         if isinstance(family, HasPairResiduals):
             notices += family.pair_warnings(own, member.rows, plan.spec.weight_type == "sampling")
