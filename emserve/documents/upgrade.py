@@ -30,6 +30,13 @@ def upgrade(stored: Stored) -> Stored:
     return document | {"version": VERSION, "first_version": stored["version"]}
 
 
+def upgraded_options(options: Stored, first_version: int) -> Stored:
+    """A fit's options, as a refit inherits them. Before version 3, `calibrate` was false by default, not by choice."""
+    if first_version < 3 and not options.get("calibrate"):
+        return {name: value for name, value in options.items() if name != "calibrate"}
+    return options
+
+
 def _from_version_1(document: Stored) -> None:
     """Version 1 had no priors and no profile."""
     document["model"]["prior"] = "none"

@@ -20,6 +20,8 @@ from emserve.tables.columns import Column, quoted
 from emserve.tables.table import SAMPLE_ROWS
 
 DEFAULT_FAMILIES = ("gaussian_mixture", "latent_class")
+# Until the data decides, a request's fields are held by the family that has them all.
+OPEN_FAMILY = "latent_class"
 GAUSSIAN_FIELDS = ("covariance", "transforms", "noise_component", "prior")
 CHOSEN = {"covariance": "auto", "transforms": "auto"}
 GAUSSIAN_PARAMETERS = ("means", "variances")
@@ -38,8 +40,9 @@ def implied_family(model: dict[str, Any]) -> str | None:
     return "gaussian_mixture" if any(model.get(name) is not None for name in GAUSSIAN_FIELDS) else None
 
 
-def default_model(asked: LatentClass, selector: ColumnSelector) -> tuple[ModelSpec, list[Decision]]:
-    """`asked` holds the request's fields, and the selector serves nothing else."""
+def default_model(asked: ModelSpec, selector: ColumnSelector) -> tuple[ModelSpec, list[Decision]]:
+    """`asked` is of the OPEN_FAMILY, and the selector serves nothing else."""
+    assert isinstance(asked, LatentClass)
     init = selector.init
     fields = asked.model_dump(exclude_unset=True, exclude={"family"})
     columns: list[Column] = []

@@ -13,8 +13,8 @@ from emserve.blocks.rows import open_source
 from emserve.blocks.source import Source
 from emserve.em.data import Unit
 from emserve.errors import InvalidRequest, Notice
-from emserve.families.default import default_model, leaves_noise_open
-from emserve.families.latent_class.spec import LatentClass
+from emserve.families.default import OPEN_FAMILY, default_model, leaves_noise_open
+from emserve.families.registry import parse_model
 from emserve.fitting.analyses.validation import check_analyses
 from emserve.fitting.constraint_checks import forms_within_constraints, grid_within_constraints
 from emserve.fitting.data_checks.repairs import repaired_table, resolve_repaired
@@ -60,10 +60,9 @@ def _plan_of_request(
 ) -> Plan:
     if earlier is None:
         init = (request.options.init.parameters if request.options.init else None) or {}
-        spec = request.model or LatentClass(family="latent_class")
+        spec = request.model or parse_model({"family": OPEN_FAMILY})
         if not request.leaves_family_open:
             return _plan(spec, request.options, init, table, limits, None)
-        assert isinstance(spec, LatentClass)
         return _default_plan(spec, request.options, init, table, limits)
     refit = Refit(request, earlier)
     with refit.naming_inherited():
@@ -76,7 +75,7 @@ def _plan_of_request(
 
 
 def _default_plan(
-    asked: LatentClass, options: Options, init: dict[str, Any], table: Table, limits: Limits
+    asked: ModelSpec, options: Options, init: dict[str, Any], table: Table, limits: Limits
 ) -> Plan:
     with np.errstate(all="ignore"):
         repaired = repaired_table(asked, table, limits.max_levels)

@@ -14,6 +14,7 @@ from pydantic_core import from_json
 from emserve.distributions.regression.design_matrix import term_name
 from emserve.documents.groups import Group
 from emserve.documents.model import ModelDocument
+from emserve.documents.upgrade import upgraded_options
 from emserve.em.parameters import placeholder
 from emserve.errors import InvalidRequest
 from emserve.fitting.groups.planning import with_sequences_apart
@@ -87,7 +88,7 @@ class Refit:
 
     def resolve(self, selector: ColumnSelector) -> tuple[ModelSpec, Layout]:
         """An inherited label column that the data lacks means unknown labels. It stays for the next refit."""
-        label_column = self._model.get("label_column") if "model.label_column" in self.inherited else None
+        label_column = self.spec.named_label_column if "model.label_column" in self.inherited else None
         if label_column is not None and not selector.table.has(label_column):
             spec, layout = self.spec.model_copy(update={"label_column": None}).resolve(selector)
             spec = spec.model_copy(update={"label_column": label_column})
@@ -158,9 +159,8 @@ def _options_to_inherit(earlier: EarlierFit, named: dict[str, Any]) -> dict[str,
     cleared = set(NOT_INHERITED)
     if any(named.get(name) for name in ALTERNATIVES):
         cleared.update(ALTERNATIVES)
-    if earlier.document.first_version < 3 and not earlier.options.get("calibrate"):
-        cleared.add("calibrate")  # false was the default then, and not a choice
-    return {name: value for name, value in earlier.options.items() if name not in cleared}
+    options = upgraded_options(earlier.options, earlier.document.first_version)
+    return {name: value for name, value in options.items() if name not in cleared}
 
 
 def _merged(inherited: dict[str, Any], named: dict[str, Any], schema: type[Body]) -> dict[str, Any]:

@@ -19,9 +19,9 @@ from emserve.distributions.independent import Independent
 from emserve.distributions.point_masses import PointMasses
 from emserve.em.data import Rows, Variable
 from emserve.errors import Notice
-from emserve.families.composition import Composition
 from emserve.inference.pattern_fit import n_levels
 from emserve.inference.training import Training
+from emserve.model.classes import EmitsByClass
 from emserve.numerics import cancellation
 from emserve.numerics.arrays import Array
 
@@ -58,7 +58,7 @@ def listed_pairs(
 def bivariate_residuals(training: Training, notices: list[Notice]) -> list[dict[str, Any]] | None:
     family = training.family
     features = _Features(training.family.variables)
-    emission = family.emission if isinstance(family, Composition) else None
+    emission = family.emission if isinstance(family, EmitsByClass) else None
     if isinstance(emission, PointMasses):
         emission = emission.rest
     given_class = isinstance(emission, Independent) or (
@@ -152,7 +152,7 @@ def _within_classes(training: Training, features: _Features) -> tuple[Array, Arr
 
 
 def _by_margins(training: Training, features: _Features) -> tuple[Array, Array]:
-    """The same without classes. Two answers' probability is the density of a row that has only those."""
+    """As `_within_classes`, without classes. Two answers' probability is the density of a row that has only those."""
     observed, totals, expected = np.zeros((3, len(features.column), len(features.column)))
     for _, rows in training.blocks(features.block_rows):
         values, seen = features.of(rows)

@@ -109,7 +109,7 @@ def _why_no_p_value(smaller: Compared, larger: Compared, statistic: float) -> st
 
 
 def _n_fixed_at_ends(trained: TrainedModel) -> list[int]:
-    """For each group's model, or for the only one."""
+    """How many numbers are held at an end of their range, in each group's model or in the only one."""
     fixed = frozenset(trained.options["fixed"])
     if not (fixed or trained.model.document.spec.constraints):
         return [0]

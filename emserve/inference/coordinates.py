@@ -46,7 +46,9 @@ class Axes:
 def find_axes(model: Parametric, theta: Array) -> Axes:
     """A spec without free parameters has none, and nor has a probability of exactly 0, which is structural."""
     groups: list[int] = []
-    blocks, ends, names = [], [np.empty((0, 2))], []
+    blocks = []
+    ends = [np.empty((0, 2))]
+    names = []
     for name, value in unflatten(model.specs, theta).items():
         spec = model.specs[name]
         if name in model.fixed or not spec.n_free:
@@ -77,7 +79,8 @@ def _within_constraints(constraints: ConstraintSet, theta: Array, axes: Axes) ->
     moving = np.flatnonzero(~(is_share & (values == 0))[subspace.free])
     free = subspace.free[moving]
 
-    ranges, at = numbers.ranges[free], values[free]
+    ranges = numbers.ranges[free]
+    at = values[free]
     lengths = np.where(ranges == "real", np.maximum(abs(at), sizes[free]), numbers.sizes_at(theta)[0, free])
     ends = np.full((len(free), 2), np.nan)
     ends[ranges == "simplex", 0] = -NEARLY

@@ -39,7 +39,10 @@ class DeltaMethod:
         return (abs(self._shown(self._theta[0] + move) - self._values) > 0) & ~self._jacobian.any(axis=1)
 
     def not_identified(self, inverse: Inverse) -> Array:
-        """[N] the numbers that change along a flat direction. By either measure alone, some would pass for fixed."""
+        """[N] the numbers that change along a flat direction.
+
+        Either their gradient lies partly along it, or a long move along it changes them. Each test misses some.
+        """
         scaled = self._jacobian / inverse.sizes
         lies_along = np.linalg.norm(scaled @ inverse.flat.T, axis=1) > ON_FLAT * np.linalg.norm(
             scaled, axis=1

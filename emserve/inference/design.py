@@ -144,7 +144,7 @@ class Design:
         n = self.n_units
         return (sums["products"] - np.outer(sums["total"], sums["total"]) / n) * n / (n - 1)
 
-    # The same where any unit's score can be had at will, so that the units can be taken cluster by cluster
+    # That variance where any unit's score can be computed on demand, so that units are taken cluster by cluster
 
     @cached_property
     def _by_cluster(self) -> tuple[Array, Array]:

@@ -179,7 +179,9 @@ def _against(reference: int, cells: list[Cell], figures: _Figures, errors: _Erro
     places = {cell.path: place for place, cell in enumerate(cells)}
     own = np.array([place for place, cell in enumerate(cells) if cell.array.reference_axis], int)
     base = np.array([places[_path_at(cells[place], reference)] for place in own], int)
-    values, spreads, intervals = figures.values.copy(), figures.errors.copy(), figures.intervals.copy()
+    values = figures.values.copy()
+    spreads = figures.errors.copy()
+    intervals = figures.intervals.copy()
     values[own] -= figures.values[base]
     variances = spreads[own] ** 2 + spreads[base] ** 2 - 2 * errors.covariances(cells, spreads, own, base)
     spreads[own] = np.where(own == base, 0, np.sqrt(np.maximum(variances, 0)))

@@ -15,13 +15,18 @@ from emserve.inference.coordinates import Coordinates, is_in_range
 from emserve.numerics import arrays, cancellation
 from emserve.numerics.arrays import Array, Statistics, Sums
 
-RUNS_AT_ONCE, NUMBERS_AT_ONCE = 64, 2**19
+RUNS_AT_ONCE = 64
+NUMBERS_AT_ONCE = 2**19
 NO_LOSS = 1e-3  # in ℓ: a parameter that can go to its boundary at so little cost is as good as on it
 # A step of differencing lowers Q by about this much for each row, far above its rounding, or by the most in all.
-STEP_PER_ROW, LARGEST_STEP = 1e-7, 1e-3
-FIRST_LENGTH, MAX_LENGTH = 1e-4, 1e-2  # of a step, in units of its parameter's size
+STEP_PER_ROW = 1e-7
+LARGEST_STEP = 1e-3
+# Of a step, in units of its parameter's size.
+FIRST_LENGTH = 1e-4
+MAX_LENGTH = 1e-2
 # Eigenvalues of the information, as shares of what it would be with nothing latent. Weak ones are checked.
-WEAK, NEGLIGIBLE = 1e-3, 1e-7
+WEAK = 1e-3
+NEGLIGIBLE = 1e-7
 UNBOUNDED = 2.0  # a standard error, in units of its parameter's size, beyond which ℓ may not fall at all
 
 

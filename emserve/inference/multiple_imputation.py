@@ -84,7 +84,8 @@ class _Parameters:
                 (member,) = [each for each in family.members if each.name == group]
                 return member.family, list(map(member.own, drawn))
             table = self._table if group is None else self._part(group).table(self._table)
-            spec, layout = document.spec, document.layout
+            spec = document.spec
+            layout = document.layout
             source = open_source(table, layout, spec.unit, training=True)
         except InvalidRequest as error:
             raise error if self._is_known or error.field == "draws" else _not_the_training_rows() from None

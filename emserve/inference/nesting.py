@@ -144,7 +144,10 @@ def _require_constraints(
     own: dict[str | None, ModelDocument],
     fixed: frozenset[str],
 ) -> None:
-    """The larger fit's, whose `own` documents have the values of `options.fixed`. The factors' scale is none."""
+    """Raises unless the points keep the larger fit's constraints.
+
+    Its `own` documents have the values of `options.fixed`. A constraint that only sets the factors' scale is exempt.
+    """
     implied = larger.spec.short_forms(larger.layout, fixed)
     constraints = [
         *(each for each in implied if each.paths or each.parameter != COVARIANCE),

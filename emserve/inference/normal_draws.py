@@ -34,7 +34,9 @@ Q_COST = 70  # nanoseconds, for each number in θ
 MOST_COST = 2e9  # nanoseconds, of the observed information
 SHORT_STEP = 1e-6  # of a draw's move
 # A draw is shortened while ℓ falls by more than twice what all but this share of normal draws would lose.
-UNLIKELY, SHORTENING, MOST_SHORTENINGS = 1e-3, 0.7, 12
+UNLIKELY = 1e-3
+SHORTENING = 0.7
+MOST_SHORTENINGS = 12
 
 
 def normal_draws(

@@ -24,7 +24,8 @@ from emserve.specs.tails import written
 from emserve.tables.cells import as_levels, as_numbers
 from emserve.tables.columns import Column, quoted
 
-MOST_LEVELS, MOST_COLUMNS = 50, 200
+MOST_LEVELS = 50
+MOST_COLUMNS = 200
 NEGLIGIBLE_SHARE = 0.005
 MOST_TESTED = 1000  # classes × levels. The test needs the whole covariance of that many shares.
 UNIT_BYTES = 80  # its class, cluster and outcome
@@ -42,7 +43,7 @@ def has_outcomes(family: Family) -> bool:
 
 @np.errstate(all="ignore")
 def outcomes(training: Training, names: Sequence[str] = ()) -> dict[str, Any]:
-    """Without names, of every column that can be one."""
+    """Of the named columns, or without names of every column that can be an outcome."""
     if not has_outcomes(training.family):
         raise InvalidRequest(
             "unsupported", "Outcomes by class need a mixture, in which each row has one class."
@@ -74,7 +75,7 @@ def outcomes(training: Training, names: Sequence[str] = ()) -> dict[str, Any]:
 
 
 def _columns(training: Training, names: list[str]) -> tuple[list[Column], list[Notice]]:
-    """With their missing codes, and what there is to say of those."""
+    """The outcomes' columns, with their missing codes applied, and the notices about those codes."""
     spec = training.spec
     table = training.source.table
     layout = training.layout
@@ -160,7 +161,8 @@ def _unit_values(training: Training, column: Column) -> tuple[csr_array, Array]:
     """Each unit's outcome [units, levels or 1], averaged over its rows that have one, and whether any has."""
     cells = _cells(training, column)
     width = 1 if _is_number(column) else len(column.levels or ())
-    blocks, seen = [], []
+    blocks = []
+    seen = []
     for start, rows in training.design.blocks():
         own = cells[training.source.table_rows(start, start + len(rows))]
         firsts = rows.first_rows

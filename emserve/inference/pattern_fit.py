@@ -32,7 +32,8 @@ def pattern_fit(training: Training, notices: list[Notice]) -> dict[str, Any] | N
         )
         return None
     counts: Array = np.empty(0)
-    keys, log_densities = np.empty(0, int), np.empty(0)
+    keys = np.empty(0, int)
+    log_densities = np.empty(0)
     for block in training.scored():
         used = block.weights > 0
         if np.isnan(values := block.rows.values[:, used]).any():

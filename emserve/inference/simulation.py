@@ -10,7 +10,7 @@ from emserve.numerics.arrays import Parameters
 
 
 def simulated(family: Family, parameters: Parameters, rows: Rows, rng: np.random.Generator) -> Rows:
-    """Without log-Jacobians, which cancel from a ratio of likelihoods."""
+    """Rows drawn from the model. They lack log-Jacobians, which cancel from a ratio of likelihoods."""
     rows = _repeated(rows)
     values = np.where(np.isnan(rows.values), np.nan, family.simulate(parameters, rows, rng))
     return replace(rows, values=values, log_jacobian=None)

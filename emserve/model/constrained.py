@@ -39,7 +39,7 @@ def constrained(family: Family, constraints: Sequence[Constraint]) -> Family:
 
 
 class Constrained(Family):
-    """It comes before a family's own class, whose methods it narrows."""
+    """A mixin, placed before a family's own class, that keeps its starts and M-steps within the constraints."""
 
     def impose(self, unconstrained: Family, constraints: ConstraintSet) -> None:
         self.unconstrained = unconstrained
@@ -124,7 +124,8 @@ class Constrained(Family):
 
     def _if_allowed(self, changed: Parameters, parameters: Parameters, kept: frozenset[str]) -> Parameters:
         """A symmetry of the family need not be one of the constraints, nor leave the `kept` specs as they are."""
-        theta, before = flatten(self.specs, changed), flatten(self.specs, parameters)
+        theta = flatten(self.specs, changed)
+        before = flatten(self.specs, parameters)
         is_allowed = self.constraints.hold_at(theta)
         numbers = self.constraints.numbers
         is_kept = numbers.within(kept)
@@ -208,7 +209,8 @@ class ConstrainedInitializer(Initializer):
     @cached_property
     def _orders(self) -> Array:
         """[orders, P] the places in θ from which each order of the components takes its numbers. The first is none."""
-        specs, k = self._family.specs, self._family.n_components
+        specs = self._family.specs
+        k = self._family.n_components
         if factorial(k) <= MOST_ORDERS:
             orders = list(map(np.array, permutations(range(k))))
         else:

@@ -8,7 +8,8 @@ from emserve.em.parameters import ParameterSpecs, placeholder
 from emserve.model.family import Initializer, Start
 from emserve.numerics.arrays import Parameters, repeat
 
-MEANS, COVARIANCE = "factor_means", "factor_covariance"
+MEANS = "factor_means"
+COVARIANCE = "factor_covariance"
 
 
 def standard_scale(names: Sequence[str], uncorrelated: bool) -> tuple[list[Constraint], list[Constraint]]:

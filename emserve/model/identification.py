@@ -26,12 +26,12 @@ Probes = Callable[[Family, Parameters, int], Array]
 
 
 def group_models(family: Family) -> list[Family]:
-    """Those of a joint model, or else the only one."""
+    """The family of each group in a joint model, or else the family itself."""
     return [member.family for member in family.members] if isinstance(family, JointGroups) else [family]
 
 
 def determined_under_constraints(family: Family, probes: Probes) -> int | None:
-    """None for a model without constraints, or too large a one."""
+    """How many parameters the probes determine. None if the model has no constraints, or is too large."""
     if not isinstance(family, Constrained):
         return None
     numbers = family.constraints.numbers
@@ -58,7 +58,7 @@ def determined_under_constraints(family: Family, probes: Probes) -> int | None:
 
 
 def balanced_rank(jacobian: Array) -> int:
-    """Whatever the sizes of its rows and columns."""
+    """The rank, once rows and columns have one length, so that their units do not matter."""
     for axis in (0, 1):
         jacobian = jacobian / np.maximum(np.linalg.norm(jacobian, axis=axis, keepdims=True), 1e-300)
     return int(np.linalg.matrix_rank(jacobian, rtol=1e-11))

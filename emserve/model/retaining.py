@@ -21,7 +21,7 @@ def retaining(family: Family, statistics: Statistics, entropy: Array | float) ->
 
 
 class Retaining(Family):
-    """It comes before a family's own class, whose methods it narrows."""
+    """A mixin, placed before a family's own class, that adds the earlier rows' statistics to its own."""
 
     earlier_statistics: Statistics
     earlier_entropy: Array | float
@@ -33,7 +33,7 @@ class Retaining(Family):
         return pooled(self, statistics, self._for_each_run(statistics))
 
     def earlier_log_likelihood(self, parameters: Parameters) -> Array:
-        """[S] the lower bound on it."""
+        """[S] a lower bound on the earlier rows' log-likelihood: their Q plus their entropy."""
         statistics = self._for_each_run(parameters)
         return self.expected_log_density(statistics, parameters) + self.earlier_entropy
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
-from emserve.families.default import GAUSSIAN_FIELDS, implied_family
+from emserve.families.default import GAUSSIAN_FIELDS, OPEN_FAMILY, implied_family
 from emserve.families.registry import AnyModel
 from emserve.specs.fields import Body, Count, Names, Seed
 
@@ -156,7 +156,6 @@ class FitRequest(Body):
     @model_validator(mode="wrap")
     @classmethod
     def _fill_in_family(cls, body: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """Until the data decides, the fields are held by the family that has them all."""
         match body:
             case {"options": {"init": {"fit_id": str()}}}:
                 return validate(body)
@@ -164,7 +163,7 @@ class FitRequest(Body):
                 if family := implied_family(model):
                     return validate(body | {"model": model | {"family": family}})
                 named = {name: value for name, value in model.items() if name not in GAUSSIAN_FIELDS}
-                request = validate(body | {"model": named | {"family": "latent_class"}})
+                request = validate(body | {"model": named | {"family": OPEN_FAMILY}})
                 request._leaves_family_open = True
                 return request
         return validate(body)

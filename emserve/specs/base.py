@@ -34,6 +34,7 @@ Codes = Annotated[list[StrictInt | StrictFloat | str], Field(max_length=100, fai
 
 
 class ModelSpec(Body):
+    # A family sets `family` and `title`, and implements `example_request`, `resolve` and `build`.
     family: str
     weight_column: str | None = None
     """As frequencies, 2 is the row twice. In a sequence or an item, all rows have the same."""
@@ -63,6 +64,7 @@ class ModelSpec(Body):
     component_noun: ClassVar[str] = "component"
     unit: ClassVar[Unit] = Unit.ROW
     row_totals_are_given: ClassVar[bool] = False  # the likelihood is of a row's cells, given their sum
+    meaningful_when_empty: ClassVar[tuple[str, ...]] = ()  # fields that a shown request must keep even as {}
     columns_are_items: ClassVar[bool] = False  # each answers one question, and each row is a person
     groups_share_layout: ClassVar[bool] = True  # the pooled model's can serve each group of a fleet
 
@@ -160,6 +162,16 @@ class ModelSpec(Body):
         """`columns`, in a family that has them. None leaves the choice open."""
         return None
 
+    @property
+    def named_label_column(self) -> str | None:
+        """`label_column`, in a family that has one. The layout has it only if the data does."""
+        return None
+
+    @property
+    def n_lags(self) -> int:
+        """The first rows of each sequence that the likelihood takes as given."""
+        return 0
+
     def named_columns(self) -> set[str]:
         """With other words too: all that the request gives a role, a form or a term."""
         return set(_words_in(self.model_dump(exclude_unset=True, exclude=_NAME_NO_ROLE).values()))
@@ -176,6 +188,26 @@ class ModelSpec(Body):
     def expects_far_cells(self, name: str) -> bool:
         """Whether a lone far cell in this modelled column does the fit no harm."""
         return False
+
+    # For pages that list many fits, and so read each one's `model` as it is stored
+
+    @classmethod
+    def modelled_columns(cls, model: dict[str, Any]) -> list[str]:
+        """Those that have a distribution."""
+        response = model.get("response_column")
+        return [response] if response else list(model["columns"])
+
+    @classmethod
+    def component_labels(cls, model: dict[str, Any]) -> list[str]:
+        """The components' names, where the request gives them."""
+        return []
+
+    @classmethod
+    def structure_words(cls, model: dict[str, Any]) -> list[str]:
+        """What tells candidates apart, beside their size and covariance."""
+        return []
+
+    # Resolving
 
     def with_declared_weight(self, selector: ColumnSelector) -> Self:
         """This model with the weights that its table holds, unless the request says how rows or that column count."""
@@ -297,6 +329,10 @@ class Labelled(ModelSpec):
 
     label_column: str | None = None
     """Known classes, empty where unknown. They name the first components."""
+
+    @property
+    def named_label_column(self) -> str | None:
+        return self.label_column
 
     def claim_roles(self, selector: ColumnSelector) -> Layout:
         layout = super().claim_roles(selector)

@@ -45,7 +45,8 @@ FEWEST_VOTES = 3
 SAMPLED_VOTES = 10  # on an item, at most
 LISTED = 5
 # A confusion is mostly chance with fewer votes for each class. That matters once such raters cast this share.
-VOTES_PER_CLASS, NOTABLE_SHARE = 30, 0.1
+VOTES_PER_CLASS = 30
+NOTABLE_SHARE = 0.1
 PSEUDO_VOTES = 5  # for each class, of the weak prior
 FEWEST_RATERS = 5
 UNTESTABLE = Notice(

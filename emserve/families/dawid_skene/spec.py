@@ -62,7 +62,8 @@ class DawidSkene(ChoosesDependence):
         selector.role(self.item_column, "item_column")
         rater = selector.key(self.rater_column, "rater_column")
         vote = selector.role(self.vote_column, "vote_column")
-        classes, confusions = selector.init.get("classes") or [], selector.init.get("confusions") or {}
+        classes = selector.init.get("classes") or []
+        confusions = selector.init.get("confusions") or {}
         names = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
         if not names or len(set(classes)) < len(classes):
             raise bad_init("classes", "must be a list of distinct strings")
@@ -155,6 +156,14 @@ class DawidSkene(ChoosesDependence):
             has_gold=layout.label_column is not None,
             dependent=self.dependent_raters or (),
         )
+
+    @property
+    def named_label_column(self) -> str | None:
+        return self.label_column
+
+    @classmethod
+    def modelled_columns(cls, model: dict[str, Any]) -> list[str]:
+        return [model["vote_column"]]
 
     def takes_new_levels(self, name: str) -> bool:
         return name == self.rater_column

@@ -53,6 +53,10 @@ class FactorAnalysis(Components):
             "model": {"family": "factor_analysis", "n_components": 1},
         }
 
+    @classmethod
+    def component_labels(cls, model: dict[str, Any]) -> list[str]:
+        return list(model.get("factors") or ())
+
     def resolve(self, selector: ColumnSelector) -> tuple[Self, Layout]:
         layout = self.claim_roles(selector)
         names = self._columns_of_factors(self.factors, selector) if self.factors else self.columns

@@ -64,6 +64,10 @@ class Hmm(Covariances, Distributions, Regressions, MembershipCovariates, Sequenc
         data = example_data("faithful.csv", ["waiting"])
         return {"data": {**data, "rows": data["rows"][:40]}, "model": {"family": "hmm", "n_components": 2}}
 
+    @property
+    def n_lags(self) -> int:
+        return self.lags
+
     def resolve(self, selector: ColumnSelector) -> tuple[Self, Layout]:
         self._refuse_clashes()
         covariates = self.transition_columns or []

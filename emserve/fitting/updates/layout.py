@@ -24,7 +24,7 @@ def grown_layout(spec: ModelSpec, layout: Layout, selector: ColumnSelector) -> L
     selector.apply_repairs(spec.as_is, spec.dummies or {}, spec.named_columns())
     selector.apply_kinds(spec.kinds)
     # A batch without the label column has unknown labels, and a later one may have it again.
-    label_column = getattr(spec, "label_column", None)
+    label_column = spec.named_label_column
     layout = in_zones_of(selector.table, layout)
     layout = replace(layout, label_column=label_column if selector.table.has(label_column or "") else None)
     for name in (*layout.inputs(training=True), *layout.keys):

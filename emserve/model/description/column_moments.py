@@ -45,7 +45,8 @@ def _moments(variables: Sequence[Variable], cells: Array, weights: Array) -> Arr
             column -= variable.mean
     moments = np.empty((3, len(weights), len(cells)))
     if (missing := np.isnan(cells)).any():
-        cells[missing], moments[0] = 0, weights @ ~missing.T
+        cells[missing] = 0
+        moments[0] = weights @ ~missing.T
     else:
         moments[0] = weights.sum(axis=1, keepdims=True)
     moments[1] = weights @ cells.T

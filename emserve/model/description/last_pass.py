@@ -83,7 +83,8 @@ def summary_sums(family: Family, parameters: Parameters, rows: Rows, results: Ro
         sums["cell_totals"] = np.nansum(rows.values * weights, axis=1)  # on the model's scale
         if numeric_places(family.variables):
             sums["means"] = family.mean_sums(parameters, rows, results)
-    if family.has_classes and isinstance(family, SequenceFamily):  # only their warning needs them
+    # Only models with discrete states are warned of autocorrelated residuals.
+    if family.has_classes and isinstance(family, SequenceFamily):
         sums |= residual_sums(family, parameters, rows, results)
     return sums
 

@@ -22,7 +22,7 @@ class WorstRows:
 
 
 def lowest_expected(log_densities: Array, n_rows: int) -> float | None:
-    """Among so many rows like these. Under a model that fits, the lower tail is about exponential."""
+    """The lowest log-density to expect among so many rows. If the model fits, their tail is about exponential."""
     if not len(log_densities := log_densities[np.isfinite(log_densities)]):
         return None
     lower, higher = np.quantile(log_densities, [0.01, 0.05])

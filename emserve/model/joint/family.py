@@ -23,7 +23,9 @@ from emserve.model.joint.starts import JointInitializer
 from emserve.model.results import RowResults
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums
 
-PARAMETERS, DERIVED = "groups", "derived"  # the keys under which each group's exported numbers stand
+# The keys under which each group's exported numbers stand.
+PARAMETERS = "groups"
+DERIVED = "derived"
 RESULT_FIELDS = ("label", "probabilities", "noise_probability", "log_density")
 
 
@@ -131,7 +133,8 @@ class JointGroups(Family):
     # Describing the fit
 
     def infer(self, parameters: Parameters, rows: Rows) -> RowResults:
-        places, found = [], []
+        places = []
+        found = []
         for number, is_own, own in by_group(rows):
             member = self.members[number]
             places.append(np.flatnonzero(is_own[rows.first_rows] if self.unit.predicts_units else is_own))

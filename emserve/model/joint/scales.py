@@ -47,7 +47,9 @@ def scale_constraints(model: JointGroups, constraints: Sequence[Constraint]) -> 
         return [names[place] for place in np.sort(np.unique(blocks, return_index=True)[1])]
 
     on_means, on_covariance = model.members[0].family.standard_scale()
-    units, origins = {}, {}  # by factor: the groups that set them
+    # By factor: the groups that set them.
+    units = {}
+    origins = {}
     for factor in (each.labels["factor"][0] for each in on_means):
         own = [[cell for cell in cells if cell.labels.get("factor", factor) == factor] for cells in loadings]
         by_loading = _links(own)

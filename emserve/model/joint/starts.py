@@ -28,7 +28,7 @@ class JointInitializer(Initializer):
 
     @cached_property
     def _own(self) -> dict[int, Initializer]:
-        """By the groups' numbers."""
+        """An initializer for each group that has enough rows, by the group's number."""
         fewest = ROWS_PER_COMPONENT * self._family.n_components
         return {
             number: self._members[number].family.initializer(rows)
@@ -50,7 +50,7 @@ class JointInitializer(Initializer):
         return arrays.join(singles)
 
     def _apart(self, common: Parameters, start: Start, given: Parameters) -> Parameters:
-        """From each group's own rows, written like the common start."""
+        """A start for each group from its own rows, with its components numbered as in the common start."""
         started: Parameters = {}
         for number, initializer in self._own.items():
             member = self._members[number]
@@ -68,7 +68,7 @@ class JointInitializer(Initializer):
         return arrays.join(singles)
 
     def _moved(self, move: Move, start: Start) -> Parameters | None:
-        """One group's optimum moves, and serves either all the groups or only that one. Or its components swap."""
+        """A start that moves one group's optimum, for all groups or only that one, or swaps its components."""
         assert isinstance(move.donor, JointInitializer)
         member = self._members[int(start.rng.integers(len(self._members)))]
         optimum = member.own(move.optimum)

@@ -25,13 +25,13 @@ def request_of(fit: Row[Any]) -> dict[str, Any]:
 
 def given_fields(model: dict[str, Any]) -> dict[str, Any]:
     """Without those that are at their defaults, or empty. No columns is not the default, which is all."""
-    fields = FAMILIES[model["family"]].model_fields
+    spec = FAMILIES[model["family"]]
     return {
         name: value
         for name, value in model.items()
         if name == "n_components"
-        or value not in (None, {}, fields[name].default)
-        or (name == "transforms" and "trend" in model)  # where none is not the default either
+        or value not in (None, {}, spec.model_fields[name].default)
+        or (value == {} and name in spec.meaningful_when_empty)
     }
 
 

@@ -120,9 +120,10 @@ def component_noun(family: str) -> str:
 
 
 def component_names(model: dict[str, Any], classes: list[str | None] | None) -> list[str]:
-    classes = classes or list(model.get("factors") or ()) or [None] * model.get("n_components", 0)
+    names: Sequence[str | None] = classes or FAMILIES[model["family"]].component_labels(model)
+    names = names or [None] * model.get("n_components", 0)
     noun = component_noun(model["family"]).capitalize()
-    return [f"{noun} {k}" if name is None else name for k, name in enumerate(classes)]
+    return [f"{noun} {k}" if name is None else name for k, name in enumerate(names)]
 
 
 def has_mass_at_zero(model: dict[str, Any], column: str) -> bool:
@@ -157,18 +158,5 @@ def model_shape(model: dict[str, Any]) -> str:
     """Such as "3 components, VEV". What is still to be chosen is left out."""
     size = model.get("n_components")
     count = counted(size, component_noun(model["family"])) if isinstance(size, int) else None
-    return ", ".join(filter(None, [count, structure_of(model), model.get("distribution"), *_parts(model)]))
-
-
-def _parts(model: dict[str, Any]) -> list[str]:
-    """Of a structural model, such as "damped trend", "season 1y" and "log of sales"."""
-    if "trend" not in model:
-        return []
-    parts = {"auto": [], "level": ["no trend"]}.get(model["trend"], [f"{model['trend']} trend"])
-    if isinstance(model.get("seasons"), list):
-        parts += [f"season {period}" for period in model["seasons"]]
-        if model["seasons"] and isinstance(model.get("harmonics"), int):
-            parts.append(counted(model["harmonics"], "harmonic"))
-    if isinstance(model.get("transforms"), dict):
-        parts += [f"{transform} of {name}" for name, transform in model["transforms"].items()]
-    return parts
+    words = FAMILIES[model["family"]].structure_words(model)
+    return ", ".join(filter(None, [count, structure_of(model), model.get("distribution"), *words]))

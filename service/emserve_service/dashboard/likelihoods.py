@@ -62,7 +62,7 @@ def observations_of(caller: Caller, fit: Row[Any]) -> Observations:
         layout.label_column,
         frozenset({*discrete, *map(str, (model.get("event_columns") or {}).items())}),
         plan.spec.row_totals_are_given,
-        (_rows_left_out(table, given), (model.get("lags") and (model["lags"], *layout.keys)) or None),
+        (_rows_left_out(table, given), (plan.spec.n_lags, *layout.keys) if plan.spec.n_lags else None),
     )
 
 

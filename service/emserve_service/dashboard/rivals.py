@@ -4,6 +4,7 @@ from typing import Any
 
 from sqlalchemy import Row
 
+from emserve.families.registry import FAMILIES
 from emserve.store.queries import Project
 from emserve.store.search import succeeded_models
 
@@ -28,5 +29,4 @@ def rivals_of(project: Project, fit: Row[Any], text: str) -> tuple[dict[str, str
 
 
 def _modelled(model: dict[str, Any]) -> set[str]:
-    outcome = model.get("response_column") or model.get("vote_column")
-    return {outcome} if outcome else set(model["columns"])
+    return set(FAMILIES[model["family"]].modelled_columns(model))

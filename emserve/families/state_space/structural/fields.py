@@ -46,6 +46,22 @@ class StructuralFields(Sequences):
     harmonics: Harmonics | Literal["auto"] | None = unless_null()
     """The most sine waves in a season. More follow sharper peaks, and take longer. Default: "auto", 3 or 16."""
 
+    meaningful_when_empty = ("transforms",)
+
+    @classmethod
+    def structure_words(cls, model: dict[str, Any]) -> list[str]:
+        """Such as "damped trend", "season 1y" and "log of sales"."""
+        if "trend" not in model:
+            return []
+        words = {"auto": [], "level": ["no trend"]}.get(model["trend"], [f"{model['trend']} trend"])
+        if isinstance(model.get("seasons"), list):
+            words += [f"season {period}" for period in model["seasons"]]
+            if model["seasons"] and isinstance(count := model.get("harmonics"), int):
+                words.append("1 harmonic" if count == 1 else f"{count} harmonics")
+        if isinstance(model.get("transforms"), dict):
+            words += [f"{transform} of {name}" for name, transform in model["transforms"].items()]
+        return words
+
     def named_seasons(self) -> list[Period]:
         return self.seasons if isinstance(self.seasons, list) else []
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import from_json
 
-from emserve.families.default import GAUSSIAN_FIELDS
+from emserve.families.default import GAUSSIAN_FIELDS, OPEN_FAMILY
 from emserve.families.registry import FAMILIES
 from emserve.schemas.requests import Options
 
@@ -87,7 +87,7 @@ def fields_of(family: str, part: str) -> dict[str, FieldInfo]:
     """Of "model" or "options"."""
     if part == "options":
         return Options.model_fields
-    fields = FAMILIES[family or "latent_class"].model_fields
+    fields = FAMILIES[family or OPEN_FAMILY].model_fields
     # To name one of the Gaussian mixture's own fields is to choose that family.
     left_out = ("family", *(GAUSSIAN_FIELDS if family == AUTOMATIC else ()))
     return {name: field for name, field in fields.items() if name not in left_out}

@@ -8,7 +8,7 @@ import numpy as np
 from sqlalchemy import Row
 
 from emserve.errors import EmserveError
-from emserve.families.default import GAUSSIAN_FIELDS
+from emserve.families.default import GAUSSIAN_FIELDS, OPEN_FAMILY
 from emserve.families.registry import parse_model
 from emserve.fitting.data_checks.repairs import repaired_table
 from emserve.limits import Limits
@@ -34,7 +34,7 @@ def starting_model(family: str, table: Table, kinds: dict[str, Any], limits: Lim
     strays = {each.name: each.model_copy(update={"stray": None}) for each in table.columns if each.stray}
     table = TableView(table, strays)
     free = list(table.columns)
-    model: dict[str, Any] = {"family": family or "latent_class"}
+    model: dict[str, Any] = {"family": family or OPEN_FAMILY}
     for name, definition in fields_of(family, "model").items():
         if name.endswith("_column") and definition.is_required() and free:
             hinted = [c for c in free if re.search(ROLE_HINTS.get(name, name), c.name, re.IGNORECASE)]
