@@ -1,16 +1,13 @@
 """Dawid and Skene's (1979) model of votes:  p(an item's votes) = Σ_k π_k Π_votes θ[rater, k, vote].
 
-A block is a sparse table of counts, items × (rater, vote). One product with it gives every item's scores, and
-one with its transpose every rater's statistics. For raters who share their errors, see opinions.py.
+For raters who share their errors, see opinions.py.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
-from scipy.sparse import csr_array
 
 from emserve.distributions.probabilities import MixingWeights, Probabilities
 from emserve.em.axes import NamedArray, Path
@@ -23,25 +20,24 @@ from emserve.em.pooling import places_among, scattered
 from emserve.em.prior import NeedsPrior, Prior
 from emserve.errors import Notice
 from emserve.families.dawid_skene import pairs
+from emserve.families.dawid_skene.initialization import MajorityVote, pooled_confusion
 from emserve.families.dawid_skene.many_panels import ManyPanels
 from emserve.families.dawid_skene.opinions import (
     OF_OPINIONS,
     OF_VOTES,
     OPINIONS,
     Evidence,
-    SetVotes,
     given_sets,
     rater_sets,
 )
-from emserve.model.family import Family, Initializer, Start
+from emserve.families.dawid_skene.votes import FEWEST_VOTES, VoteCounts
+from emserve.model.family import Family, Initializer
 from emserve.model.many_passes import ManyPasses
 from emserve.model.residuals import HasPairResiduals
 from emserve.model.results import RowResults
 from emserve.numerics import arrays, simplex
 from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, normalize
 
-# Independent ones, on some item. With fewer, the classes' shares and the raters' errors trade off freely.
-FEWEST_VOTES = 3
 SAMPLED_VOTES = 10  # on an item, at most
 LISTED = 5
 # A confusion is mostly chance with fewer votes for each class. That matters once such raters cast this share.
@@ -54,15 +50,6 @@ UNTESTABLE = Notice(
     f"With fewer than {FEWEST_RATERS} raters, a bias that all but one share looks like the truth, and leaves no "
     "residual. Only gold answers in model.label_column can show it.",
 )
-
-
-@dataclass(frozen=True)
-class VoteCounts:
-    counts: csr_array  # [items, R K] of the independent raters
-    weights: Array  # [items]
-    with_enough_votes: float  # the weight of the items that have enough votes, or a gold answer
-    allowed: Array | None  # [K, items] the classes that each item's gold answer leaves open
-    of_sets: list[SetVotes]
 
 
 class Prepared(NamedTuple):
@@ -115,28 +102,7 @@ class RaterModel(Family, Composite, HasPairResiduals):
         return float(n_cells.min())  # a vote takes a cell of each column
 
     def pack(self, rows: Rows) -> VoteCounts:
-        assert rows.lengths is not None
-        k = self.n_components
-        raters, votes = rows.values
-        codes = raters * k + votes
-        cast = ~np.isnan(codes) & ~np.isin(raters, np.flatnonzero(self.set_of >= 0))
-        n_independent = np.add.reduceat(cast, rows.first_rows, dtype=int)
-        counts = csr_array(
-            (np.ones(cast.sum()), codes[cast].astype(int), np.append(0, np.cumsum(n_independent))),
-            shape=(len(n_independent), len(self.raters) * k),
-        )
-        items = np.arange(len(rows.lengths)).repeat(rows.lengths)
-        of_sets = [SetVotes.of(each.members, k, items, raters, votes) for each in self.sets]
-        for each in of_sets:
-            n_independent[each.items] += 1
-        weights = rows.weights[rows.first_rows] * (n_independent > 0)
-        has_enough = n_independent >= FEWEST_VOTES
-        allowed = None
-        if rows.labels is not None:
-            gold = np.maximum.reduceat(rows.labels, rows.first_rows)
-            has_enough |= gold >= 0
-            allowed = (gold < 0) | (gold == np.arange(k)[:, None])
-        return VoteCounts(counts, weights, float(weights[has_enough].sum()), allowed, of_sets)
+        return VoteCounts.of(rows, len(self.raters), self.n_components, self.sets)
 
     def initializer(self, rows: Rows) -> Initializer:
         return MajorityVote(self, self.pack(rows))
@@ -146,11 +112,9 @@ class RaterModel(Family, Composite, HasPairResiduals):
         super().use_prior(prior)
         if not self._confusions.fixed:
             # Without the sets, so that models with different sets have one prior, and can be compared.
-            plain = RaterModel(self.variables[0], self.variables[1])
-            counts = MajorityVote(plain, plain.pack(prior.rows)).counts(np.ones(len(self.raters)))["counts"]
-            self._confusions.pseudo_counts = (
-                PSEUDO_VOTES * _pooled_confusion(counts, 1 / self.n_components)[0]
-            )
+            votes = VoteCounts.of(prior.rows, len(self.raters), self.n_components)
+            counts = MajorityVote(self, votes).counts(np.ones(len(self.raters)))["counts"]
+            self._confusions.pseudo_counts = PSEUDO_VOTES * pooled_confusion(counts, 1 / self.n_components)[0]
 
     def prior_constants(self) -> dict[str, Array]:
         assert self._confusions.pseudo_counts is not None
@@ -177,24 +141,13 @@ class RaterModel(Family, Composite, HasPairResiduals):
         scores /= totals[:, None]
         return scores, log_density, evidence
 
-    def vote_sums(self, posterior: Array, opinions: Sequence[tuple[Array, Array]], votes: VoteCounts) -> Sums:
-        """From the classes' weighted posterior, and for each set what `Evidence.opinions` gives."""
-        size, k, n_items = posterior.shape
-        counts = (votes.counts.T @ posterior.reshape(-1, n_items).T).reshape(-1, k, size, k)
-        sums = {"sizes": posterior.sum(axis=-1), "counts": np.ascontiguousarray(counts.transpose(2, 0, 3, 1))}
-        for own, (of_items, _) in zip(votes.of_sets, opinions, strict=True):
-            sums["counts"][:, own.members] = own.member_counts(of_items)
-        if opinions:
-            sums["opinion_counts"] = np.stack([table for _, table in opinions], axis=1)
-        return sums
-
     def e_step(self, prepared: Prepared, block: VoteCounts) -> Sums:
         posterior, log_density, evidence = self._posterior(prepared, block)
         posterior *= block.weights
         return {
             "log_likelihood": (log_density * block.weights).sum(axis=-1),
             "with_enough_votes": np.full(len(posterior), block.with_enough_votes),
-            **self.vote_sums(posterior, [each.opinions(posterior) for each in evidence], block),
+            **block.sums(posterior, [each.opinions(posterior) for each in evidence]),
         }
 
     def many_passes(self, families: Sequence[Any], rows: Sequence[Rows]) -> ManyPasses:
@@ -456,66 +409,9 @@ class RaterModel(Family, Composite, HasPairResiduals):
         ]
 
 
-class MajorityVote(Initializer):
-    """The first start is the majority vote. The others trust each rater to a random degree."""
-
-    def __init__(self, model: RaterModel, votes: VoteCounts) -> None:
-        self._model = model
-        self._votes = votes
-
-    def fresh(self, starts: Sequence[Start], given: Parameters) -> Parameters:
-        return self._model.project(arrays.join([self._one(start) for start in starts]))
-
-    def counts(self, trust: Array) -> Sums:
-        """Those of an E-step whose posterior is each class's share of an item's trusted votes, or its gold answer.
-
-        A set casts one vote, which is shared out as its members' are.
-        """
-        votes = self._votes
-        tallies = self._tallies(votes.counts, trust)
-        of_sets = [_shares(self._tallies(each.counts, trust[each.members])) for each in votes.of_sets]
-        for each, shares in zip(votes.of_sets, of_sets, strict=True):
-            tallies[..., each.items] += shares
-        if votes.allowed is not None:
-            is_known = ~votes.allowed.all(axis=0)
-            tallies = np.where(is_known, votes.allowed, tallies)
-        classes = _shares(tallies) * votes.weights
-        opinions = [
-            (shares * votes.weights[each.items], classes[..., each.items] @ shares.mT)
-            for each, shares in zip(votes.of_sets, of_sets, strict=True)
-        ]
-        return self._model.vote_sums(classes, opinions, votes)
-
-    def _tallies(self, counts: csr_array, trust: Array) -> Array:
-        """[1, K, items]"""
-        return (counts @ np.kron(trust[:, None], np.eye(self._model.n_components))).T[None]
-
-    def _one(self, start: Start) -> Parameters:
-        k = self._model.n_components
-        n_raters = len(self._model.raters)
-        sums = self.counts(start.rng.exponential(size=n_raters) if start.number else np.ones(n_raters))
-        counts = {"weights": sums["sizes"] + 1 / k}
-        # A rater of few votes, or none among these rows, begins like the average rater.
-        pooled = _pooled_confusion(sums["counts"])
-        counts["confusions"] = sums["counts"] + pooled
-        if self._model.sets:
-            counts[OPINIONS] = sums["opinion_counts"] + pooled
-        return {name: each / each.sum(axis=-1, keepdims=True) for name, each in counts.items()}
-
-
-def _shares(tallies: Array) -> Array:
-    return tallies / np.maximum(tallies.sum(axis=1, keepdims=True), 1e-300)
-
-
 def _moved(counts: Array, earlier: Sequence[str], names: Sequence[str]) -> Array:
     """Tables [S, earlier, K, K] at their names' places among `names`, with zeros for the others."""
     return np.moveaxis(scattered(np.moveaxis(counts, 1, -1), places_among(names, earlier), len(names)), -1, 1)
-
-
-def _pooled_confusion(counts: Array, smoothing: float = 0.0) -> Array:
-    """[S, 1, K, K] from every rater's counts."""
-    pooled = counts.sum(axis=1, keepdims=True) + np.eye(counts.shape[-1]) + smoothing
-    return pooled / pooled.sum(axis=-1, keepdims=True)
 
 
 def _parse_tables(given: dict[str, tuple[str, Any]], names: Sequence[str], known: int, k: int) -> Array:
