@@ -94,7 +94,6 @@ class Independent(Product):
 
     @property
     def dependent_places(self) -> list[list[int]]:
-        """Of each set of columns whose dependence within a class is modelled."""
         correlated = [self.joint.group] if self.joint and not self.joint.structure.diagonal else []
         return [group.columns for group in (*correlated, *(table.group for table in self.joint_tables))]
 

@@ -82,6 +82,10 @@ class PointMasses(Product):
         super().__init__([rest, *self.indicators])
         self.variables = variables
 
+    @property
+    def dependent_places(self) -> list[list[int]]:
+        return self.rest.dependent_places
+
     def inner_rows(self, rows: Rows) -> Rows:
         values = rows.values.copy()
         for place in self.places:

@@ -67,6 +67,11 @@ class MultivariateT(MultivariateNormal):
         self.cost = self.cost.plus(3 * k, 15 * k, 1_500 * k)
         self.accelerator = DegreesOfFreedomSquarem()
 
+    @property
+    def dependent_places(self) -> None:
+        """Even uncorrelated columns share their row's scale."""
+        return None
+
     def pack(self, rows: Rows) -> Any:
         normal = super().pack(rows)
         counted = rows.values[:, :1] if normal.observed is None else rows.values

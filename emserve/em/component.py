@@ -18,7 +18,10 @@ from emserve.numerics.arrays import Array, Parameters, repeat, with_prefix, with
 
 
 class Component(Parametric):
-    """Beside its own, its sums and statistics hold "sizes" [S, K]: each class's total responsibility."""
+    """It implements `prepare`, `log_density` and `pooled_estimate`, and what `Parametric` asks. The rest have defaults.
+
+    Beside its own, its sums and statistics hold "sizes" [S, K]: each class's total responsibility.
+    """
 
     prefix = ""  # keeps its arrays apart from others of the same name in a composite
     varies_by_row = True
@@ -105,6 +108,11 @@ class Component(Parametric):
     def cdf(self, parameters: Parameters, column: int, values: Array) -> Array:
         """[K, n] the probability that a cell of this numeric column is at most each value."""
         raise unsupported("give intervals")
+
+    @property
+    def dependent_places(self) -> list[list[int]] | None:
+        """The sets of columns whose dependence within a class is modelled. None unless all others are independent."""
+        return None
 
     def level_probabilities(self, parameters: Parameters) -> dict[str, Array]:
         """Each categorical column's [K, levels]."""

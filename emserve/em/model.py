@@ -44,7 +44,11 @@ class Part(NamedTuple):
 
 
 class Parametric(ABC):
-    """Parameters, with the M-step that estimates them: those of a whole model, or of one of its components."""
+    """Parameters, with the M-step that estimates them: those of a whole model, or of one of its components.
+
+    It sets `specs` and `n_components`, and implements `finalize_statistics`, `m_step` and `expected_log_density`.
+    The rest have defaults.
+    """
 
     variables: Sequence[Variable] = ()
     n_components: int
@@ -234,7 +238,7 @@ class Parametric(ABC):
 
 
 class LatentModel(Parametric):
-    """A joint distribution p(x, z; θ) of the data and of latent variables."""
+    """A joint distribution p(x, z; θ) of the data and of latent variables. It adds `e_step` to what it implements."""
 
     variant: Hashable = (
         None  # tells apart candidates whose parameters have the same shapes, but not the same E-step

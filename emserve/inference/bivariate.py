@@ -14,9 +14,6 @@ from typing import Any
 import numpy as np
 from scipy.special import chdtrc
 
-from emserve.distributions.gaussian.distribution import MultivariateNormal
-from emserve.distributions.independent import Independent
-from emserve.distributions.point_masses import PointMasses
 from emserve.em.data import Rows, Variable
 from emserve.errors import Notice
 from emserve.inference.pattern_fit import n_levels
@@ -58,12 +55,8 @@ def listed_pairs(
 def bivariate_residuals(training: Training, notices: list[Notice]) -> list[dict[str, Any]] | None:
     family = training.family
     features = _Features(training.family.variables)
-    emission = family.emission if isinstance(family, EmitsByClass) else None
-    if isinstance(emission, PointMasses):
-        emission = emission.rest
-    given_class = isinstance(emission, Independent) or (
-        type(emission) is MultivariateNormal and emission.structure.diagonal
-    )
+    modelled = family.emission.dependent_places if isinstance(family, EmitsByClass) else None
+    given_class = modelled is not None
     given_trait = not family.has_classes and not family.unit.is_grouped and not features.is_number.any()
     if len(family.variables) < 2 or not (given_class or given_trait):
         return None
@@ -77,7 +70,7 @@ def bivariate_residuals(training: Training, notices: list[Notice]) -> list[dict[
     )
     gaps, variances = _within_classes(training, features) if given_class else _by_margins(training, features)
     statistics = features.by_pair(np.where(variances > 0, gaps**2 / variances, 0))
-    for places in emission.dependent_places if isinstance(emission, Independent) else ():
+    for places in modelled or ():
         statistics[np.ix_(places, places)] = np.nan  # the model has their dependence
     free = np.maximum(features.sizes - 1, 1)
     degrees = np.outer(free, free)

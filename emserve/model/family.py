@@ -53,9 +53,9 @@ class Move:
 
 
 class Family(LatentModel):
-    """A family implements the E-step and M-step of `LatentModel`, and the four abstract methods below.
+    """A family implements `initializer`, `infer`, `impute` and `sample`, and the E-step and M-step of `LatentModel`.
 
-    The rest have defaults. What few families can do is in `SequenceFamily` and `Rotatable`.
+    The rest have defaults. What few families can do is in `Rotatable`, sequences.py, classes.py and residuals.py.
     Predictions take one run: S = 1.
     """
 

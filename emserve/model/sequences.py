@@ -21,7 +21,10 @@ class Forecast:
 
 
 class SequenceFamily(Family):
-    """Its `infer` starts from `Rows.carried`, and ends in `RowResults.carried`."""
+    """It implements `one_step_means`, `forecast`, `unit_bytes`, `after_gap` and `is_possible`.
+
+    Its `infer` starts from `Rows.carried`, and ends in `RowResults.carried`.
+    """
 
     unit = Unit.SEQUENCE
     carries_cells = False  # its state can hold cells of rows before the last, as they were given

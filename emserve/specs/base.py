@@ -192,7 +192,7 @@ class ModelSpec(Body):
     # For pages that list many fits, and so read each one's `model` as it is stored
 
     @classmethod
-    def modelled_columns(cls, model: dict[str, Any]) -> list[str]:
+    def columns_modelled_by(cls, model: dict[str, Any]) -> list[str]:
         """Those that have a distribution."""
         response = model.get("response_column")
         return [response] if response else list(model["columns"])

@@ -83,6 +83,10 @@ class MultivariateNormal(Component):
             self._rows_needed = 0
             self.fewest_rows = 0
 
+    @property
+    def dependent_places(self) -> list[list[int]] | None:
+        return [] if self.structure.diagonal else None
+
     def pack(self, rows: Rows) -> e_step.NormalBlock:
         return e_step.pack(self.cells(rows), self.structure.diagonal)
 

@@ -162,7 +162,7 @@ class DawidSkene(ChoosesDependence):
         return self.label_column
 
     @classmethod
-    def modelled_columns(cls, model: dict[str, Any]) -> list[str]:
+    def columns_modelled_by(cls, model: dict[str, Any]) -> list[str]:
         return [model["vote_column"]]
 
     def takes_new_levels(self, name: str) -> bool:

@@ -29,4 +29,4 @@ def rivals_of(project: Project, fit: Row[Any], text: str) -> tuple[dict[str, str
 
 
 def _modelled(model: dict[str, Any]) -> set[str]:
-    return set(FAMILIES[model["family"]].modelled_columns(model))
+    return set(FAMILIES[model["family"]].columns_modelled_by(model))
