@@ -60,7 +60,7 @@ def require_nested(smaller: TrainedModel, larger: TrainedModel) -> None:
         # A model of subjects takes the rows in another order than one without.
         places = sorted(expected.keys() & found.keys())
         pairs = np.array([(found[place], expected[place]) for place in places]).reshape(-1, 2)
-        if not places or not np.allclose(*pairs.T, 0, SAME_DENSITY, equal_nan=True):
+        if not places or not np.allclose(pairs[:, 0], pairs[:, 1], 0, SAME_DENSITY, equal_nan=True):
             raise not_nested("The larger model lacks something that the smaller has")
     _require_constraints(points, larger.model.document, theirs, fixed)
 

@@ -106,7 +106,8 @@ def posterior_sums(
     densities: Densities, runs: Iterator[slice], weigh_span: Callable[[Array, slice], Sums]
 ) -> Sums:
     """The E-step of a discrete latent variable. `weigh_span` is as `weigh`, and takes a span for the weights."""
-    own, of_densities = [], []
+    own = []
+    of_densities = []
     for span in runs:
         scores, accumulate = densities.of_span(span)
         own.append(weigh_span(scores, span))
