@@ -9,6 +9,7 @@ from sklearn.mixture import GaussianMixture
 from threadpoolctl import threadpool_limits
 
 import emserve
+from benchmarks import fleets
 from benchmarks.large_requests import peak_bytes
 from benchmarks.report import report
 from benchmarks.timing import REPEATS, compare, running_service, seconds, upload
@@ -144,3 +145,4 @@ def main(n_groups=GROUPS):
         scaling(stack, n_groups, elapsed)
         if reference.FOLDER.is_dir():
             forecasts(client)
+    fleets.main()

@@ -35,10 +35,10 @@ def columns():
         "count": rng.poisson(2 + 5 * is_high * rng.random(n)),
         "rating": rng.binomial(4, 0.3 + 0.4 * is_high),
         "flag": rng.binomial(1, 0.3 + 0.4 * is_high),
-        "wait": rng.gamma(2 + 3 * is_high),
+        "wait": 0.1 + rng.gamma(2 + 3 * is_high),
         "spend": rng.lognormal(is_high) * (rng.random(n) < 0.7),
     }
-    return {name: np.where(rng.random(n) < 0.08, np.nan, cells) for name, cells in numbers.items()}
+    return {name: np.where(rng.random(n) < 0.08, np.nan, cells.round(2)) for name, cells in numbers.items()}
 
 
 def latent_class(covariance=None, point_masses=None, **distributions):
@@ -58,11 +58,19 @@ MODELS = {
     "table": latent_class(x="gaussian", rating="categorical", flag="categorical")
     | {"dependent_columns": [["rating", "flag"]]},
     "tails": latent_class(x="student_t", wait="weibull", spend="zero_inflated_lognormal"),
+    "rounded": latent_class(x="gaussian", wait="weibull") | {"steps": {"x": 0.01, "wait": 0.01}},
     "student_t": {"family": "student_t_mixture", "columns": ["x", "y"], "covariance": "full"},
 }
 
 
-CASES = {case.name: case for case in all_cases() if not case.options}
+# One for each way in which an E-step serves many data sets.
+NAMES = (
+    *("hmm_tied_missing", "hmm_mixtures_missing", "hmm_poisson_regression", "factors_missing"),
+    *("items_graded_missing", "dawid_skene_gold", "state_space_sensors_missing", "multinomial_missing"),
+    *("gaussian_noise_missing", "latent_class_membership_missing", "latent_censored", "poisson_trajectories"),
+    *("regression_gaussian_missing", "regression_negative_binomial", "student_full", "student_diag_log"),
+)
+CASES = {case.name: case for case in all_cases() if case.name in NAMES}
 GROUPS = np.array([0, 0, 1, 2, 2])  # of the runs
 
 
@@ -89,7 +97,7 @@ def stepped(model, options, theta, sums_at):
 
 
 @np.errstate(all="ignore")
-@pytest.mark.parametrize("name", [*MODELS, *CASES])
+@pytest.mark.parametrize("name", [*MODELS, *NAMES])
 def test_steps_of_a_batch_are_those_of_each_group_alone(monkeypatch, name):
     monkeypatch.setattr("emserve.families.hmm.many_chains.STEP_COST", 0)
     case = CASES.get(name)

@@ -177,6 +177,12 @@ def test_refusals(changes, options, cause):
         engine.plan(devices([20, 20]), MIXTURE | changes, **options)
 
 
+def test_a_name_that_no_database_keeps_is_refused():
+    data = devices([20, 20]) | {"device": ["a\0b", "a"] * 20}
+    with pytest.raises(InvalidRequest, match="NUL character"):
+        engine.plan(data, MIXTURE)
+
+
 def test_the_limit_on_groups(monkeypatch):
     monkeypatch.setenv("EMSERVE_MAX_GROUPS", "2")
     with pytest.raises(TooLarge, match="EMSERVE_MAX_GROUPS"):

@@ -86,8 +86,8 @@ def entropies_of(
         return np.full(len(log_likelihood), np.nan)
     if isinstance(family, Retaining):
         statistics = family.with_earlier(statistics)
-    total = log_likelihood + earlier_log_likelihood(family, parameters)
-    return np.asarray(total - family.expected_log_density(statistics, parameters))
+        log_likelihood = log_likelihood + family.earlier_log_likelihood(parameters)
+    return np.asarray(log_likelihood - family.expected_log_density(statistics, parameters))
 
 
 def memory_of(family: Family, statistics: Statistics, entropy: float, sums: Sums) -> Memory | None:

@@ -39,6 +39,8 @@ class ManyPoints:
         shares = np.exp(rng.uniform(least, most, (len(weights), k)))
         d = points.shape[1] - 2
         sizes = np.minimum(np.maximum(n_rows / k * shares, 2 * d + 2), n_rows // 2).astype(int)
+        # Among many equal rows, two neighbourhoods would be one, and EM never parts classes that begin alike.
+        distances += 1e-9 * rng.random(distances.shape[1:])
         np.copyto(distances, np.inf, where=weights[:, None] == 0)
         return (distances <= np.take_along_axis(np.sort(distances), sizes[..., None], axis=-1)).astype(float)
 
