@@ -7,6 +7,7 @@ from pydantic_core.core_schema import SerializerFunctionWrapHandler
 
 from emserve.em.axes import AXES
 from emserve.em.constraints.selection import Constraint
+from emserve.model.factor_scale import MEANS
 from emserve.specs.fields import Body
 
 
@@ -58,11 +59,13 @@ class ConstraintSpec(Body):
 
     @property
     def involves_groups(self) -> bool:
-        return self.group is not None or "group" in _listed(self.equal_across)
+        return self.group is not None or "group" in _listed(self.equal_across) or self.parameter == MEANS
 
     def within(self, group: str | None) -> Self | None:
         """What it says of that group's model alone, or with None of the pooled model. None if it says nothing."""
         across = [axis for axis in _listed(self.equal_across) if axis not in ("group", None)]
+        if group is None and self.parameter == MEANS:  # the pooled model's factors have no means
+            return None
         if not self.involves_groups:
             return self
         if (self.group is not None and group not in _listed(self.group)) or (
