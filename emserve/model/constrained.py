@@ -76,6 +76,10 @@ class Constrained(Family):
         super().use_prior(prior)
         self._constrain_accelerator()
 
+    def use_prior_constants(self, constants: dict[str, Array]) -> None:
+        super().use_prior_constants(constants)
+        self._constrain_accelerator()
+
     @property
     def n_parameters(self) -> int:
         return super().n_parameters - self.constraints.n_restrictions

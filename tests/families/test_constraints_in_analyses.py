@@ -111,3 +111,22 @@ def test_the_other_intercepts_of_an_item_make_room_for_a_fixed_one(value):
     engine.assert_bound(fitted)
     intercepts = fitted.parameters["intercepts"][0]
     assert fitted.result["converged"] and intercepts[1] == value and (np.diff(intercepts) < 0).all()
+
+
+def test_a_confirmatory_heywood_case_converges_and_is_named():
+    rng = np.random.default_rng(0)
+    # The first column's correlations are too high for any positive noise variance.
+    correlations = np.array([[1, 0.8, 0.8, 0.3], [0.8, 1, 0.5, 0.2], [0.8, 0.5, 1, 0.2], [0.3, 0.2, 0.2, 1]])
+    columns = dict(zip("abcd", rng.multivariate_normal(np.zeros(4), correlations, 200).T, strict=True))
+    model = {"family": "factor_analysis", "factors": {"f": list("abcd")}}
+    fitted = engine.fit(columns, model, n_starts=1, max_iter=50)
+    assert fitted.result["converged"]
+    assert "'a'" in fitted.warnings["heywood_case"]
+
+
+@pytest.mark.parametrize(
+    ("parameter", "family"), [("variance", "latent_class"), ("variances", "gaussian_mixture")]
+)
+def test_an_open_family_is_one_that_has_the_constrained_parameter(parameter, family):
+    constraints = [{"parameter": parameter, "equal_across": "component"}]
+    assert engine.plan(data(), {"columns": ["x", "z"], "constraints": constraints}).family == family

@@ -32,6 +32,7 @@ class Lbfgs(Accelerator):
 
     needed_from_start = True
     n_pairs: int  # of steps and changes in the gradient, from which curvature is estimated
+    moves_matrices_linearly = False  # or else by their roots
 
     @abstractmethod
     def gradient(self, statistics: Statistics, parameters: Parameters) -> Gradient:

@@ -10,7 +10,7 @@ from emserve.numerics.arrays import Array, Parameters, Statistics
 
 
 class ConstrainedLbfgs(Lbfgs):
-    """A constraint on a matrix is not linear in its root, by which L-BFGS moves. Such a matrix is left to EM."""
+    """A constraint on a matrix is not linear in its root. Where L-BFGS moves by that, the matrix is left to EM."""
 
     def __init__(self, inner: Lbfgs, constraints: ConstraintSet) -> None:
         self._inner = inner
@@ -19,6 +19,7 @@ class ConstrainedLbfgs(Lbfgs):
         self._specs = constraints.numbers.specs
         self._subspace = constraints.subspace
         self._is_moved = ~np.isin(constraints.numbers.ranges[self._subspace.places], MATRICES)
+        self._is_moved |= inner.moves_matrices_linearly
 
     def _tangent(self, vector: Parameters) -> Parameters:
         flat = flatten(self._specs, vector)

@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from emserve.em.acceleration.squarem import Squarem
 from emserve.em.axes import NamedArray
 from emserve.em.constraints.selection import Constraint
 from emserve.em.data import Rows, Variable
 from emserve.em.parameters import ParameterSpec, placeholder
-from emserve.em.prior import Prior
 from emserve.errors import Notice
+from emserve.families.factor_analysis.gradient import CorrelatedGradient
 from emserve.families.factor_analysis.initialization import ColumnsOfFactors, PrincipalComponents
 from emserve.families.factor_analysis.model import FactorModel
 from emserve.model.factor_scale import COVARIANCE, MEANS, StandardScaleInitializer, standard_scale
@@ -54,7 +53,7 @@ class CorrelatedFactors(FactorModel):
         if has_means:
             self.specs[MEANS] = ParameterSpec((k,), "real", k, component_axes=())
         self.variance_specs = (*self.variance_specs, COVARIANCE)
-        self.accelerator = Squarem()
+        self.accelerator = CorrelatedGradient(self.floor, isotropic, None, self.pattern)
 
     def standard_scale(self) -> tuple[list[Constraint], list[Constraint]]:
         on_means, on_covariance = standard_scale(self.factor_names, uncorrelated=not self.factors)
@@ -104,9 +103,9 @@ class CorrelatedFactors(FactorModel):
         )
         return StandardScaleInitializer(inner, self.specs)
 
-    def use_prior(self, prior: Prior) -> None:
-        super().use_prior(prior)
-        self.accelerator = Squarem()
+    def use_prior_constants(self, constants: dict[str, Array]) -> None:
+        super().use_prior_constants(constants)
+        self.accelerator = CorrelatedGradient(self.floor, self.isotropic, self.prior_scales, self.pattern)
 
     def project(self, parameters: Parameters) -> Parameters:
         return super().project(parameters) | {"loadings": np.where(self.pattern, parameters["loadings"], 0)}

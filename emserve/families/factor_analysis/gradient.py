@@ -3,6 +3,8 @@
 import numpy as np
 
 from emserve.em.acceleration.lbfgs import Gradient, Lbfgs
+from emserve.model.factor_scale import COVARIANCE, MEANS
+from emserve.numerics import linalg
 from emserve.numerics.arrays import Array, Parameters, Statistics
 
 # The information on s vanishes with s, though the curvature of ℓ does not. This stands in for it.
@@ -60,3 +62,45 @@ class FactorGradient(Lbfgs):
 
     def parameters_at(self, position: Parameters) -> Parameters:
         return {**position, "noise_variances": self._floor + position["noise_variances"] ** 2}
+
+
+class CorrelatedGradient(FactorGradient):
+    """Also over the factors' covariance Φ and any means ν, in their own numbers."""
+
+    moves_matrices_linearly = True
+
+    def __init__(self, floor: Array, isotropic: bool, prior_scales: Array | None, pattern: Array) -> None:
+        """`pattern` [d, K] says which loadings are estimated."""
+        super().__init__(floor, isotropic, prior_scales)
+        self._pattern = pattern
+
+    def gradient(self, statistics: Statistics, parameters: Parameters) -> Gradient:
+        covariance = parameters[COVARIANCE]
+        precision = linalg.inverse(covariance)
+        # The columns' terms take the loadings of independent factors only for a rough curvature.
+        of_columns = super().gradient(
+            statistics, parameters | {"loadings": parameters["loadings"] @ linalg.cholesky(covariance)}
+        )
+        moments = statistics["factor_moments"]
+        n = moments[:, :1, :1]
+        means = parameters.get(MEANS, np.zeros(covariance.shape[:2]))
+        totals = moments[:, 0, 1:] - n[:, 0] * means
+        scatter = (
+            moments[:, 1:, 1:]
+            - 2 * linalg.symmetric(linalg.outer(totals, means))
+            - n * linalg.outer(means, means)
+        )
+        gradient = of_columns.gradient | {
+            "loadings": of_columns.gradient["loadings"] * self._pattern,
+            COVARIANCE: precision @ (scatter - n * covariance) @ precision / 2,
+            MEANS: np.matvec(precision, totals),
+        }
+
+        def precondition(vector: Parameters) -> Parameters:
+            steps = of_columns.precondition(vector | {"loadings": vector["loadings"] * self._pattern})
+            steps["loadings"] = steps["loadings"] * self._pattern
+            steps[COVARIANCE] = 2 * linalg.symmetric(covariance @ vector[COVARIANCE] @ covariance) / n
+            return steps | ({MEANS: np.matvec(covariance / n, vector[MEANS])} if MEANS in vector else {})
+
+        position = of_columns.position | {"loadings": parameters["loadings"]}
+        return Gradient(position, {name: gradient[name] for name in position}, precondition)

@@ -12,6 +12,7 @@ class JointLbfgs(Lbfgs):
     def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
         self.n_pairs = _accelerator(members[0]).n_pairs
+        self.moves_matrices_linearly = _accelerator(members[0]).moves_matrices_linearly
         self.fixed = frozenset(each.prefix + name for each in members for name in each.family.fixed)
 
     def _joined(self, found: Iterable[Parameters]) -> Parameters:
