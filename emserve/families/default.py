@@ -25,6 +25,7 @@ OPEN_FAMILY = "latent_class"
 GAUSSIAN_FIELDS = ("covariance", "transforms", "noise_component", "prior")
 CHOSEN = {"covariance": "auto", "transforms": "auto"}
 GAUSSIAN_PARAMETERS = ("means", "variances")
+COLUMN_PARAMETERS = ("mean", "variance")  # the same, in latent_class
 # With fewer columns, heavy tails gain too little to take a class. With more, the pilot fits no correlations.
 COLUMNS_FOR_NOISE = range(5, 65)
 WEAK_PRIOR = Decision(
@@ -50,6 +51,8 @@ def default_model(asked: ModelSpec, selector: ColumnSelector) -> tuple[ModelSpec
         is_mixed, reason = True, f"the request names {own[0]}"
     elif init.keys() & {"distributions", *GAUSSIAN_PARAMETERS}:
         is_mixed, reason = "distributions" in init, "options.init has its parameters"
+    elif own := [each.parameter for each in asked.constraints if each.parameter in COLUMN_PARAMETERS]:
+        is_mixed, reason = True, f"a constraint names its parameter {own[0]}"
     else:
         asked = asked.model_copy(update=CHOSEN).with_declared_weight(selector)
         asked.claim_roles(selector)
