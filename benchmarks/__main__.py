@@ -16,6 +16,7 @@ USUAL = [
     "hmm",
     "state_space",
     "groups",
+    "fleets",
     "forecasts",
     "alarms",
     "standard_errors",

@@ -9,9 +9,10 @@ from scipy.special import expit
 import emserve
 from benchmarks.report import report
 
-GROUPS, PEER_GROUPS = 200, 10
+GROUPS, PEER_GROUPS = 200, 20
+LEAST_SHARE = 0.9  # a separate fit has up to 200 starts
 SAME_OPTIMUM = 0.05
-FRESH_ROWS = 100
+FRESH_ROWS = 50
 PEER_STARTS = 5
 
 
@@ -127,14 +128,13 @@ def timed(work):
 
 
 def against(title, ours, theirs, n_groups):
-    """Each is CPU seconds, and the groups' log-likelihoods."""
+    """Each is CPU seconds, and the groups' log-likelihoods. Ours include the pooled model's and the calibration."""
     count = len(theirs[1])
     seconds = theirs[0] * n_groups / count
     share = np.mean(np.array(ours[1][:count]) >= np.array(theirs[1]) - SAME_OPTIMUM)
-    figure = (
-        f"{seconds / ours[0]:.1f}× ({ours[0]:.1f} / {seconds:.0f} s), ℓ no lower in {share:.0%} of {count}"
-    )
-    report(title, figure, "> 1×, 90%", seconds > ours[0] and share >= 0.9)
+    figure = f"{seconds / ours[0]:.1f}× ({ours[0]:.1f} / {seconds:.0f} s)"
+    report(title, figure, "> 1×", seconds > ours[0])
+    report(f"  with ℓ no lower, of {count}", f"{share:.0%}", f"{LEAST_SHARE:.0%}", share >= LEAST_SHARE)
 
 
 def hmmlearn_loop(tables):
@@ -157,9 +157,10 @@ def one_family(name, n_groups=GROUPS, n_peers=PEER_GROUPS):
     loop = timed(lambda: [emserve.fit(table, model).result["log_likelihood"] for table in tables[:n_peers]])
     against(f"{name}: {n_groups} groups, against a loop of emserve.fit", ours, loop, n_groups)
     if name == "hmm":
-        peer = timed(lambda: hmmlearn_loop(tables[: 5 * n_peers]))
+        peer = timed(lambda: hmmlearn_loop(tables[: 2 * n_peers]))
         against(f"{name}: against a loop of hmmlearn with {PEER_STARTS} starts", ours, peer, n_groups)
-    if name != "dawid_skene":  # whose items have no p_value
+    # Items have no p_value. Noise has one density, so no row of it is rarer than the noise's share.
+    if name not in ("dawid_skene", "noise_component"):
         resume = {"resume": False} if model["family"] in ("hmm", "state_space") else {}
         p_values = fit.predict(joined(tables_of(rows_of, n_groups, FRESH_ROWS, seed=1)), **resume)["p_value"]
         share = np.mean(np.array(p_values, float) < 0.01)

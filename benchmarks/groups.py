@@ -9,7 +9,6 @@ from sklearn.mixture import GaussianMixture
 from threadpoolctl import threadpool_limits
 
 import emserve
-from benchmarks import fleets
 from benchmarks.large_requests import peak_bytes
 from benchmarks.report import report
 from benchmarks.timing import REPEATS, compare, running_service, seconds, upload
@@ -145,4 +144,3 @@ def main(n_groups=GROUPS):
         scaling(stack, n_groups, elapsed)
         if reference.FOLDER.is_dir():
             forecasts(client)
-    fleets.main()

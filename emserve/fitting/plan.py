@@ -11,7 +11,7 @@ from emserve.documents.profile import Profile
 from emserve.em.convergence import EMOptions
 from emserve.errors import Decision, Notice
 from emserve.families.registry import parse_model
-from emserve.fitting.groups.planning import FEW_GROUPS, POOLED_TOL
+from emserve.fitting.groups.planning import FEW_GROUPS, POOLED_SIZES, POOLED_TOL
 from emserve.fitting.updates.retained import Retained
 from emserve.model.family import Family
 from emserve.model.selection import Candidate, Grid
@@ -72,10 +72,17 @@ class Plan(BaseModel):
         asked = SearchOptions(
             self.grid, em, options.criterion, options.seed, options.n_starts, self.init, self.reference
         )
-        if self.n_groups <= FEW_GROUPS or self.profile.n <= SAMPLE_ROWS or is_joint(self.spec):
+        if self.n_groups <= FEW_GROUPS or is_joint(self.spec):
             return asked
         # A large fleet's pooled model only stands in for groups without their own. Many groups taken as one
-        # population have no clear clusters, and EM can take a thousand passes to gain what no prediction would show.
+        # population have no clear clusters, so "auto" would go on adding components for far longer than all the
+        # groups take. And EM can take a thousand passes to gain what no prediction would show.
+        if self.grid.auto_sizes and len(self.grid.sizes) > POOLED_SIZES:
+            asked = replace(
+                asked, grid=replace(self.grid, sizes=self.grid.sizes[:POOLED_SIZES], larger_possible=False)
+            )
+        if self.profile.n <= SAMPLE_ROWS:
+            return asked
         return replace(asked, compares_listed=False, slow_tol=POOLED_TOL if self.has_default_tol else 0.0)
 
     @property

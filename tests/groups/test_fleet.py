@@ -167,4 +167,6 @@ def test_a_named_tolerance_holds_for_a_large_fleets_pooled_model():
     data = {"device": np.arange(20).repeat(1100).astype(str), "x": rng.normal(size=22_000)}
     model = {"family": "gaussian_mixture", "n_components": 2, "group_column": "device"}
     assert engine.plan(data, model).search_options.slow_tol > 0
+    open_size = engine.plan(data, model | {"n_components": "auto"})
+    assert open_size.search_options.grid.sizes[-1] == 7 < open_size.grid.sizes[-1]
     assert engine.plan(data, model, tol=1e-8).search_options.slow_tol == 0

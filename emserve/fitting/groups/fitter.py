@@ -22,7 +22,7 @@ from emserve.fitting.groups.context import GroupResult, GroupsContext
 from emserve.fitting.groups.cost import MOST_GROUPS, batch_size
 from emserve.fitting.groups.data import TrainingGroups
 from emserve.fitting.groups.own_fit import FoundStart, InnerFit, OwnFit
-from emserve.fitting.groups.planning import POOLED_TOL
+from emserve.fitting.groups.planning import POOLED_SIZES, POOLED_TOL
 from emserve.fitting.groups.totals import LOG_LIKELIHOOD, Totals
 from emserve.fitting.plan import Plan
 from emserve.fitting.progress import NO_LEADER
@@ -41,6 +41,12 @@ POOLED_STOPPED_SOONER = Decision(
     f"The pooled model converged slowly, so it stopped at a tolerance of {POOLED_TOL:g}. The groups' own models "
     "have the default. Name options.tol to hold both to it.",
     "options.tol",
+)
+POOLED_KEPT_SMALL = Decision(
+    "pooled_size",
+    f"The pooled model tried only the {POOLED_SIZES} smallest sizes, and has the largest of them. Each group chose "
+    "among all sizes. List sizes in model.n_components to try the same ones for both.",
+    "model.n_components",
 )
 
 
@@ -232,6 +238,8 @@ class GroupFitter(Fitter):
         # A run's pace is first known after two intervals.
         if self._plan.search_options.slow_tol and pooled.figures["n_passes"] >= 2 * PRUNE_INTERVAL:
             notices.append(POOLED_STOPPED_SOONER)
+        if self._plan.grid.sizes[-1] > self._plan.search_options.grid.sizes[-1] == pooled.candidate.k:
+            notices.append(POOLED_KEPT_SMALL)
         if state.cut_short:
             result |= {"converged": False, "stop_reason": "max_seconds"}
             notices.append(OUT_OF_TIME)
