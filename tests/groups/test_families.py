@@ -119,3 +119,13 @@ def test_a_group_that_mostly_repeats_one_value_never_gets_two_equal_states():
     data["x"][90:] = np.where(np.arange(80) % 20 < 17, 0, data["x"][90:] - 100)
     fitted = engine.fit(data, MODEL | {"group_column": "unit"})
     assert np.ptp(model_of_group(fitted.model, "b").parameters["means"]) > 0.5
+
+
+def test_a_group_whose_every_column_is_stuck_can_be_scored_by_factors():
+    rng = np.random.default_rng(0)
+    cells = np.hstack([rng.normal(size=(3, 50)) + rng.normal(size=50), np.ones((3, 20))])
+    data = dict(zip("xyz", cells, strict=True)) | {"unit": np.repeat(["a", "b"], [50, 20])}
+    fitted = engine.fit(
+        data, {"family": "factor_analysis", "n_components": 1, "group_column": "unit"}, n_starts=1
+    )
+    assert np.isfinite(fitted.predict()["log_density"]).all()

@@ -298,7 +298,8 @@ class FactorModel(Family, Rotatable, ImpliesCovariance):
 
     def parse(self, given: dict[str, Any]) -> Parameters:
         parameters = super().parse(given)
-        if "loadings" in parameters and not parameters["loadings"].any():
+        varies = not all(variable.is_constant for variable in self.variables)
+        if varies and "loadings" in parameters and not parameters["loadings"].any():
             raise bad_init("loadings", "are all 0, from where EM cannot move. Give others, or leave them out")
         return parameters
 

@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from emserve.errors import Decision, Notice
+from emserve.errors import Decision, FitFailed, InvalidRequest, Notice
+from emserve.fitting.analyses.calibration import NUMERICAL_ERRORS
 from emserve.fitting.fitter import LOCAL_SLICE, SHARED_SLICE, Fitter, Outcome
 from emserve.fitting.groups.batch import BatchResult, fit_together
 from emserve.fitting.groups.context import GroupResult, GroupsContext
@@ -153,7 +154,8 @@ class GroupFitter(Fitter):
             return replace(piece, ranks=()), [context.unchanged(rank, []) for rank in piece.ranks]
         if piece.is_batch and not out_of_time:
             found = BatchResult()
-            with suppress(ArithmeticError, np.linalg.LinAlgError):  # fits of their own will find the cause
+            # Fits of their own will find the cause, and the group that has it.
+            with suppress(InvalidRequest, FitFailed, *NUMERICAL_ERRORS):
                 found = fit_together(context, piece.ranks)
             left = tuple(rank for rank in piece.ranks if rank not in found.results)
             return replace(piece, ranks=left, is_batch=False, starts=found.starts), list(

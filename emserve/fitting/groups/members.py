@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from emserve.model.family import Family
 from emserve.model.results import RowResults
 from emserve.model.selection import Candidate
 from emserve.numerics.arrays import Array, Parameters, Sums
+from emserve.prediction.predictor import modelled
 from emserve.specs.dummies import with_questions
 from emserve.specs.encoding import Encoder
 
@@ -108,9 +110,24 @@ def _in_pooled_layout(context: GroupsContext, ranks: Sequence[int]) -> Iterator[
             is_served = _with_memory(context, member)
         else:
             _with_own_figures(member)
-            is_served = member.rows.weights.sum() >= FEWEST_ROWS and family.suits(member.rows)
+            is_served = _has_enough_rows(member) and not _is_stuck(member) and family.suits(member.rows)
         if is_served:
             yield member
+
+
+def _has_enough_rows(member: Member) -> bool:
+    return bool(member.rows.weights.sum() >= FEWEST_ROWS and member.sizes["n"] > 0)
+
+
+def _is_stuck(member: Member) -> bool:
+    """Whether a column with a density has only one value, which takes a layout of the group's own."""
+    variables = modelled(member.plan.layout)
+    cells = member.rows.values[-len(variables) :]
+    is_constant = np.fmin.reduce(cells, axis=1) == np.fmax.reduce(cells, axis=1)
+    return any(
+        each.levels is None and each.domain in ("real", "positive") and not each.point_masses
+        for each in compress(variables, is_constant)
+    )
 
 
 def _with_own_figures(member: Member) -> None:
@@ -120,7 +137,7 @@ def _with_own_figures(member: Member) -> None:
         rows = member.rows
         counted = rows.weights if spec.unit.is_ordered else rows.weights[rows.first_rows]
         _scale_weights(member, layout.weight_scale * np.count_nonzero(counted) / float(counted.sum()))
-    if member.rows.weights.sum() >= FEWEST_ROWS:
+    if _has_enough_rows(member):
         _change_layout(
             member,
             spec.layout_of_group(replace(layout, fixed=frozenset(member.plan.options.fixed)), member.rows),
