@@ -37,6 +37,8 @@ class Densities(NamedTuple):
 
 
 class ManyDensities(ABC):
+    takes_turns = False  # so its cost grows with the number of data sets, however small they are
+
     def __init__(self, component: "Component") -> None:
         self.component = component
 
@@ -71,6 +73,8 @@ def runs_by_set(sets: Array) -> Iterator[tuple[int, slice]]:
 
 class InTurn(ManyDensities):
     """For any component: its own E-step on each data set in turn."""
+
+    takes_turns = True
 
     def __init__(self, component: "Component", rows: Rows, n_sets: int) -> None:
         super().__init__(component)
@@ -221,6 +225,7 @@ class Summed(ManyDensities):
     def __init__(self, component: "Component", factors: Sequence[ManyDensities]) -> None:
         super().__init__(component)
         self._factors = factors
+        self.takes_turns = any(each.takes_turns for each in factors)
 
     def at(self, parameters: Parameters, sets: Array) -> Densities:
         found = [each.at(each.component.own(parameters), sets) for each in self._factors]

@@ -67,7 +67,7 @@ def calibrations(
             if own is None:
                 fits = [
                     arrays.take(parameters, [group]),
-                    *(arrays.take(refits, [run]) for run in numbers + runs.start),
+                    *(arrays.take(refits, [run]) for run in range(runs.start, runs.stop)),
                 ]
                 winner, *others = (
                     Predictor(passes.many.families[group], each, profiles[group].n) for each in fits

@@ -12,6 +12,7 @@ from emserve.em.short_runs import ShortRuns, advance_short
 from emserve.em.state import RunBatch
 from emserve.fitting.groups.members import Member, Optimum
 from emserve.fitting.groups.passes import GroupPasses
+from emserve.fitting.groups.planning import STARTS
 from emserve.model.description.last_pass import criteria_n, summary_sums
 from emserve.model.family import Start
 from emserve.model.results import RowResults
@@ -22,7 +23,7 @@ from emserve.search.context import SearchOptions
 from emserve.search.refinement import is_degenerate
 from emserve.search.screening import HOPELESS_STEPS, NEXT_STEPS
 
-STARTS, FEWER_STARTS = 8, 4  # of a candidate; fewer where another structure of its size has been searched
+FEWER_STARTS = 4  # where another structure of its size has been searched
 FINALISTS = 2  # of each group's starts, which go on with acceleration
 PASSES_BETWEEN_CUTS = 4
 MOST_ITERATIONS, TOL = 40, 1e-6
@@ -141,9 +142,9 @@ class BatchSearch:
         ):
             return like
         count = options.n_starts or (1 if family.unimodal else STARTS if is_swept else FEWER_STARTS)
+        numbers = range(count)
         if round_number:
-            count = STARTS
-        numbers = range(round_number * STARTS, round_number * STARTS + count)
+            numbers = range(count + (round_number - 1) * STARTS, count + round_number * STARTS)
 
         def starts() -> list[Start]:
             return [Start(number, np.random.default_rng([options.seed, number])) for number in numbers]

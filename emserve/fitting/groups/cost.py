@@ -4,7 +4,7 @@ from typing import Any
 
 from emserve.distributions.gaussian.linear_forms import n_features
 from emserve.em.many_densities import MOST_FEATURES
-from emserve.fitting.groups.planning import FEW_GROUPS, LARGEST_GROUP
+from emserve.fitting.groups.planning import FEW_GROUPS, LARGEST_GROUP, STARTS
 from emserve.fitting.plan import Plan
 from emserve.fitting.progress import work_done
 from emserve.fitting.state import FitState
@@ -47,7 +47,8 @@ def batch_size(plan: Plan, family: Family, n_rows: int) -> int:
         return 0
     by_memory = MOST_NUMBERS / (n_rows * max(_n_features(family), family.cost.width))
     most = MOST_OWN_FITS if ends_in_own_fit(plan) else MOST_GROUPS
-    return max(int(min(most, by_memory, MOST_PASS_COST / pass_cost(family, n_rows))), 1)
+    by_time = MOST_PASS_COST / pass_cost(family, n_rows) / max((plan.options.n_starts or 0) / STARTS, 1)
+    return max(int(min(most, by_memory, by_time)), 1)
 
 
 def _n_features(family: Family) -> int:

@@ -20,6 +20,7 @@ from emserve.tables.columns import quoted
 FIELD = "model.group_column"
 FEW_GROUPS = 16  # so few can each have the whole search
 LARGEST_GROUP = 5_000  # rows of one that runs in a batch
+STARTS = 8  # of a group's candidate in a batch
 POOLED_SIZES = 7  # that "auto" tries for a large fleet's pooled model
 POOLED_TOL = 1e-3  # of a slow run: it ends once 90 more passes would raise a typical row's density by 0.1%
 FEWEST_ROWS = 10  # of a group with a model of its own. With fewer, not even a p-value can be calibrated

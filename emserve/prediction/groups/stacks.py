@@ -71,7 +71,7 @@ class _Mixtures:
             self._models.append((family, arrays.join(parameters)))
 
     def log_joints(self, rows: Rows, places: Array) -> Array:
-        """[n, K]. NaN for a row that lacks a cell or has a new level."""
+        """[n, K]. NaN for a row that lacks a cell or has a new level, and where each row would take a call."""
         found = np.full((len(rows), self._k), np.nan)
         kinds = np.where(np.isfinite(rows.values).all(axis=0), self._kinds[places], -1)
         for kind in np.unique(kinds[kinds >= 0]).tolist():
@@ -79,8 +79,9 @@ class _Mixtures:
             own = np.flatnonzero(kinds == kind)
             parameters = arrays.take(by_rank, self._ranks[places[own]])
             densities = family.row_factor.many_densities(rows.select(own), len(own))
-            scores, _ = densities.at(parameters, np.arange(len(own))).of_span(slice(None))
-            found[own, : family.n_components] = scores[..., 0]
+            if not densities.takes_turns:
+                scores, _ = densities.at(parameters, np.arange(len(own))).of_span(slice(None))
+                found[own, : family.n_components] = scores[..., 0]
         return found
 
 
