@@ -27,6 +27,7 @@ def fleet():
 
 def fresh(n_each, seed):
     data = devices([n_each] * 30, seed)
+    data["y"][data["device"] == STUCK] = 2.0
     return data | {"x": np.exp(data["x"] / 4)}
 
 
@@ -37,7 +38,8 @@ def rows_of(data, group):
 def test_a_batch_reaches_the_optima_of_separate_fits():
     data, fitted = fleet()
     engine.assert_bound(fitted)
-    assert [name for name, row in fitted.groups.items() if row["pooled"]] == [str(STUCK), str(SMALL)]
+    assert [name for name, row in fitted.groups.items() if row["pooled"]] == [str(SMALL)]
+    assert "constant_column" in [each["code"] for each in fitted.groups[str(STUCK)]["warnings"]]
     for group in (8, GAPPY, 25):
         assert "layout" not in fitted.groups[str(group)]["document"]  # it was in the batch
         alone = engine.fit(rows_of(data, group), fitted.result["model"] | {"group_column": None}, n_starts=6)

@@ -131,5 +131,7 @@ class GroupsContext:
 
 
 def _is_warning(notice: Notice) -> bool:
-    """What a group chose shows in its parameters. That it needed a prior does not, and sets it apart."""
-    return not isinstance(notice, Decision) or notice.field == "model.prior"
+    """What a group chose shows in its parameters. That it needed a prior or is stuck sets it apart."""
+    return (
+        not isinstance(notice, Decision) or notice.field == "model.prior" or notice.code == "constant_column"
+    )
