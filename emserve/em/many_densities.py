@@ -172,8 +172,11 @@ class LinearForm(NamedTuple):
         k, n_features = coefficients.shape[1:]
         n = self.features.shape[-1]
 
+        # Comparisons of a few numbers are quicker in a list.
+        numbers = sets.tolist()
+
         def of_span(span: slice) -> tuple[Array, Accumulate]:
-            features = self._shared_features(sets[span])
+            features = self._shared_features(numbers[span])
             scores = coefficients[span].reshape(len(features), -1, n_features) @ features
 
             def accumulate(weights: Array) -> Sums:
@@ -184,12 +187,12 @@ class LinearForm(NamedTuple):
 
         return Densities(of_span, lambda sums: sums_of(sums["totals"]))
 
-    def _shared_features(self, sets: Array) -> Array:
+    def _shared_features(self, sets: list[int]) -> Array:
         """Those of each run, or only once for each data set where all have as many runs."""
-        count = int(np.searchsorted(sets, sets[0], side="right"))
-        if len(sets) % count == 0 and (sets[::count] == sets[count - 1 :: count]).all():
+        count = sets.count(sets[0])
+        if sets[::count] == sets[count - 1 :: count]:
             sets = sets[::count]
-        are_adjacent = (np.diff(sets) == 1).all()  # which saves a copy
+        are_adjacent = sets == list(range(sets[0], sets[0] + len(sets)))  # which saves a copy
         return self.features[slice(sets[0], sets[-1] + 1) if are_adjacent else sets]
 
 

@@ -33,7 +33,7 @@ class Composition(Family, Composite, EmitsByClass):
         self.variables = emission.variables
         self.accelerator = emission.accelerator
         self.n_components = emission.n_components
-        self.has_many_optima = self.n_components > 2 or emission.rows_to_place > 0
+        self.has_many_optima = self.n_components > FEW_CLASSES or emission.rows_to_place > 0
         self.unimodal = self.n_components == 1 and emission.unimodal
 
     def initializer(self, rows: Rows) -> Initializer:

@@ -12,7 +12,7 @@ from emserve.em.data import Rows
 from emserve.em.many_densities import by_set, padded
 from emserve.families.composition import Composition
 from emserve.model.family import Start
-from emserve.model.many_passes import ManyPasses, posterior_sums, spans
+from emserve.model.many_passes import ManyPasses, posterior_sums, spans, weigh
 from emserve.model.results import RowResults
 from emserve.model.starts.many_partitions import ManyPoints
 from emserve.numerics import arrays
@@ -88,9 +88,14 @@ class ManyCompositions(ManyPasses):
 
     def fit_to(self, guesses: Array) -> Parameters:
         """Each class also gets a share of all its data set's rows."""
-        weights = self.weights[:, None]
-        one_row = np.minimum(weights.max(axis=-1, keepdims=True), 1) / weights.sum(axis=-1, keepdims=True)
-        return self.densities.fit_to((guesses + self.family.row_factor.start_smoothing * one_row) * weights)
+        responsibilities = guesses + self._smoothing[:, None, None]
+        responsibilities *= self.weights[:, None]
+        return self.densities.fit_to(responsibilities)
+
+    @cached_property
+    def _smoothing(self) -> Array:
+        one_row = np.minimum(self.weights.max(axis=1), 1) / self.weights.sum(axis=1)
+        return np.asarray(self.family.row_factor.start_smoothing * one_row)
 
     @cached_property
     def points(self) -> ManyPoints:
@@ -105,6 +110,8 @@ class ManyCompositions(ManyPasses):
             return np.stack(
                 [emission.embed(self.padded.select(slice(i * n, (i + 1) * n))) for i in range(n_sets)]
             )
+        if not np.isnan(self.padded.values).any():
+            return by_set(emission.embed(self.padded), n_sets)
         values = self.padded.values.reshape(-1, n_sets, n)
         is_seen = ~np.isnan(values)
         means = np.nansum(values, axis=-1, keepdims=True) / is_seen.sum(axis=-1, keepdims=True)
@@ -143,22 +150,23 @@ class ManyMixtures(ManyCompositions):
         }
         return replace(self._classes, **fields)
 
-    def _sums(self, parameters: Parameters, sets: Array, weigh: Callable[[Array, slice], Sums]) -> Sums:
+    def _sums(self, parameters: Parameters, sets: Array, weigh_span: Callable[[Array, slice], Sums]) -> Sums:
         def with_sizes(scores: Array, span: slice) -> Sums:
-            return weigh(scores, span) | {"sizes": scores.sum(axis=-1)}
+            return weigh_span(scores, span) | {"sizes": scores.sum(axis=-1)}
 
         # Constant weights have a feature whose total is the size.
         has_sizes = not self.family.weights.varies_by_row
-        densities = self.densities.at(parameters, sets // self._n_versions)
-        return posterior_sums(
-            densities, self.spans(sets // self._n_versions), weigh if has_sizes else with_sizes
-        )
+        originals = sets // self._n_versions
+        densities = self.densities.at(parameters, originals)
+        return posterior_sums(densities, self.spans(originals), weigh_span if has_sizes else with_sizes)
 
     def e_step(self, parameters: Parameters, sets: Array) -> Sums:
-        def weigh(scores: Array, span: slice) -> Sums:
+        def weigh_span(scores: Array, span: slice) -> Sums:
+            if self._is_plain:
+                return weigh(scores, self.weights[sets[span]])
             return self.family.weigh(arrays.take(parameters, span), scores, self._block_of(sets[span]))
 
-        return self._sums(parameters, sets, weigh)
+        return self._sums(parameters, sets, weigh_span)
 
     def rough_e_step(self, parameters: Parameters, sets: Array) -> Sums:
         if not self._is_plain:
@@ -167,25 +175,26 @@ class ManyMixtures(ManyCompositions):
             parameters, sets, lambda scores, span: _weigh_roughly(scores, self.weights[sets[span]])
         )
 
-    def _log_joints(self, parameters: Parameters, sets: Array) -> Array:
-        densities = self.densities.at(parameters, sets)
-        return np.concatenate([densities.of_span(span)[0] for span in self.spans(sets)])
-
     def infer(self, parameters: Parameters, sets: Array) -> list[RowResults]:
-        scores = self._log_joints(parameters, sets)
+        densities = self.densities.at(parameters, sets)
+        found: list[RowResults] = []
+        for span in self.spans(sets):
+            found += self._results(arrays.take(parameters, span), densities.of_span(span)[0], sets[span])
+        return found
+
+    def _results(self, parameters: Parameters, log_joints: Array, sets: Array) -> Iterator[RowResults]:
         lengths = [len(self.rows[number]) for number in sets.tolist()]
         if self._is_plain:
-            totals, log_densities = arrays.normalize(scores)
-            scores /= totals[:, None]
-            return [
-                RowResults(probabilities=probabilities[:, :n].T, log_density=log_density[:n])
-                for probabilities, log_density, n in zip(scores, log_densities, lengths, strict=True)
-            ]
-        found = []
+            totals, log_densities = arrays.normalize(log_joints)
+            log_joints /= totals[:, None]
+            for probabilities, log_density, n in zip(log_joints, log_densities, lengths, strict=True):
+                yield RowResults(probabilities=probabilities[:, :n].T, log_density=log_density[:n])
+            return
         for run, number in enumerate(sets.tolist()):
-            own = self.family.classify(arrays.take(parameters, [run]), scores[[run]], self._block_of(number))
-            found.append(own.select(slice(lengths[run])))
-        return found
+            own = self.family.classify(
+                arrays.take(parameters, [run]), log_joints[[run]], self._block_of(number)
+            )
+            yield own.select(slice(lengths[run]))
 
 
 def _weigh_roughly(log_joints: Array, weights: Array) -> Sums:

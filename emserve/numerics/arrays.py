@@ -34,6 +34,10 @@ class Batch:
     def join(self, other: Self | None) -> Self:
         return self if other is None else _map(lambda *pair: np.concatenate(pair), self, other)
 
+    @classmethod
+    def joined(cls, batches: Sequence[Self]) -> Self:
+        return _map(lambda *each: np.concatenate(each), *batches)
+
     def where(self, condition: Array, otherwise: Self) -> Self:
         if (count := np.count_nonzero(condition)) in (0, len(condition)):
             return self if count else otherwise

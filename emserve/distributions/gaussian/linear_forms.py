@@ -76,13 +76,14 @@ class FullNormals:
         self._centres, centred = _centred(cells)
         patterns, places = patterns_of(cells)
         self._observed = [np.flatnonzero(pattern) for pattern in patterns]
-        features = []
-        for place, observed in enumerate(self._observed):
-            has_pattern = (places == place)[:, None]
-            x = centred[:, observed] * has_pattern
-            rows, columns, *_ = kernels.pairs(len(observed))
-            features += [has_pattern, x, x[:, rows] * x[:, columns]]
-        self.features = np.concatenate(features, axis=1)
+        edges = np.cumsum([n_features(len(observed)) for observed in self._observed])
+        self.features = np.empty((len(cells), edges[-1], cells.shape[-1]))
+        for place, own in enumerate(np.split(self.features, edges[:-1], axis=1)):
+            m = len(self._observed[place])
+            own[:, 0] = places == place
+            x = np.multiply(centred[:, self._observed[place]], own[:, :1], out=own[:, 1 : 1 + m])
+            for feature, (row, column) in enumerate(zip(*kernels.pairs(m)[:2], strict=True), 1 + m):
+                np.multiply(x[:, row], x[:, column], out=own[:, feature])
 
     def terms(self, means: Array, covariances: Array, data_sets: Array) -> Terms:
         shifts = means - self._centres[data_sets, None]

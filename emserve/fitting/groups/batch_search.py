@@ -149,7 +149,8 @@ class BatchSearch:
         def starts() -> list[Start]:
             return [Start(number, np.random.default_rng([options.seed, number])) for number in numbers]
 
-        if round_number and family.has_many_optima:
+        # Of two plain classes, a move is no better than a fresh start.
+        if round_number and (family.has_many_optima or (family.has_classes and family.n_components > 2)):
             optima = [each.best.parameters for each in passes.members if each.best]
             if moved := passes.many.moves(optima, starts):
                 return moved

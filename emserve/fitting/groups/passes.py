@@ -109,7 +109,7 @@ class GroupPasses:
     ) -> tuple[RunBatch, list[TraceRows]]:
         """Runs from θ [S, P], with each step checked against the bound. A run's number is its place there."""
         runs: RunBatch = RunBatch.starting_at(theta, np.arange(len(theta)))
-        finished: RunBatch | None = None
+        finished = []
         steps = []
         while len(runs):
             owners = groups[runs.number]
@@ -121,7 +121,7 @@ class GroupPasses:
             if is_settled:
                 runs = runs.stopped(Stop.PRUNED, is_settled(runs))
             if (has_ended := runs.stop != Stop.RUNNING).any():
-                finished = runs.take(has_ended).join(finished)
+                finished.append(runs.take(has_ended))
                 runs = runs.take(~has_ended)
-        assert finished is not None
-        return finished.take(np.argsort(finished.number)), steps
+        runs = RunBatch.joined(finished)
+        return runs.take(np.argsort(runs.number)), steps

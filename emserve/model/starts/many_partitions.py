@@ -13,10 +13,10 @@ NEIGHBOURHOOD_SHARES = 0.08, 0.5  # of a component's rows, if all were as large
 class ManyPoints:
     def __init__(self, values: Array, weights: Array) -> None:
         """`values` [G, d, n] are padded with rows of weight 0."""
-        self._weights = weights
+        self._weights = weights.astype(np.float32)
         shares = (weights / weights.sum(axis=1, keepdims=True))[:, None]
-        centred = values - (values * shares).sum(axis=-1, keepdims=True)
-        plain = centred / np.sqrt((centred**2 * shares).sum(axis=-1, keepdims=True) + 1e-300)
+        centred = values - np.vecdot(values, shares)[..., None]
+        plain = centred / np.sqrt(np.vecdot(centred * shares, centred)[..., None] + 1e-300)
         correlations = (plain * shares) @ plain.mT + 1e-9 * np.eye(values.shape[1])
         self._plain = _lifted(plain)
         self._whitened = _lifted(linalg.whitening(correlations)[0] @ plain)
@@ -31,7 +31,7 @@ class ManyPoints:
         if number < 2:
             for _ in range(LLOYD_ROUNDS):
                 totals = (_nearest(distances) * weights[:, None]) @ points.mT
-                centres = totals[..., :-2] / (totals[..., -2:-1] + 1e-300)
+                centres = totals[..., :-2] / (totals[..., -2:-1] + 1e-30)
                 distances = _distances(points, centres)
             return _nearest(distances)
         n_rows = np.count_nonzero(weights, axis=1)[:, None]
@@ -40,9 +40,9 @@ class ManyPoints:
         d = points.shape[1] - 2
         sizes = np.minimum(np.maximum(n_rows / k * shares, 2 * d + 2), n_rows // 2).astype(int)
         # Among many equal rows, two neighbourhoods would be one, and EM never parts classes that begin alike.
-        distances += 1e-9 * rng.random(distances.shape[1:])
+        distances += 1e-4 * rng.random(distances.shape[1:], np.float32)
         np.copyto(distances, np.inf, where=weights[:, None] == 0)
-        return (distances <= np.take_along_axis(np.sort(distances), sizes[..., None], axis=-1)).astype(float)
+        return np.asarray(distances <= np.take_along_axis(np.sort(distances), sizes[..., None], axis=-1))
 
     def split_and_merge(self, posterior: Array, rng: np.random.Generator) -> Array:
         """From a posterior [G, K, n]: the others share one class's rows, and it takes a part of one of them."""
@@ -64,7 +64,8 @@ class ManyPoints:
 
 
 def _lifted(points: Array) -> Array:
-    """[G, d + 2, n] x, 1 and |x|², in which a squared distance is linear."""
+    """[G, d + 2, n] x, 1 and |x|², in which a squared distance is linear. Single precision is enough for guesses."""
+    points = points.astype(np.float32)
     squares = (points**2).sum(axis=1, keepdims=True)
     return np.concatenate([points, np.ones_like(squares), squares], axis=1)
 
@@ -77,17 +78,17 @@ def _distances(lifted: Array, centres: Array) -> Array:
 
 def _nearest(distances: Array) -> Array:
     nearest = distances == distances.min(axis=1, keepdims=True)
-    return nearest / nearest.sum(axis=1, keepdims=True)
+    return nearest / nearest.sum(axis=1, keepdims=True, dtype=np.float32)
 
 
 def _from_seeds(points: Array, weights: Array, k: int, rng: np.random.Generator, is_spread: bool) -> Array:
     """[G, K, n] the distances from K rows. If `is_spread`, they are drawn as by k-means++."""
     sets, cumulative = np.arange(len(points)), weights.cumsum(axis=1)
-    distances = np.empty((len(points), k, weights.shape[1]))
+    distances = np.empty((len(points), k, weights.shape[1]), np.float32)
     for place in range(k):
         if place and is_spread:
             cumulative = (weights * np.maximum(distances[:, :place].min(axis=1), 0)).cumsum(axis=1)
-        drawn = rng.random((len(points), 1)) * cumulative[:, -1:]
+        drawn = rng.random((len(points), 1), np.float32) * cumulative[:, -1:]
         seeds = np.count_nonzero(cumulative[:, :-1] <= drawn, axis=1)
         distances[:, place] = _distances(points, points[sets, :-2, seeds][:, None])[:, 0]
     return distances
