@@ -16,12 +16,23 @@ from emserve.fitting.e_step import Passes
 from emserve.fitting.progress import CALLS_OF_A_PASS
 from emserve.model.starts import split_merge
 from emserve.model.starts.partitions import WeightedPoints
-from emserve.search import attempts, frontier, recipes, refinement, screening, sweep, warm_up
+from emserve.search import (
+    attempts,
+    budget,
+    frontier,
+    recipes,
+    refinement,
+    screening,
+    standing,
+    sweep,
+    warm_up,
+)
 from emserve.search.budget import pass_cost
 from tests import engine, reference
-from tests.search.simulated import grid, heavy_tails, rare_groups, spread, stripes
+from tests.search.simulated import dense_spot, grid, heavy_tails, rare_groups, spread, stripes
 
 WORSE = 0.1  # in BIC
+SEEDS = {"hard": 3, "wine": 4, "overlap": 2}  # times as many, where the result varies most
 GAUSSIAN = {"family": "gaussian_mixture"}
 
 
@@ -37,35 +48,35 @@ def only_the_first_optimum(context, theta, n_reaching, begin=warm_up.begin):
     return begin(context, theta[:1], n_reaching[:1])
 
 
-STARTS = "reference", "hard", "sweeps", "partitions"
-SWEEPS = "sweeps", "shapes"
-# rule: how it is switched off, and the suites on which it can act. A kind of start gives way to another kind.
+STARTS = "reference", "hard", "partitions"
+SWEEPS = "shapes", "wine"
+# rule: how it is switched off, and the suites on which it can act. A kind of start gives way to k-means, and that
+# to bare seeds.
 RULES = {
-    "k_means": (patch.object(WeightedPoints, "k_means", WeightedPoints.neighbourhoods), STARTS),
-    "bare_seeds": (patch.object(WeightedPoints, "bare_seeds", WeightedPoints.k_means), STARTS),
-    # These two stand in for each other, so they are switched off together.
-    "whitened_k_means, neighbourhoods": (
-        patch.multiple(
-            WeightedPoints, whitened_k_means=WeightedPoints.k_means, neighbourhoods=WeightedPoints.k_means
-        ),
-        STARTS,
+    "k_means": (patch.object(WeightedPoints, "k_means", WeightedPoints.bare_seeds), ("partitions", "shapes")),
+    "bare_seeds": (patch.object(WeightedPoints, "bare_seeds", WeightedPoints.k_means), ("few starts",)),
+    "neighbourhoods": (
+        patch.object(WeightedPoints, "neighbourhoods", WeightedPoints.k_means),
+        ("few starts",),
     ),
-    "own_optima": (giving(recipes, "own_optima", []), STARTS),
-    "new_spot": (patch.object(split_merge, "STRATEGIES", ("split",)), ("hard", *SWEEPS)),
-    "patience": (giving(sweep, "patience", 1), STARTS),
-    "survivors": (patch.object(screening, "survivors", lambda runs, *_: ~runs.degenerate), ("hard", "large")),
+    "survivors": (patch.object(screening, "survivors", lambda runs, *_: ~runs.degenerate), ("hard",)),
+    "LATE_CUT": (patch.object(budget, "LATE_CUT", budget.EARLY_CUT), STARTS),
+    "own_optima": (giving(recipes, "own_optima", []), ("hard", "wine")),
+    "thinned": (patch.object(split_merge, "THINNED_EVERY", np.nan), ("wine",)),
+    "dense_spot": (patch.object(split_merge, "DENSE_EVERY", 1), ("partitions",)),
+    "patience": (giving(sweep, "patience", 1), ("hard", "wine")),
     "neighbours_optima": (giving(recipes, "neighbours_optima", []), SWEEPS),
     "far_sizes": (without(frontier.far_sizes), ("shapes",)),
-    "sizes_around_best": (without(frontier.sizes_around_best), ("shapes",)),
-    "promising_structures": (without(frontier.promising_structures), SWEEPS),
-    "halved_collapses": (without(frontier.halved_collapses), SWEEPS),
-    "neighbouring_sizes": (without(frontier.neighbouring_sizes), SWEEPS),
-    "left_behind": (giving(sweep, "left_behind", []), SWEEPS),
-    "near_the_lead": (giving(sweep, "near_the_lead", []), SWEEPS),
-    "credit": (giving(sweep, "credit", 0), ("overlap",)),
+    "halfway_sizes": (without(frontier.halfway_sizes), ("shapes",)),
+    "adjacent_sizes": (without(frontier.adjacent_sizes), ("sweeps", "wine")),
+    "equally_complex": (without(frontier.equally_complex), ("wine",)),
+    "halved_collapses": (without(frontier.halved_collapses), ("shapes",)),
+    "near_the_lead": (giving(sweep, "near_the_lead", []), ("sweeps", "wine")),
+    "outsiders": (giving(sweep, "outsiders", []), SWEEPS),
+    "CREDITED_STEPS": (patch.object(standing, "CREDITED_STEPS", 0), ("overlap",)),
     "best_run": (patch.object(warm_up, "begin", only_the_first_optimum), ("large",)),
     "anderson_step": (giving(warm_up, "anderson_step", np.array([np.nan])), ("large",)),
-    "cannot_win": (giving(refinement, "cannot_win", False), ("shapes", "large")),
+    "cannot_win": (giving(refinement, "cannot_win", False), ("overlap",)),
     "with_leaders_rare_rows": (giving(attempts, "with_leaders_rare_rows", None), ("large",)),
     "with_winners_rare_rows": (giving(attempts, "with_winners_rare_rows", None), ("rare",)),
 }
@@ -80,13 +91,14 @@ SIMULATED = {
         (stripes(), {"n_components": 4}),
         (stripes(1), {"n_components": 4, "covariance": "EEE"}),
         (grid(7, 25, apart=6), {"n_components": 49}),
+        (dense_spot(), {"n_components": 2, "covariance": "VVV"}),
     ],
     "large": lambda: [
         (spread(2, 100_000, seed=2), {"n_components": 8}),
-        (spread(1.5, 60_000, d=4, k=4), {"covariance": ["VVI", "VVV"]}),
         (rare_groups(100_000, 20, (45, -45)), {"n_components": 4}),
         (rare_groups(100_000, 20, (45, -45, 90, -90)), {}),
     ],
+    "wine": lambda: [(load_wine().data, {})],
     "overlap": lambda: [(spread(1.5, 60_000, d=4, k=4), {})],
     "rare": lambda: [
         (rare_groups(200_000, 10), {"n_components": 3, "covariance": each}) for each in ("full", "tied")
@@ -100,9 +112,12 @@ def cases(suite):
     if suite in SIMULATED:
         found = [(x, GAUSSIAN | model, {}) for x, model in SIMULATED[suite]()]
     elif suite == "sweeps":
+        found = [(reference.FOLDER / name, GAUSSIAN, {}) for name in SMALL if name != "wine.csv"]
+    elif suite == "few starts":
         found = [
-            (load_wine().data if name == "wine.csv" else reference.FOLDER / name, GAUSSIAN, {})
-            for name in SMALL
+            (data, model, options | {"n_starts": 8})
+            for data, model, options in cases("reference") + cases("hard")
+            if "init" not in options
         ]
     else:
         chosen = [case for case in reference.all_cases() if case["hard"] == (suite == "hard")]
@@ -114,7 +129,7 @@ def cases(suite):
 
 def measure(suite, n_seeds):
     """The BIC by which each fit was ranked, less twice its log-prior, and the work of all by the cost model."""
-    seeds = range({"reference": 1, "hard": 3 * n_seeds}.get(suite, n_seeds))
+    seeds = range(SEEDS.get(suite, 1) * n_seeds)
     costs, total = [], Passes.total
 
     def counted(passes, asked):

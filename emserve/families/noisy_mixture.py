@@ -217,7 +217,7 @@ class NoiseInitializer(PartitionInitializer):
         return np.concatenate([super().scores(optimum), self.family.log_noise(optimum, self._noisy_block)])
 
     def split_and_merge(self, scores: Array) -> Partition:
-        """Most moves leave the noise as it is. In every third it takes part, so that a cluster can rise from it."""
+        """Most moves leave the noise as it is. In two of five it takes part, so that a cluster can rise from it."""
         points = self.points.plain.points
         weights = self.rows.weights
         k = self.family.n_components
@@ -226,7 +226,7 @@ class NoiseInitializer(PartitionInitializer):
         among_all = SplitAndMerge(WeightedPoints(points, weights, k + 1), scores)
 
         def partition(start: Start) -> Array:
-            if start.number % 3 < 2:
+            if start.number % 5 < 3:
                 return np.concatenate([among_clusters.partition(start) * (1 - noise), noise[None]])
             guess = among_all.partition(start)
             return np.roll(guess, k - (guess @ (noise * weights)).argmax(), axis=0)

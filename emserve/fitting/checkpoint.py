@@ -30,7 +30,7 @@ from emserve.search.context import Attempt, Pass
 from emserve.search.recipes import Donor, Recipe
 from emserve.search.refinement import Refinement
 from emserve.search.screening import Screening
-from emserve.search.standing import Collapse, Optima, Standing, Starts
+from emserve.search.standing import Optima, Standing, Starts
 from emserve.search.state import SearchState
 from emserve.search.warm_up import WarmUp
 
@@ -44,7 +44,6 @@ _CLASSES: dict[str, Any] = {
     "attempt": Attempt,
     "candidate": Candidate,
     "candidate_result": CandidateResult,
-    "collapse": Collapse,
     "convergence": Convergence,
     "cutoffs": Cutoffs,
     "decision": Decision,

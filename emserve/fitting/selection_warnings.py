@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from emserve.errors import Decision, Notice
 from emserve.fitting.context import FitContext
 from emserve.fitting.determining_column import determining_column
+from emserve.fitting.heap_warnings import heap_warnings
 from emserve.fitting.result import CandidateResult
 from emserve.model.selection import Candidate, Score
-from emserve.search.collapses import FAR_BETTER
 from emserve.search.standing import Standing
 
 
@@ -25,7 +25,7 @@ def selection_warnings(
         )
         yield Decision("prior_used", detail, "model.prior")
     if not best.score.degenerate:
-        yield from _point_mass(context, standings, best)
+        yield from heap_warnings(context, standings, best)
 
     if context.plan.has_default_family and not context.plan.layout.label_column:
         yield from determining_column(best.document.summary)
@@ -61,17 +61,3 @@ def _named(candidate: Candidate) -> str:
     structure = f" and the covariance {candidate.structure}" if candidate.structure else ""
     noun = "components" if candidate.k > 1 else "component"
     return f"The model with {candidate.k} {noun}{structure}"
-
-
-def _point_mass(
-    context: FitContext, standings: Sequence[Standing], best: CandidateResult
-) -> Iterator[Notice]:
-    """Where a run that collapsed onto one value beat the winner by far, on the sample."""
-    leads = [
-        (context.lead_on_sample(each.candidate, mass.objective, best.candidate, best.theta), mass.notice)
-        for each in standings
-        if (mass := each.point_mass)
-    ]
-    lead, notice = max(leads, key=lambda pair: pair[0], default=(0, None))
-    if notice and lead > 2 * FAR_BETTER:
-        yield notice

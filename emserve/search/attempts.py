@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from emserve.em.data import Rows
-from emserve.errors import Notice
 from emserve.numerics.arrays import spread_over
 from emserve.search.context import SearchContext
+from emserve.search.small_clusters import small_cluster
 from emserve.search.standing import Standing
 from emserve.search.state import SearchState
 
@@ -39,27 +39,17 @@ def with_winners_rare_rows(
 
 def with_prior(context: SearchContext, state: SearchState, winner: Standing) -> SearchState | None:
     """The search begins again, if the request leaves the prior open and maximum likelihood has failed."""
-    if not context.may_turn_to_prior or context.options.em.tol == 0:
+    if not context.may_turn_to_prior or context.options.em.tol == 0 or winner.fitted is None:
         return None
     cause = winner.cause_for_prior
-    if not winner.score.degenerate:
-        cause = cause or _small_cluster(context, state, winner)
+    # In a sample a cluster may be small by chance, unless its rows were added as rare ones.
+    if not (cause or winner.score.degenerate) and (context.sample_is_whole or state.attempt.rare_rows):
+        to_beat = context.criterion_on_sample(winner.candidate, winner.fitted)
+        found = (small_cluster(context, each, to_beat, each is winner) for each in state.standings)
+        cause = next(filter(None, found), None)
     attempt = replace(state.attempt, number=state.attempt.number + 1, cause_for_prior=cause)
     # Runs keep counting, so that a client that follows one never sees its number reused.
     return SearchState(attempt=attempt, n_runs=state.n_runs) if cause else None
-
-
-def _small_cluster(context: SearchContext, state: SearchState, winner: Standing) -> Notice | None:
-    # In a sample a cluster may be small by chance, unless its rows were added as rare ones.
-    if winner.fitted is None or not (context.sample_is_whole or state.attempt.rare_rows):
-        return None
-    for each in state.standings:
-        if small := each.small_cluster:
-            # The winner's own model covers the cluster with a component that is inflated too, so that is not deducted.
-            objective = small.objective - (0 if each is winner else small.inflation)
-            if context.lead_on_sample(each.candidate, objective, winner.candidate, winner.fitted) > 0:
-                return small.notice
-    return None
 
 
 def _adding(state: SearchState, rows: Rows) -> SearchState:

@@ -21,7 +21,6 @@ class Budget:
     screenings: int = 0  # at most
     first_cut: int = EARLY_CUT
     passes: int = 0  # of each screening, at most
-    fewest_kept: int = 0  # runs that a cut leaves, however poor they are
 
 
 def sample_rows(family: Family, n_rows: int) -> int:
@@ -56,5 +55,4 @@ def search_budget(family: Family, n_rows: int, n_starts: int | None, shared: boo
         screenings=6 + family.n_components // 2,
         first_cut=EARLY_CUT if shared or n_passes < FEWEST_STARTS * PASSES_PER_START else LATE_CUT,
         passes=int(min(max(n_passes / 3, FEWEST_PASSES), MOST_PASSES if is_whole else 2 * FEWEST_PASSES)),
-        fewest_kept=3 if is_whole and not shared and n_passes > 3 * MOST_PASSES else 0,
     )

@@ -128,11 +128,9 @@ class SearchContext(ScreeningContext):
     def screening_sums(self, candidate: Candidate, asked: Pass, data_sets: Array) -> Sums:
         return self.sample_sums(candidate, asked)
 
-    def lead_on_sample(
-        self, candidate: Candidate, log_likelihood: float, rival: Candidate, theta: Array
-    ) -> float:
-        """By how much a candidate's criterion, at this log-likelihood, is lower than the rival's at θ."""
-        sums = self.sample_sums(rival, Pass(theta))
-        extra = self.family(candidate).n_parameters - self.family(rival).n_parameters
-        gain = log_likelihood - sums["log_likelihood"][0] - sums["log_jacobian"]
-        return float(2 * gain - penalty(self.options.criterion, extra, sums["size"]))
+    def criterion_on_sample(self, candidate: Candidate, theta: Array) -> float:
+        sums = self.sample_sums(candidate, Pass(theta))
+        n_parameters = self.family(candidate).n_parameters
+        return float(
+            penalty(self.options.criterion, n_parameters, sums["size"]) - 2 * sums["log_likelihood"][0]
+        )

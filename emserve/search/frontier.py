@@ -1,7 +1,9 @@
 """Which candidates join the search next. The first of the RULES that names an untried candidate decides."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import replace
+from math import inf
 
 from emserve.model.selection import Candidate, Grid
 from emserve.search.context import SearchContext
@@ -19,11 +21,7 @@ def with_new_candidates(context: SearchContext, state: SearchState) -> SearchSta
     for rule in RULES:
         wanted = dict.fromkeys(rule(context, state))
         if new := [Standing(each) for each in wanted if each not in tried and each in context.options.grid]:
-            if rule is far_sizes:
-                return state.having(*new)
-            for standing in new:
-                state = state.admitting(standing)
-            return state
+            return state.having(*new) if rule is far_sizes else state.admitting(*new)
     return None
 
 
@@ -32,15 +30,19 @@ def next_size(context: SearchContext, state: SearchState) -> list[Candidate]:
     grid = context.options.grid
     sizes = grid.sizes
     if grid.auto_sizes:
-        best = state.ranked[0].candidate.k if state.ranked else sizes[0]
+        best = state.leader.candidate.k if state.ranked else sizes[0]
         sizes = sizes[:1] + tuple(k for k in sizes if k <= best + PATIENCE and k < FAR_SIZES[0])
-    return _first_untried(grid, state, sizes, _bracketing(grid) + _leading(grid, state)[:1])
+    # The other structures lie between a shared covariance and the most general one.
+    structures = [*grid.structures_of_one[-1:], grid.structures[-1]]
+    return _first_untried(
+        grid, state, sizes, structures + [each.candidate.structure for each in state.ranked[:1]]
+    )
 
 
 def far_sizes(context: SearchContext, state: SearchState) -> list[Candidate]:
     """The criterion can be flat over many sizes and then fall, as on a grid of clusters. These are only probed."""
     grid = context.options.grid
-    leader = state.ranked[0].candidate
+    leader = state.leader.candidate
     if not grid.auto_sizes or not context.family(leader).has_classes:
         return []
     if grid.auto_structures:
@@ -51,39 +53,52 @@ def far_sizes(context: SearchContext, state: SearchState) -> list[Candidate]:
     return [each for each in far if context.family(each).n_parameters < context.sample.values.size / 5]
 
 
-def sizes_around_best(context: SearchContext, state: SearchState) -> list[Candidate]:
-    """For "auto": halfway to the nearest sizes tried on either side, and at last the sizes next to the best."""
-    grid = context.options.grid
-    best = state.ranked[0].candidate.k
-    below = max((each.candidate.k for each in state.standings if each.candidate.k < best), default=best)
-    above = min((each.candidate.k for each in state.standings if each.candidate.k > best), default=best + 2)
-    sizes = [(below + best + 1) // 2, (best + above) // 2, best - 1, best + 1] if grid.auto_sizes else []
-    # Among many components, the leading structure alone shows which way the criterion falls.
-    leading = _leading(grid, state)
-    return _first_untried(
-        grid, state, sizes, leading[:1] if best >= FAR_SIZES[0] else _bracketing(grid) + leading
-    )
+def halfway_sizes(context: SearchContext, state: SearchState) -> list[Candidate]:
+    """Between the leader's size and the nearest that has been tried on either side."""
+    leader = state.leader.candidate
+    tried = [each.candidate.k for each in state.standings]
+    below = max((k for k in tried if k < leader.k), default=leader.k)
+    above = min((k for k in tried if k > leader.k), default=leader.k)
+    sizes = [(below + leader.k + 1) // 2, (leader.k + above) // 2]
+    return _first_untried(context.options.grid, state, sizes, [leader.structure])
 
 
 def all_structures(context: SearchContext, state: SearchState) -> list[Candidate]:
-    """At the best size, or on small data at every listed size."""
+    """At the leader's size, or on small data at every listed size."""
     grid = context.options.grid
-    sizes = [state.ranked[0].candidate.k] if grid.auto_sizes or grid.costly else grid.sizes
-    return [each for k in sizes for each in _at(grid, k, grid.structures)]
+    sizes = [state.leader.candidate.k] if grid.auto_sizes or grid.costly else grid.sizes
+    return [Candidate(k, structure) for k in sizes for structure in grid.structures_of(k)]
 
 
-def promising_structures(context: SearchContext, state: SearchState) -> list[Candidate]:
-    """Those that would come near the lead at another size, if they gained there what they gain at the best size."""
-    criteria = {each.candidate: each.score.criterion for each in state.ranked if not each.score.degenerate}
-    leader = state.ranked[0]
-    at_best = {each.structure: value for each, value in criteria.items() if each.k == leader.candidate.k}
-    return [
-        replace(tried, structure=structure)
-        for tried, value in criteria.items()
-        if tried.structure in at_best
-        for structure, own in at_best.items()
-        if value + own - at_best[tried.structure] <= leader.score.criterion + NEAR
-    ]
+def adjacent_sizes(context: SearchContext, state: SearchState) -> list[Candidate]:
+    """Next to the best size of the two leading structures, and of any other that is near the lead."""
+    best_of_structure: dict[str | None, Standing] = {}
+    for each in state.ranked:
+        if not each.score.degenerate:
+            best_of_structure.setdefault(each.candidate.structure, each)
+    best = list(best_of_structure.values())
+    near = best[:2] + [each for each in best if each.score.criterion <= state.leader.score.criterion + NEAR]
+    return [replace(each.candidate, k=each.candidate.k + change) for each in near for change in (-1, 1)]
+
+
+def equally_complex(context: SearchContext, state: SearchState) -> list[Candidate]:
+    """Other structures at the least size that gives them as many parameters as the leader has.
+
+    A richer structure may win with fewer components, and a simpler one with more. So this is for the runner-up at
+    the leader's size, and for richer structures that collapsed there, or gained more than chance would give them.
+    """
+    leader = state.leader
+    n_parameters = leader.score.n_parameters
+    peers = [each for each in state.ranked[1:] if each.candidate.k == leader.candidate.k > 1]
+    found = []
+    for peer in peers:
+        extra = peer.score.n_parameters - n_parameters
+        has_gained = peer.score.degenerate or -inf < leader.objective < peer.objective - extra
+        if peer is peers[0] or (extra > 0 and has_gained):
+            ladder = [replace(peer.candidate, k=k) for k in context.options.grid.sizes]
+            place = bisect_left(ladder, n_parameters, key=lambda each: context.family(each).n_parameters)
+            found += ladder[place : place + 1]
+    return found
 
 
 def halved_collapses(context: SearchContext, state: SearchState) -> list[Candidate]:
@@ -94,45 +109,24 @@ def halved_collapses(context: SearchContext, state: SearchState) -> list[Candida
     return [replace(each, k=(each.k + 1) // 2) for each in smallest.values() if each.k > 2]
 
 
-def neighbouring_sizes(context: SearchContext, state: SearchState) -> list[Candidate]:
-    """The leading structures, at the sizes on either side of the best."""
-    grid = context.options.grid
-    place = grid.sizes.index(state.ranked[0].candidate.k)
-    return [
-        each
-        for k in grid.sizes[max(place - 1, 0) : place + 2]
-        for each in _at(grid, k, _leading(grid, state))
-    ]
-
-
 RULES = [
     next_size,
     far_sizes,
-    sizes_around_best,
+    halfway_sizes,
     all_structures,
-    promising_structures,
+    adjacent_sizes,
+    equally_complex,
     halved_collapses,
-    neighbouring_sizes,
 ]
-
-
-def _bracketing(grid: Grid) -> list[str | None]:
-    """A shared covariance and the most general one, between which the other structures lie."""
-    return [*grid.structures_of_one[-1:], grid.structures[-1]]
-
-
-def _leading(grid: Grid, state: SearchState) -> list[str | None]:
-    return list(dict.fromkeys(each.candidate.structure for each in state.ranked))[: 1 if grid.costly else 2]
-
-
-def _at(grid: Grid, k: int, structures: Iterable[str | None]) -> list[Candidate]:
-    """Structures that the request lists, and those of one component, are always all tried."""
-    is_chosen = grid.auto_structures and k > 1
-    return [Candidate(k, each) for each in grid.structures_of(k) if each in structures or not is_chosen]
 
 
 def _first_untried(
     grid: Grid, state: SearchState, sizes: Iterable[int], structures: list[str | None]
 ) -> list[Candidate]:
+    """The first new size under these structures. Listed structures, and those of one component, are all tried."""
     tried = {each.candidate.k for each in state.ranked}
-    return next((_at(grid, k, structures) for k in sizes if k in grid.sizes and k not in tried), [])
+    for k in sizes:
+        if k in grid.sizes and k not in tried:
+            takes_all = k == 1 or not grid.auto_structures
+            return [Candidate(k, each) for each in grid.structures_of(k) if takes_all or each in structures]
+    return []

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from emserve.search.context import ScreeningContext
 from emserve.search.standing import Standing, Starts
 
 LIGHT_FRESH = 3  # starts of a light screening, if no other structure of its size has an optimum to give
+LEADER_STARTS = 3  # times as many fresh starts as others get, where candidates share their optima
 PEERS, SPLITS, MERGES = 2, 3, 2  # starts from optima of the same size, of a smaller one, and of a larger one
 
 
@@ -35,8 +37,12 @@ class Recipe:
     target: float = -np.inf  # runs that cannot reach this objective are dropped
 
 
-def light_recipe(standing: Standing, ranked: Sequence[Standing], target: float) -> Recipe:
+def light_recipe(
+    context: ScreeningContext, standing: Standing, ranked: Sequence[Standing], target: float
+) -> Recipe:
     candidate = standing.candidate
+    if not context.budget(candidate).screenings:
+        return Recipe(standing, 1)
     donors = neighbours_optima(candidate, ranked, with_peers=True)
     if all(donor.candidate.k != candidate.k for donor in donors):
         return Recipe(standing, LIGHT_FRESH, tuple(donors), target)
@@ -49,13 +55,18 @@ def light_recipe(standing: Standing, ranked: Sequence[Standing], target: float) 
     return Recipe(standing, 0, tuple(alike), target)
 
 
-def full_recipe(context: ScreeningContext, standing: Standing, ranked: Sequence[Standing]) -> Recipe:
+def full_recipe(
+    context: ScreeningContext, standing: Standing, ranked: Sequence[Standing], target: float
+) -> Recipe:
     budget = context.budget(standing.candidate)
     is_first = not standing.screenings
-    donors = own_optima(standing, budget.n_moves)
+    is_sharing_leader = context.options.shares_starts and bool(ranked) and standing is ranked[0]
+    n_wanted = budget.n_starts * (LEADER_STARTS if is_sharing_leader else 1)
+    # A screening costs about as much with more moves, so each one that finds nothing makes the next larger.
+    donors = own_optima(standing, budget.n_moves * (1 + standing.idle_screenings))
     if not context.options.init:
         donors = neighbours_optima(standing.candidate, ranked, with_peers=is_first) + donors
-    return Recipe(standing, budget.n_starts if is_first else 0, tuple(donors))
+    return Recipe(standing, max(n_wanted - standing.n_fresh, 0), tuple(donors), target)
 
 
 def neighbours_optima(candidate: Candidate, ranked: Sequence[Standing], with_peers: bool) -> list[Donor]:
@@ -89,29 +100,25 @@ def make_starts(
     n_fresh = recipe.n_fresh
     if moved is None and not (full or n_fresh):  # the model has no moves, so fresh starts take their place
         n_fresh = sum(donor.count for donor in recipe.donors)
-    thetas = [fresh_theta(context, standing, n_fresh)] if n_fresh else []
+    n_numbers = sum(prod(spec.shape) for spec in context.family(standing.candidate).specs.values())
+    theta = origins = fresh_theta(context, standing, n_fresh) if n_fresh else np.empty((0, n_numbers))
     parents = [np.nan] * n_fresh
     if moved is not None:
-        thetas.append(moved)
+        theta = origins = np.concatenate([theta, moved])
         parents += [donor.objective for donor in recipe.donors for _ in range(donor.count)]
-    origins = list(thetas)
     if full and not standing.screenings and (best := standing.theta) is not None:
         # The best run so far has not converged, so it goes on. A trace of it would begin at its own start.
-        thetas.append(best)
-        origins.append(standing.optima.start.theta[:1] if standing.optima else best)
+        origins = np.concatenate([theta, standing.optima.start.theta[:1] if standing.optima else best])
+        theta = np.concatenate([theta, best])
         parents.append(standing.objective)
     count = len(parents)
-    nothing = np.empty(
-        (0, sum(int(np.prod(spec.shape)) for spec in context.family(standing.candidate).specs.values()))
-    )
-    numbers = standing.n_starts + np.arange(count)
-    starts = Starts(np.full(count, owner), numbers, np.concatenate([nothing, *origins]), np.array(parents))
+    starts = Starts(np.full(count, owner), standing.n_starts + np.arange(count), origins, np.array(parents))
     standing = replace(standing, n_starts=standing.n_starts + count, n_fresh=standing.n_fresh + n_fresh)
     if full:
         standing = replace(
             standing, screenings=standing.screenings + 1, idle_screenings=standing.idle_screenings + 1
         )
-    return standing, starts, np.concatenate([nothing, *thetas])
+    return standing, starts, theta
 
 
 def fresh_theta(context: ScreeningContext, standing: Standing, count: int) -> Array:

@@ -18,7 +18,7 @@ from emserve.em.short_runs import ShortRuns, advance_short
 from emserve.em.state import RunBatch, Stop
 from emserve.model.family import Family
 from emserve.numerics.arrays import Array, Statistics, Sums, take
-from emserve.search.budget import EARLY_CUT, Budget
+from emserve.search.budget import EARLY_CUT
 from emserve.search.context import Pass, ScreeningContext
 from emserve.search.recipes import Recipe, make_starts
 from emserve.search.stack import stacked
@@ -95,7 +95,7 @@ def step(context: ScreeningContext, screening: Screening) -> Screening:
     going = ~stopped
     if is_cut and going.any():
         best = _best(screening, reached.join(screening.ended))
-        going[going] = survivors(reached.take(going), np.nan_to_num(now.gain[going]), best, budget)
+        going[going] = survivors(reached.take(going), np.nan_to_num(now.gain[going]), best)
     ended = reached.take(~going).join(screening.ended)
     if not going.any():
         return _end(screening, ended)
@@ -105,7 +105,7 @@ def step(context: ScreeningContext, screening: Screening) -> Screening:
     return replace(screening, starts=starts.take(going), runs=runs, ended=ended)
 
 
-def survivors(runs: Optima, gain: Array, best: Array, budget: Budget) -> Array:
+def survivors(runs: Optima, gain: Array, best: Array) -> Array:
     """[S] which runs a cut leaves: the better half of each owner's, if they may still reach its `best` objective."""
     owner = runs.start.owner
     order = ranking(runs.objective + NEXT_STEPS * gain, runs.degenerate, runs.start.number)
@@ -114,7 +114,7 @@ def survivors(runs: Optima, gain: Array, best: Array, budget: Budget) -> Array:
     hopeful = (runs.objective + HOPELESS_STEPS * gain >= best[owner] - SAME_OPTIMUM) & ~runs.degenerate
     hopeful |= (place == 0) & (best[owner] == -np.inf)  # where all are degenerate, one goes on
     half = np.maximum(np.bincount(owner)[owner] // 2, 2)
-    return (place < budget.fewest_kept) | (hopeful & (place < half))
+    return hopeful & (place < half)
 
 
 def _begin(context: ScreeningContext, screening: Screening) -> Screening:
@@ -136,7 +136,7 @@ def _end(screening: Screening, ended: Optima) -> Screening:
     for owner in np.unique(ended.start.owner):
         own = ended.take(ended.start.owner == owner)
         recipes[owner] = replace(recipes[owner], standing=recipes[owner].standing.after(own, screening.full))
-    return replace(screening, recipes=tuple(recipes), stage="done", starts=None, runs=None, ended=ended)
+    return replace(screening, recipes=tuple(recipes), stage="done", starts=None, runs=None, ended=None)
 
 
 def _best(screening: Screening, runs: Optima | None) -> Array:

@@ -12,7 +12,8 @@ from emserve.numerics.arrays import Array, Batch
 
 SAME_OPTIMUM = 0.02  # objectives closer than this are taken for one optimum
 AGREEING = 0.05  # starts that end this close to an optimum count as having reached it
-KEPT_OPTIMA = 3
+CREDITED_STEPS = 15  # of EM, each as good as the next one
+KEPT_OPTIMA, KEPT_COLLAPSES = 3, 8
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,6 @@ class Optima(Batch):
 
 
 @dataclass(frozen=True)
-class Collapse:
-    """A degenerate run that beat the sound ones for a reason worth telling, should it beat the winner too."""
-
-    notice: Notice
-    objective: float  # on the sample
-    inflation: float = 0.0  # how much of that its small components gained by collapsing
-
-
-@dataclass(frozen=True)
 class Standing:
     candidate: Candidate
     number: int | None = None  # as users see it; a probe has none
@@ -55,9 +47,7 @@ class Standing:
     n_fresh: int = 0  # of those, the starts that were no moves
     screenings: int = 0  # full ones
     idle_screenings: int = 0  # the latest full ones in a row that found nothing better
-    leader_criterion: float = np.inf  # at its latest light screening
-    point_mass: Collapse | None = None
-    small_cluster: Collapse | None = None
+    collapsed: Optima | None = None  # the highest degenerate runs that beat the optima, in order
     # On the whole data:
     score: Score = NO_SCORE
     scored_objective: float | None = None  # what the best objective on the sample was at the time
@@ -80,13 +70,17 @@ class Standing:
         )
 
     @property
+    def hoped_criterion(self) -> float:
+        """An optimum of a sample is scored after only one step on the whole data, so it is credited with more."""
+        return self.score.criterion - 2 * CREDITED_STEPS * self.gain
+
+    @property
     def is_traced(self) -> bool:
         return self.score.traced and not self.reopened
 
     @property
-    def is_confirmed(self) -> bool:
-        """Whether a second start has reached the best optimum."""
-        return self.optima is None or self.count_at(self.optima.objective[0]) > 1
+    def n_at_best(self) -> int:
+        return 0 if self.optima is None else max(self.count_at(self.optima.objective[0]), 1)
 
     def count_at(self, objective: float) -> int:
         return int((abs(self.ends - objective) <= AGREEING).sum())
@@ -104,6 +98,9 @@ class Standing:
         came_back = abs(ended.objective - ended.start.parent_objective) <= AGREEING
         optima = pool.take(kept) if np.isfinite(pool.objective[best]) else None
         later = replace(self, optima=optima, ends=np.append(self.ends, ended.objective[~came_back]))
+        runs = ended.take(ended.degenerate).join(self.collapsed)
+        highest = np.argsort(-runs.objective)[:KEPT_COLLAPSES]
+        later = replace(later, collapsed=runs.take(highest[runs.objective[highest] > later.objective]))
         return replace(later, idle_screenings=0) if later.objective > self.objective + SAME_OPTIMUM else later
 
 

@@ -36,9 +36,13 @@ class SearchState:
 
     @cached_property
     def ranked(self) -> list[Standing]:
-        """The candidates that have been scored on the whole data. The first is the leader."""
+        """The candidates that have been scored on the whole data, from the best."""
         scored = [each for each in self.standings if each.scored_objective is not None]
         return sorted(scored, key=lambda each: (each.score.rank, each.number))
+
+    @property
+    def leader(self) -> Standing:
+        return self.ranked[0]
 
     @property
     def winner(self) -> Standing | None:
@@ -52,9 +56,10 @@ class SearchState:
         standings = {each.candidate: each for each in (*self.standings, *changed)}
         return replace(self, standings=tuple(standings.values()))
 
-    def admitting(self, standing: Standing) -> Self:
-        """With this candidate numbered, so that it will be scored and users will see it."""
-        return self.having(replace(standing, number=sum(each.number is not None for each in self.standings)))
+    def admitting(self, *new: Standing) -> Self:
+        """With these candidates numbered, so that they will be scored and users will see them."""
+        first = sum(each.number is not None for each in self.standings)
+        return self.having(*(replace(each, number=number) for number, each in enumerate(new, first)))
 
     def after_screening(self, screening: Screening) -> Self:
         return self.having(*(recipe.standing for recipe in screening.recipes))

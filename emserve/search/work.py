@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from emserve.em.state import TraceRows
 from emserve.search import attempts, refinement, screening, sweep
-from emserve.search.collapses import with_collapses
 from emserve.search.context import Pass, SearchContext
 from emserve.search.refinement import Refinement
 from emserve.search.screening import Screening
@@ -16,8 +15,7 @@ from emserve.search.sweep import Work
 def step(context: SearchContext, work: Work) -> tuple[Work, TraceRows | None]:
     """Make the work's starts, or one pass. Also gives the iterations that the pass completed, if they are traced."""
     if isinstance(work, Screening):
-        work = screening.step(context, work)
-        return _noting_collapses(context, work) if work.stage == "done" else work, None
+        return screening.step(context, work), None
     if work.stage == "new":
         return refinement.begin(context, work), None
     if asked := whole_pass(work):
@@ -56,18 +54,6 @@ def last_round(context: SearchContext, state: SearchState) -> tuple[SearchState,
         return state, []
     run = replace(sweep.traced(context, state, leader), theta_0=leader.theta, out_of_time=True)
     return _numbering_runs(context, state, [run])
-
-
-def _noting_collapses(context: SearchContext, work: Screening) -> Screening:
-    if (ended := work.ended) is None:
-        return work
-    recipes = [
-        replace(
-            recipe, standing=with_collapses(context, recipe.standing, ended.take(ended.start.owner == owner))
-        )
-        for owner, recipe in enumerate(work.recipes)
-    ]
-    return replace(work, recipes=tuple(recipes), ended=None)
 
 
 def _numbering_runs(

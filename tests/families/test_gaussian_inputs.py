@@ -8,6 +8,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from emserve.errors import InvalidRequest
 from tests import engine
+from tests.search.simulated import dense_spot
 
 
 def blobs(seed=0, n=300, centres=((0, 0), (5, 1), (1, 6)), shares=(0.5, 0.3, 0.2)):
@@ -66,10 +67,7 @@ def test_nearly_collinear_columns_with_missing_cells_keep_the_bound():
 
 @pytest.mark.parametrize(("n", "k"), [(1000, 2), (1000, [1, 2, 3, 4, 5]), (40_000, 2)])
 def test_a_small_dense_spot_inside_a_cloud_is_found(n, k):
-    rng = np.random.default_rng(n)
-    x = rng.normal(size=(n, 2)) * 10
-    x[: n // 50] = [4, -6] + rng.normal(size=(n // 50, 2)) * 0.1
-    parameters = engine.fit(x, gaussian(k)).parameters
+    parameters = engine.fit(dense_spot(n), gaussian(k)).parameters
     assert_allclose(parameters["weights"], [0.98, 0.02], atol=0.003)
     assert_allclose(parameters["means"][1], [4, -6], atol=0.1)
 

@@ -36,3 +36,11 @@ def rare_groups(n, n_rare, shifts=(45,)):
     counts = [n // 2 - n_rare * len(shifts), n // 2, *[n_rare] * len(shifts)]
     x = rng.normal(size=n)
     return np.column_stack([x, rng.permutation(np.repeat([0, 8, *shifts], counts)) + rng.normal(size=n)])
+
+
+def dense_spot(n=1000):
+    """A fiftieth of the rows lie tightly together, inside a cloud."""
+    rng = np.random.default_rng(n)
+    x = rng.normal(size=(n, 2)) * 10
+    x[: n // 50] = [4, -6] + rng.normal(size=(n // 50, 2)) * 0.1
+    return x

@@ -48,8 +48,8 @@ def test_a_probe_becomes_a_candidate_only_if_it_beats_the_leader(auto):
 
 def test_sizes_close_in_on_the_best_by_halves(auto):
     criteria = {(8, "EEE"): 90, (16, "EEE"): 50, (23, "EEE"): 60}
-    assert named(frontier.sizes_around_best, auto, scored(criteria)) == {(12, "EEE")}
-    assert named(frontier.sizes_around_best, auto, scored(criteria | {(12, "EEE"): 40})) == {(10, "EEE")}
+    assert named(frontier.halfway_sizes, auto, scored(criteria)) == {(12, "EEE")}
+    assert named(frontier.halfway_sizes, auto, scored(criteria | {(12, "EEE"): 40})) == {(10, "EEE")}
 
 
 def test_every_structure_is_tried_at_the_best_size(auto):
@@ -57,9 +57,16 @@ def test_every_structure_is_tried_at_the_best_size(auto):
     assert {each.k for each in found} == {3} and len(found) == 14
 
 
-def test_a_structure_is_tried_where_its_gain_at_the_best_size_would_bring_it_near(auto):
-    criteria = {(3, "VEI"): 0, (3, "VVV"): 50, (3, "EII"): 45, (4, "VVV"): 60, (2, "VVV"): 200}
-    assert named(frontier.promising_structures, auto, scored(criteria)) == {(4, "VEI")}
+def test_other_structures_are_tried_with_as_many_parameters_as_the_leader(auto):
+    # In two dimensions, EII has 3K parameters, VVI 5K − 1, EVV 5K and VVV 6K − 1.
+    criteria = {(6, "VVI"): 0, (6, "EII"): 1, (6, "EVV"): 2, (6, "VVV"): 3}
+    for collapsed, wanted in [([], {(10, "EII")}), ([(6, "VVV")], {(10, "EII"), (5, "VVV")})]:
+        state = scored(criteria, degenerate=collapsed)
+        counted = [
+            replace(each, score=replace(each.score, n_parameters=auto.family(each.candidate).n_parameters))
+            for each in state.standings
+        ]
+        assert named(frontier.equally_complex, auto, state.having(*counted)) == wanted
 
 
 def test_a_structure_that_has_only_collapsed_is_tried_at_half_the_size(auto):
@@ -68,40 +75,50 @@ def test_a_structure_that_has_only_collapsed_is_tried_at_half_the_size(auto):
     assert named(frontier.halved_collapses, auto, state) == {(3, "VEV")}
 
 
-def test_the_leading_structures_are_tried_next_to_the_best_size(auto):
-    state = scored({(4, "VEI"): 0, (4, "EII"): 5, (4, "VVV"): 9})
-    assert named(frontier.neighbouring_sizes, auto, state) == {(k, s) for k in (3, 5) for s in ("VEI", "EII")}
+def test_the_two_leading_structures_and_all_near_the_lead_are_tried_at_the_next_sizes(auto):
+    for criteria, wanted in [((0, 5, 9), ("VEI", "EII", "VVV")), ((0, 50, 90), ("VEI", "EII"))]:
+        state = scored(dict(zip([(4, "VEI"), (4, "EII"), (4, "VVV")], criteria, strict=True)))
+        assert named(frontier.adjacent_sizes, auto, state) == {(k, s) for k in (3, 5) for s in wanted}
 
 
-def test_the_size_below_the_leader_is_screened_again_once_the_lead_has_grown(auto):
-    state = scored({(6, "EEE"): 0, (5, "EEE"): 900})
-    for then, again in [(700, [Candidate(5, "EEE")]), (10, [])]:
-        found = sweep.left_behind(auto, state.having(replace(state.standings[1], leader_criterion=then)))
-        assert [each.candidate for each in found] == again
+@pytest.fixture(scope="module")
+def optima(auto):
+    return screened(auto, Recipe(Standing(Candidate(9, "EEE")), 1)).optima
 
 
-def test_more_candidates_count_as_near_while_the_leaders_optimum_is_unconfirmed(auto):
-    state = scored({(9, "EEE"): 0, (9, "EII"): 15, (9, "VVV"): 50, (2, "VVV"): 99})
-    optima = screened(auto, Recipe(Standing(Candidate(9, "EEE")), 1)).optima
-    for n_reaching, n_near, patience in [(2, 2, 1), (1, 3, 4)]:
-        leader = replace(
-            state.standings[0], optima=optima, screenings=2, ends=optima.objective.repeat(n_reaching)
-        )
-        assert len(sweep.near_the_lead(auto, state.having(leader))) == n_near
-        assert sweep.patience(auto, state.having(leader), leader) == patience
+def test_the_leaders_neighbours_get_one_full_screening_and_more_if_its_optimum_was_hard_to_find(auto, optima):
+    criteria = {
+        (6, "EEE"): 0,
+        (5, "EEE"): 900,
+        (7, "EEE"): 900,
+        (6, "VVV"): 800,
+        (6, "EII"): 850,
+        (3, "VVV"): 50,
+    }
+    state = scored(criteria)
+    state = state.having(*(replace(each, optima=optima) for each in state.standings))
+
+    def chosen(*changed):
+        found = sweep.outsiders(auto, state.having(*changed))
+        return {(each.candidate.k, each.candidate.structure) for each in found}
+
+    assert chosen() == {(5, "EEE"), (7, "EEE"), (6, "VVV")}
+    assert chosen(replace(state.standings[1], screenings=1)) == {(7, "EEE"), (6, "VVV")}
+    assert chosen(replace(state.leader, screenings=3)) == chosen() | {(3, "VVV")}
+
+
+@pytest.mark.parametrize(("n_at_best", "of_leader", "of_rival"), [(1, 4, 2), (2, 3, 1), (9, 1, 1)])
+def test_patience_falls_as_more_starts_reach_the_optimum(auto, optima, n_at_best, of_leader, of_rival):
+    state = scored({(9, "EEE"): 0, (9, "EII"): 5})
+    ends = optima.objective.repeat(n_at_best)
+    state = state.having(*(replace(each, optima=optima, ends=ends) for each in state.standings))
+    assert [sweep.patience(auto, state, each) for each in state.ranked] == [of_leader, of_rival]
 
 
 def test_a_candidate_that_is_still_gaining_on_the_whole_data_stays_near(auto):
     state = scored({(9, "EEE"): 0, (9, "VVV"): 400})
     assert len(sweep.near_the_lead(auto, state)) == 1
-    assert len(sweep.near_the_lead(auto, state.having(replace(state.standings[1], gain=40)))) == 2
-
-
-def test_the_size_below_the_leader_is_credited_with_what_a_sample_may_have_cost_it(auto, monkeypatch):
-    leader, smaller, other = scored({(9, "EEE"): 0, (8, "EEE"): 400, (8, "VVV"): 400}).standings
-    assert sweep.credit(auto, smaller, leader) == 0
-    monkeypatch.setattr(auto, "n_rows", 101 * auto.n_rows)
-    assert sweep.credit(auto, smaller, leader) > 400 and sweep.credit(auto, other, leader) == 0
+    assert len(sweep.near_the_lead(auto, state.having(replace(state.standings[1], gain=15)))) == 2
 
 
 def test_rare_rows_join_the_sample_and_reopen_the_winner_and_the_next_size(auto):

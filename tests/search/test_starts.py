@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
+from emserve.em.parameters import flatten
 from emserve.model.selection import Candidate
+from emserve.model.starts import split_merge
 from emserve.model.starts.partitions import WeightedPoints
 from emserve.model.starts.split_merge import SplitAndMerge
 from emserve.search import recipes, screening
-from emserve.search.budget import Budget
 from emserve.search.recipes import Recipe
 from emserve.search.standing import Optima, Standing, Starts
 from tests.search import simulated
@@ -46,22 +47,38 @@ def test_bare_seeds_vary_where_k_means_repeats_itself():
     assert len(cuts[1]) > 2 * len(cuts[0])
 
 
-def test_whitening_and_neighbourhoods_separate_long_parallel_clusters():
+def test_neighbourhoods_separate_long_parallel_clusters():
     rng, labels = np.random.default_rng(0), np.arange(300) % 2
     along, across = 10 * rng.normal(size=300), 0.05 * rng.normal(size=300) + labels
     points = points_of(np.column_stack([along + across, along - across]), 2)
     assert best_agreement(points.k_means, labels) < 0.1
-    assert best_agreement(points.whitened_k_means, labels) > 0.9
     assert best_agreement(points.neighbourhoods, labels) > 0.9
 
 
-@pytest.mark.parametrize(("dense", "spot"), [(True, 0.5), (False, 6)])
-def test_a_new_component_goes_to_a_dense_spot_or_to_the_worst_rows(dense, spot):
+def test_a_new_component_goes_to_a_dense_spot():
     rng = np.random.default_rng(0)
-    x = np.r_[rng.normal(size=(360, 2)), spot + 0.01 * rng.normal(size=(40, 2))]
+    x = np.r_[rng.normal(size=(360, 2)), 0.5 + 0.01 * rng.normal(size=(40, 2))]
     moves = SplitAndMerge(points_of(x, 2), -(x**2).sum(axis=1)[None] / 2)
-    chosen = sum(moves.new_spot(np.random.default_rng(seed), dense) for seed in RNGS)
+    chosen = sum(moves.dense_spot(np.random.default_rng(seed)) for seed in RNGS)
     assert chosen[360:].mean() > 10 * chosen[:360].mean()
+
+
+def test_thinning_frees_rows_that_hold_themselves_in_the_wrong_component(monkeypatch):
+    labels = np.arange(200) % 2
+    x = np.random.default_rng(0).normal(size=(200, 24)) + 2 * labels[:, None]
+    context = context_of(x, {"covariance": "VVV"})
+    two = Candidate(2, "VVV")
+
+    def optimum_from(guess):
+        start = context.initializer(two, 0).fit_to(np.eye(2)[guess].T[None])
+        return screened(context, Recipe(Standing(two, fitted=flatten(context.family(two).specs, start)), 0))
+
+    stuck = optimum_from(np.where(np.arange(200) < 40, 1, labels))
+    best = optimum_from(labels)
+    assert stuck.objective < best.objective - 5
+    monkeypatch.setattr(split_merge, "THINNED_EVERY", 1)
+    freed = screened(context, Recipe(stuck, 0, tuple(recipes.own_optima(stuck, 12))))
+    assert freed.objective >= best.objective - 0.02
 
 
 @pytest.fixture(scope="module")
@@ -94,8 +111,8 @@ def test_the_optimum_of_a_neighbouring_size_is_enough_to_start_from(nine, k):
 def test_a_move_that_only_comes_back_does_not_confirm_its_optimum(nine):
     context, best = nine
     once = replace(best, ends=np.array([best.objective]))
-    assert not screened(context, Recipe(once, 0, tuple(recipes.own_optima(once, 6)[:1]))).is_confirmed
-    assert screened(context, Recipe(once, 6)).is_confirmed
+    assert screened(context, Recipe(once, 0, tuple(recipes.own_optima(once, 6)[:1]))).n_at_best == 1
+    assert screened(context, Recipe(once, 6)).n_at_best > 1
 
 
 def test_a_cut_leaves_the_better_half_of_each_owners_runs_that_have_hope():
@@ -105,5 +122,15 @@ def test_a_cut_leaves_the_better_half_of_each_owners_runs_that_have_hope():
     nothing = np.empty((11, 0))
     runs = Optima(nothing, objective, degenerate, nothing, Starts(owner, np.arange(11), nothing, objective))
     gain = np.where(objective == -51, 0.01, 1)
-    left = screening.survivors(runs, gain, np.array([-1, -50, -np.inf]), Budget(1))
+    left = screening.survivors(runs, gain, np.array([-1, -50, -np.inf]))
     assert objective[left].tolist() == [-1, -3, -2, -50, 3]
+
+
+def test_the_leader_gets_more_fresh_starts_and_an_idle_screening_more_moves(nine):
+    context = context_of(simulated.grid(3, 20))
+    standing = replace(nine[1], n_fresh=0, screenings=1, idle_screenings=0)
+    rival = recipes.full_recipe(context, standing, [], -np.inf)
+    leader = recipes.full_recipe(context, standing, [standing], -np.inf)
+    idle = recipes.full_recipe(context, replace(standing, idle_screenings=1), [], -np.inf)
+    assert leader.n_fresh == recipes.LEADER_STARTS * rival.n_fresh > 0
+    assert sum(each.count for each in idle.donors) == 2 * sum(each.count for each in rival.donors)

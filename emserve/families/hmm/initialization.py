@@ -18,7 +18,7 @@ FEATURE_SETS = ("values", "values", "values", "short", "long", "neighbours", "sh
 WINDOWS = {"short": 5, "long": 25}
 TIME_SPLIT_EVERY = 11  # starts
 STRETCHES_EVERY = 5  # starts
-WITHIN_STATES = (0, 3, 5, 7, 8)  # the starts of `WeightedPoints` that heed the rows' weights
+WITHIN_STATES = (0, 1)  # the starts of `WeightedPoints` that heed the rows' weights
 SMOOTHINGS = (0.0, 0.0, 0.1, 0.4)
 
 

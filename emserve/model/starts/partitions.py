@@ -62,18 +62,15 @@ class WeightedPoints:
     def partition(self, start: Start) -> Array:
         if self.k == 1:
             return np.ones((1, len(self.weights)))
-        plain = self.k_means if start.number < K_MEANS_STARTS else self.bare_seeds
-        strategies = plain, self.whitened_k_means, plain, self.neighbourhoods
-        return strategies[start.number % len(strategies)](start.rng)
+        if start.number < K_MEANS_STARTS and start.number % 2 == 0:
+            return self.k_means(start.rng)
+        return (self.bare_seeds, self.neighbourhoods)[start.number // 2 % 2](start.rng)
 
     def k_means(self, rng: np.random.Generator) -> Array:
         return self._k_means(self.plain, rng, trials=4, rounds=5)
 
     def bare_seeds(self, rng: np.random.Generator) -> Array:
         return self._k_means(self.plain, rng, trials=1, rounds=0)
-
-    def whitened_k_means(self, rng: np.random.Generator) -> Array:
-        return self._k_means(self.whitened, rng, trials=2, rounds=2)
 
     def tightest_partition(self, start: Start) -> Array:
         """The best of several runs of k-means, one from Ward's tree."""

@@ -9,8 +9,8 @@ from emserve.model.starts.partitions import WeightedPoints, pick
 from emserve.numerics.arrays import Array, normalize
 
 PROBE_ROWS = 200
-# How a new component is placed, in turn.
-STRATEGIES = ("split", "split", "dense spot", "split", "split", "worst row")
+# So many starts hold one that thins the optimum's rows, and one that puts its new component on a dense spot.
+THINNED_EVERY, DENSE_EVERY = 3, 4
 
 
 def posterior(log_joints: Array) -> Array:
@@ -22,7 +22,7 @@ def posterior(log_joints: Array) -> Array:
 class SplitAndMerge:
     """Merges away components that the likelihood can spare, and puts new ones where the fit may be poor.
 
-    From another size, that is as many of either as it takes. From the same size it is one of each.
+    From another size, that is as many of either as it takes. From the same size it is one of each, or a thinning.
     """
 
     def __init__(self, data: WeightedPoints, log_joints: Array) -> None:
@@ -37,6 +37,8 @@ class SplitAndMerge:
     def partition(self, start: Start) -> Array:
         rng = start.rng
         k = self.data.k
+        if len(self.log_joints) == k and start.number % THINNED_EVERY == 0:
+            return self.thinned(rng)
         kept = np.arange(len(self.log_joints))
         while len(kept) > (k - 1 if len(self.log_joints) == k else k):
             is_first = len(kept) == len(self.log_joints)
@@ -46,8 +48,8 @@ class SplitAndMerge:
         guess[: len(kept)] = posterior(self.log_joints[kept])
         widest_first = np.argsort(-self._entropies[kept])
         for new in range(len(kept), k):
-            if (strategy := STRATEGIES[(start.number + new - len(kept)) % len(STRATEGIES)]) != "split":
-                neighbourhood = self.new_spot(rng, dense=strategy == "dense spot")
+            if (start.number + new - len(kept)) % DENSE_EVERY == 2:
+                neighbourhood = self.dense_spot(rng)
                 guess *= 1 - neighbourhood
                 guess[new] = neighbourhood
             else:
@@ -57,6 +59,13 @@ class SplitAndMerge:
                 guess[new] = guess[split] * side
                 guess[split] *= ~side
         return guess
+
+    def thinned(self, rng: np.random.Generator) -> Array:
+        """The optimum's own groups, with most rows left out.
+
+        In many dimensions a row stays in whichever component it has helped to shape. One that is left out can leave.
+        """
+        return posterior(self.log_joints) * (rng.random(self.log_joints.shape[1]) < rng.uniform(0.25, 0.6))
 
     @cached_property
     def _by_usefulness(self) -> Array:
@@ -82,14 +91,11 @@ class SplitAndMerge:
         first = metric.distances(metric.points[:, pick(members, rng)])[0]
         return metric.distances(metric.points[:, pick(members * first, rng)])[0] < first
 
-    def new_spot(self, rng: np.random.Generator, dense: bool) -> Array:
-        """The rows around a spot that is denser than the model says, or around a row that it fits badly."""
+    def dense_spot(self, rng: np.random.Generator) -> Array:
+        """The rows around a spot that is denser than the model says."""
         data = self.data
         metric = data.whitened
-        spots = (
-            self._dense_spots if dense else np.argsort(np.where(data.weights > 0, self._log_density, np.inf))
-        )
-        spot = self._favouring_first(spots, rng)
+        spot = self._favouring_first(self._dense_spots, rng)
         size = int(len(data.weights) / data.k * np.exp(rng.uniform(-5, -1)))
         return data.nearest_rows(metric.distances(metric.points[:, [spot]])[0], size)
 
