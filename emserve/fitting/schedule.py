@@ -1,15 +1,14 @@
 """From one round of a fit to the next. Each depends only on finished rounds, whoever computed them, and when."""
 
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 from emserve.documents.class_names import inherit_class_names
-from emserve.documents.model import dump
 from emserve.errors import FitFailed, Notice
 from emserve.fitting import progress
 from emserve.fitting.analyses import ANALYSES
+from emserve.fitting.candidate_records import candidate_record, record_without_model
 from emserve.fitting.context import FitContext
-from emserve.fitting.records import Record, Records
+from emserve.fitting.records import Records
 from emserve.fitting.result import CandidateResult
 from emserve.fitting.selection_warnings import selection_warnings
 from emserve.fitting.state import FitState, Piece
@@ -19,17 +18,6 @@ from emserve.search.sweep import Work
 from emserve.search.work import last_round, next_round
 
 PIECES_AT_ONCE = 128
-# Of a candidate, with no column of their own.
-OTHER_FIGURES = (
-    "sabic",
-    "caic",
-    "classification_entropy",
-    "smallest_share",
-    "n_starts_at_best",
-    "likelihood_ratio_test",
-    "degenerate",
-    "small_sample_penalty",
-)
 
 NO_RESULT = Notice(
     "no_finite_start",
@@ -65,32 +53,13 @@ def record_result(
         state = replace(state, best=result, leader=progress.leading_row(work))
     if result:
         return state, Records(candidates=[candidate_record(_without_memory(result))])
-    record = _record(work.number, {"model": context.model_of(work.candidate)}, [NO_RESULT])
+    record = record_without_model(work.number, {"model": context.model_of(work.candidate)}, [NO_RESULT])
     return state, Records(candidates=[record])
 
 
 def _without_memory(result: CandidateResult) -> CandidateResult:
     """Only the winner can be updated, and it is stored again when the fit ends."""
     return replace(result, document=replace(result.document, memory=None))
-
-
-def candidate_record(result: CandidateResult) -> Record:
-    record = _record(result.number, result.figures, result.notices)
-    return record | {"run": result.run, "document": dump(result.document)}
-
-
-def _record(number: int, figures: dict[str, Any], notices: list[Notice]) -> Record:
-    return {
-        "candidate": number,
-        "run": None,
-        **{
-            name: figures.get(name)
-            for name in ("model", "log_likelihood", "n_parameters", "aic", "bic", "icl")
-        },
-        "figures": {name: figures.get(name) for name in OTHER_FIGURES},
-        "warnings": [asdict(notice) for notice in notices],
-        "document": None,
-    }
 
 
 def schedule_next(

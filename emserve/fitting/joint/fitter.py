@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from emserve.errors import Decision, Notice
+from emserve.fitting.candidate_records import candidate_record
 from emserve.fitting.fitter import Fitter, Outcome
 from emserve.fitting.groups.context import GroupsContext
 from emserve.fitting.groups.fitter import POOLED_SHARE, GroupFitter, GroupsState
@@ -22,7 +23,6 @@ from emserve.fitting.plan import Plan
 from emserve.fitting.progress import NO_LEADER
 from emserve.fitting.records import Record, Records
 from emserve.fitting.result import CandidateResult
-from emserve.fitting.schedule import candidate_record
 from emserve.fitting.state import FitState
 from emserve.numerics.cancellation import Check, cancellable_by
 from emserve.search.context import Attempt
