@@ -59,6 +59,7 @@ RULES = {
         patch.object(WeightedPoints, "neighbourhoods", WeightedPoints.k_means),
         ("few starts",),
     ),
+    "ward": (patch.object(WeightedPoints, "ward", lambda self, metric, rng, _: self.k_means(rng)), ("wide",)),
     "survivors": (patch.object(screening, "survivors", lambda runs, *_: ~runs.degenerate), ("hard",)),
     "LATE_CUT": (patch.object(budget, "LATE_CUT", budget.EARLY_CUT), STARTS),
     "own_optima": (giving(recipes, "own_optima", []), ("hard", "wine")),
@@ -99,6 +100,10 @@ SIMULATED = {
         (rare_groups(100_000, 20, (45, -45, 90, -90)), {}),
     ],
     "wine": lambda: [(load_wine().data, {})],
+    "wide": lambda: [
+        (spread(1.4, 600, d=48, k=12, seed=seed), {"n_components": 12, "covariance": "VVV"})
+        for seed in range(3)
+    ],
     "overlap": lambda: [(spread(1.5, 60_000, d=4, k=4), {})],
     "rare": lambda: [
         (rare_groups(200_000, 10), {"n_components": 3, "covariance": each}) for each in ("full", "tied")
