@@ -9,8 +9,9 @@ from scipy.special import expit
 import emserve
 from benchmarks.report import report
 
-GROUPS, PEER_GROUPS = 200, 20
+GROUPS, PEER_GROUPS = 200, 100
 SAME_OPTIMUM = 0.05
+LEAST_SHARE = 0.95  # of the groups, with a log-likelihood no lower than the peer's
 FRESH_ROWS = 50
 PEER_STARTS = 5
 
@@ -126,15 +127,14 @@ def timed(work):
     return time.process_time() - started, found
 
 
-def against(title, ours, theirs, n_groups, least_share=None):
+def against(title, ours, theirs, n_groups):
     """Each is CPU seconds, and the groups' log-likelihoods. Ours include the pooled model's and the calibration."""
     count = len(theirs[1])
     seconds = theirs[0] * n_groups / count
     share = np.mean(np.array(ours[1][:count]) >= np.array(theirs[1]) - SAME_OPTIMUM)
     figure = f"{seconds / ours[0]:.1f}× ({ours[0]:.1f} / {seconds:.0f} s)"
     report(title, figure, "> 1×", seconds > ours[0])
-    target = f"{least_share:.0%}" if least_share else "none"
-    report(f"  with ℓ no lower, of {count}", f"{share:.0%}", target, share >= (least_share or 0))
+    report(f"  with ℓ no lower, of {count}", f"{share:.0%}", f"{LEAST_SHARE:.0%}", share >= LEAST_SHARE)
 
 
 def hmmlearn_loop(tables):
@@ -157,8 +157,8 @@ def one_family(name, n_groups=GROUPS, n_peers=PEER_GROUPS):
     loop = timed(lambda: [emserve.fit(table, model).result["log_likelihood"] for table in tables[:n_peers]])
     against(f"{name}: {n_groups} groups, against a loop of emserve.fit", ours, loop, n_groups)
     if name == "hmm":
-        peer = timed(lambda: hmmlearn_loop(tables[: 2 * n_peers]))
-        against(f"{name}: against a loop of hmmlearn with {PEER_STARTS} starts", ours, peer, n_groups, 0.95)
+        peer = timed(lambda: hmmlearn_loop(tables[:n_peers]))
+        against(f"{name}: against a loop of hmmlearn with {PEER_STARTS} starts", ours, peer, n_groups)
     # Items have no p_value. Noise has one density, so no row of it is rarer than the noise's share.
     if name not in ("dawid_skene", "noise_component"):
         resume = {"resume": False} if model["family"] in ("hmm", "state_space") else {}

@@ -47,8 +47,8 @@ class ManyDensities(ABC):
         """`sets` [S] are the runs' data sets."""
 
     @abstractmethod
-    def fit_to(self, responsibilities: Array) -> Parameters:
-        """As `Component.fit_to`, with one run for each data set."""
+    def fit_to(self, responsibilities: Array, sets: Array) -> Parameters:
+        """As `Component.fit_to`, with as many runs for each data set."""
 
 
 def padded(sets: Sequence[Rows]) -> Rows:
@@ -94,10 +94,10 @@ class InTurn(ManyDensities):
 
         return Densities(of_span)
 
-    def fit_to(self, responsibilities: Array) -> Parameters:
+    def fit_to(self, responsibilities: Array, sets: Array) -> Parameters:
         fit_to = self.component.fit_to
         return arrays.join(
-            [fit_to(self._block(number), own[None]) for number, own in enumerate(responsibilities)]
+            [fit_to(self._block(number), responsibilities[runs]) for number, runs in runs_by_set(sets)]
         )
 
 
@@ -122,8 +122,8 @@ class Broadcast(ManyDensities):
             lambda span: _evaluated(self.component, arrays.take(parameters, span), self._block_of(sets[span]))
         )
 
-    def fit_to(self, responsibilities: Array) -> Parameters:
-        return self.component.fit_to(self._block_of(np.arange(len(responsibilities))), responsibilities)
+    def fit_to(self, responsibilities: Array, sets: Array) -> Parameters:
+        return self.component.fit_to(self._block_of(sets), responsibilities)
 
 
 def _evaluated(component: "Component", parameters: Parameters, block: Any) -> tuple[Array, Accumulate]:
@@ -207,18 +207,25 @@ class Linear(ManyDensities):
     def at(self, parameters: Parameters, sets: Array) -> Densities:
         return self.form.at(parameters, sets)
 
-    def fit_to(self, responsibilities: Array) -> Parameters:
+    def fit_to(self, responsibilities: Array, sets: Array) -> Parameters:
         """The pooled estimate may be far from a data set's rows, so the first guess also finds their middle."""
-        guessed = responsibilities.sum(axis=-1), responsibilities @ self.form.features.mT
+        n_sets, n_features, n = self.form.features.shape
+        sizes = responsibilities.sum(axis=-1)
+        totals = responsibilities.reshape(n_sets, -1, n) @ self.form.features.mT
+        totals = totals.reshape(*sizes.shape, n_features)
         if self._middle is None:
-            evened = [np.broadcast_to(each.mean(axis=1, keepdims=True), each.shape) for each in guessed]
-            self._middle = arrays.repeat(self.component.pooled_estimate(), len(responsibilities))
+            firsts = slice(None, None, len(sets) // n_sets)
+            evened = [
+                np.broadcast_to(each.mean(axis=1, keepdims=True), each.shape)[firsts]
+                for each in (sizes, totals)
+            ]
+            self._middle = arrays.repeat(self.component.pooled_estimate(), n_sets)
             for _ in range(STEPS_TO_MIDDLE):
-                self._middle = self._m_step(self._middle, *evened)
-        return self._m_step(self._middle, *guessed)
+                self._middle = self._m_step(self._middle, sets[firsts], *evened)
+        return self._m_step(arrays.take(self._middle, sets), sets, sizes, totals)
 
-    def _m_step(self, parameters: Parameters, sizes: Array, totals: Array) -> Parameters:
-        sums = {"sizes": sizes} | self.form.terms(parameters, np.arange(len(sizes)))[1](totals)
+    def _m_step(self, parameters: Parameters, sets: Array, sizes: Array, totals: Array) -> Parameters:
+        sums = {"sizes": sizes} | self.form.terms(parameters, sets)[1](totals)
         return self.component.m_step(self.component.finalize_statistics(parameters, sums), parameters)
 
 
@@ -251,6 +258,6 @@ class Summed(ManyDensities):
 
         return Densities(of_span, finish)
 
-    def fit_to(self, responsibilities: Array) -> Parameters:
-        fitted = (each.component.named(each.fit_to(responsibilities)) for each in self._factors)
+    def fit_to(self, responsibilities: Array, sets: Array) -> Parameters:
+        fitted = (each.component.named(each.fit_to(responsibilities, sets)) for each in self._factors)
         return {name: value for own in fitted for name, value in own.items()}

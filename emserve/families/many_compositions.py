@@ -3,22 +3,36 @@
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from emserve.em.data import Rows
-from emserve.em.many_densities import by_set, padded
-from emserve.families.composition import Composition
+from emserve.em.many_densities import ManyDensities, by_set, padded
+from emserve.families.composition import GUESSED_AT_ONCE, Composition
 from emserve.model.family import Start
 from emserve.model.many_passes import ManyPasses, posterior_sums, spans, weigh
 from emserve.model.results import RowResults
-from emserve.model.starts.many_partitions import ManyPoints
+from emserve.model.starts.many_partitions import ManyPoints, with_new_class
+from emserve.model.starts.split_merge import thinned
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Parameters, Sums
 
 CLUSTER_EVERY = 2  # starts, where the others can go through a few random rows
+# The moves that starts take in turn: from any optimum, and from one with a class that may be a chance pattern.
+MOVES = ("split", "dense spot", "fresh", "split", "thinned", "dense spot", "fresh", "split")
+SMALL_MOVES = (
+    "any spot",
+    "far spot",
+    "random rows",
+    "split",
+    "any spot",
+    "far spot",
+    "random rows",
+    "dense spot",
+)
+SMALL_SMOOTHING = 0.03  # of the usual, which would swamp the shape of a few rows
 SINGLE_LOG_TINY = -60.0  # as `LOG_TINY`, for single precision
 SINGLE_ROUNDING = 1e-6  # the most that it adds to a row's log-density
 
@@ -40,31 +54,82 @@ class ManyCompositions(ManyPasses):
     # Starting values
 
     @property
-    def has_plain_starts(self) -> bool:
-        """Whether any partition of the rows makes a start. Otherwise the family's own initializer is needed."""
+    def _takes_any_guess(self) -> bool:
+        """Whether any responsibilities make a start. Otherwise the family's own initializer is needed."""
         is_constrained = any(part.model.constrained for part in self.family.parts())
         return self.family.starts_from_any_partition and self.padded.labels is None and not is_constrained
 
     def starts(self, starts: Callable[[], list[Start]], given: Parameters) -> Parameters:
-        if given or not self.has_plain_starts:
+        if given or not self._takes_any_guess:
             return super().starts(starts, given)
-        return self._by_data_set([self.fit_to(self.partitions(start)) for start in starts()])
+        return self._from_guesses(lambda start: self.partitions(start) + self._smoothing, starts())
 
-    def moves(self, optima: Sequence[Parameters], starts: Callable[[], list[Start]]) -> Parameters | None:
-        if not self.has_plain_starts:
-            return super().moves(optima, starts)
+    def moves(
+        self, optima: Sequence[Parameters], starts: Callable[[], list[Start]], seeks_small: bool
+    ) -> Parameters | None:
+        if not self._takes_any_guess:
+            return super().moves(optima, starts, seeks_small)
         posterior = self._posterior(self.infer(arrays.join(optima), np.arange(len(optima))))
-        guesses = (self.points_for(start).split_and_merge(posterior, start.rng) for start in starts())
-        return self._by_data_set(list(map(self.fit_to, guesses)))
+        return self._from_guesses(
+            partial(self._moved, posterior, SMALL_MOVES if seeks_small else MOVES), starts()
+        )
+
+    def _moved(self, posterior: Array, moves: Sequence[str], start: Start) -> Array:
+        """[G, K, n]. A row that is partly noise counts only as far as it is in the classes."""
+        move = moves[start.number % len(moves)]
+        rng = start.rng
+        points = self.points_for(start)
+        in_classes = posterior.sum(axis=1, keepdims=True)
+        smoothing = self._smoothing * in_classes
+        if move == "fresh":
+            return np.asarray(self.partitions(Start(int(rng.integers(2**16)), rng)) * in_classes + smoothing)
+        if move == "thinned":
+            return np.asarray(thinned(posterior, rng) + smoothing)
+        if move == "split":
+            return np.asarray(points.split_and_merge(posterior, rng) + smoothing)
+        if move == "random rows":
+            rows = points.random_rows(rng)
+        elif move == "dense spot":
+            rows = self.points.dense_spot(rng)
+        else:
+            rows = points.spot(posterior.shape[1], rng, favours_far=move == "far spot")
+        return np.asarray(with_new_class(posterior, rows, rng) + SMALL_SMOOTHING * smoothing)
 
     def starts_like(self, results: Sequence[RowResults]) -> Parameters | None:
-        return self.fit_to(self._posterior(results)) if self.has_plain_starts else None
+        if not self._takes_any_guess:
+            return None
+        posterior = self._posterior(results)
+        return self._fitted([posterior + self._smoothing * posterior.sum(axis=1, keepdims=True)])
 
-    def _by_data_set(self, by_start: list[Parameters]) -> Parameters:
-        return {
-            name: np.stack([each[name] for each in by_start], axis=1).reshape(-1, *spec.shape)
-            for name, spec in self.family.specs.items()
-        }
+    def _from_guesses(self, guess_of: Callable[[Start], Array], starts: list[Start]) -> Parameters:
+        n_sets = len(self.weights)
+        count = max(GUESSED_AT_ONCE // (self.weights.size * self.family.n_components), 1)
+        parts = [
+            self._fitted(list(map(guess_of, starts[first : first + count])))
+            for first in range(0, len(starts), count)
+        ]
+        found = {}
+        for name, spec in self.family.specs.items():
+            by_data_set = np.hstack([part[name].reshape(n_sets, -1) for part in parts])
+            found[name] = by_data_set.reshape(n_sets * len(starts), *spec.shape)
+        return found
+
+    def _fitted(self, guesses: list[Array]) -> Parameters:
+        """For each data set in turn, a start from each of the guesses [G, K, n]."""
+        sets = np.arange(len(self.weights)).repeat(len(guesses))
+        stacked = np.stack(guesses, axis=1).reshape(len(sets), *guesses[0].shape[1:])
+        latent = self.latent_start(stacked, sets)
+        stacked *= self.weights[sets, None]
+        return latent | self.guessed_densities.fit_to(stacked, sets)
+
+    @cached_property
+    def guessed_densities(self) -> ManyDensities:
+        """Of the factors that responsibilities determine."""
+        return self.densities
+
+    def latent_start(self, guesses: Array, sets: Array) -> Parameters:
+        """The other factors' parameters, from guesses [S, K, n]."""
+        return {}
 
     def _posterior(self, results: Sequence[RowResults]) -> Array:
         """[G, K, n] of the steps. Rows that are conditioned on are no steps."""
@@ -86,16 +151,11 @@ class ManyCompositions(ManyPasses):
             return 1.0 * (rng.random((len(shares), k, self.weights.shape[1])) < shares[:, None, None])
         return self.points.partitions(k, start.number, rng)
 
-    def fit_to(self, guesses: Array) -> Parameters:
-        """Each class also gets a share of all its data set's rows."""
-        responsibilities = guesses + self._smoothing[:, None, None]
-        responsibilities *= self.weights[:, None]
-        return self.densities.fit_to(responsibilities)
-
     @cached_property
     def _smoothing(self) -> Array:
+        """[G, 1, 1] each row's share in every class of a guess."""
         one_row = np.minimum(self.weights.max(axis=1), 1) / self.weights.sum(axis=1)
-        return np.asarray(self.family.row_factor.start_smoothing * one_row)
+        return np.asarray(self.family.row_factor.start_smoothing * one_row)[:, None, None]
 
     @cached_property
     def points(self) -> ManyPoints:

@@ -3,7 +3,7 @@
 Inside, the π_k sum to 1. Users see (1 − ε) π_k.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,12 +12,16 @@ import numpy as np
 
 from emserve.distributions.uniform_noise import SHARES, UniformNoise
 from emserve.em.component import Component
+from emserve.em.composite import Product
 from emserve.em.data import Rows
+from emserve.em.many_densities import ManyDensities
 from emserve.em.means import constant_mean_sums, mixed_mean
 from emserve.em.parameters import ParameterSpec, bad_init, parse_parameter
 from emserve.families.composition import PartitionInitializer
+from emserve.families.many_compositions import ManyMixtures
 from emserve.families.mixture import Mixture, MixtureBlock
 from emserve.model.family import Start
+from emserve.model.many_passes import ManyPasses
 from emserve.model.results import RowResults
 from emserve.model.starts.partitions import Metric, Partition, WeightedPoints, agree_with_labels
 from emserve.model.starts.split_merge import SplitAndMerge, posterior
@@ -37,8 +41,6 @@ class NoisyBlock(MixtureBlock):
 
 
 class NoisyMixture(Mixture):
-    starts_from_any_partition = False
-
     def __init__(
         self, emission: Component, classes: Sequence[str] | None, weights: Component, noise: UniformNoise
     ) -> None:
@@ -60,6 +62,9 @@ class NoisyMixture(Mixture):
     def log_noise(self, parameters: Parameters, block: NoisyBlock) -> Array:
         """[S, n] log p(x, noise)."""
         return np.where(block.unlabelled, self.noise.log_weight(parameters) + block.log_uniform, -np.inf)
+
+    def many_passes(self, families: Sequence[Any], rows: Sequence[Rows]) -> ManyPasses:
+        return ManyNoisyMixtures(families, rows)
 
     def pack_many(self, families: Sequence[Any], rows: Rows) -> NoisyBlock:
         """Each data set has its own box."""
@@ -156,6 +161,24 @@ class NoisyMixture(Mixture):
         is_noise = (rng.random(values.shape[1]) < parameters[SHARES][0, 1]) & allowed
         values[:, is_noise] = self.noise.draw(is_noise.sum(), rng)
         return values
+
+
+class ManyNoisyMixtures(ManyMixtures):
+    """What a guess leaves to no class is noise."""
+
+    def starts(self, starts: Callable[[], list[Start]], given: Parameters) -> Parameters:
+        """A fresh start must find the noise first, as `NoiseInitializer` does."""
+        return ManyPasses.starts(self, starts, given)
+
+    @cached_property
+    def guessed_densities(self) -> ManyDensities:
+        return Product([self.family.weights, self.family.emission]).many_densities(
+            self.padded, len(self.rows)
+        )
+
+    def latent_start(self, guesses: Array, sets: Array) -> Parameters:
+        in_classes = np.average(guesses.sum(axis=1), axis=1, weights=self.weights[sets])
+        return dict(self.family.noise.with_weight(np.clip(1 - in_classes, *START_WEIGHTS)))
 
 
 class NoiseInitializer(PartitionInitializer):

@@ -66,8 +66,10 @@ class ManyPasses:
             found.append(family.initializer(rows).fresh(starts(), given))
         return arrays.join(found)
 
-    def moves(self, optima: Sequence[Parameters], starts: Callable[[], list["Start"]]) -> Parameters | None:
-        """As `Initializer.moves`, from an optimum of each data set."""
+    def moves(
+        self, optima: Sequence[Parameters], starts: Callable[[], list["Start"]], seeks_small: bool
+    ) -> Parameters | None:
+        """As `Initializer.moves`, from an optimum of each data set. `seeks_small` favours classes of a few rows."""
         found = []
         for family, rows, optimum in zip(self.families, self.rows, optima, strict=True):
             cancellation.check()

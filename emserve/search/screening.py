@@ -160,14 +160,19 @@ def _accelerated_step(
     runs, _ = iteration.advance(model, options, before, sums)
     objective = runs.current.objective
     gain = runs.em_update.lower_bound - objective
-    to_come = (
-        gain * np.maximum(HOPELESS_STEPS, 4 * runs.acceleration.slowness) + runs.acceleration.predicted_gain
-    )
+    to_come = gain_to_come(runs)
     # A run matters while it may reach the best optimum and so confirm it. Once there, it must be able to beat it.
     worth_reaching = best + np.where(objective > best - AGREEING, SAME_OPTIMUM, -AGREEING)
     is_settled = (to_come < SAME_OPTIMUM / 4) | (objective + to_come < worth_reaching)
     stopped = (runs.stop != Stop.RUNNING) | (is_settled & (runs.iteration > 1))
     return _Progress(runs, runs.current.theta, runs.current.statistics, objective, gain, stopped)
+
+
+def gain_to_come(runs: RunBatch) -> Array:
+    """[S] a hopeful guess at how far the objective of each accelerated run may still rise."""
+    gain = runs.em_update.lower_bound - runs.current.objective
+    n_steps = np.maximum(HOPELESS_STEPS, 4 * runs.acceleration.slowness)
+    return np.asarray(gain * n_steps + runs.acceleration.predicted_gain)
 
 
 def _as_optima(families: list[Family], starts: Starts, now: _Progress, judged: Array) -> Optima:

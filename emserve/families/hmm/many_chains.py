@@ -159,9 +159,9 @@ class ManyChains(ManyCompositions):
             self.family.n_components, GUESSES[turn][1] + 2 * cycles, start.rng
         )
 
-    def fit_to(self, guesses: Array) -> Parameters:
-        initial, transitions = guessed_chain(guesses, self.weights[:, None], self._is_first[:, None])
-        return {"initial": initial, "transitions": transitions} | super().fit_to(guesses)
+    def latent_start(self, guesses: Array, sets: Array) -> Parameters:
+        initial, transitions = guessed_chain(guesses, self.weights[sets, None], self._is_first[sets, None])
+        return {"initial": initial, "transitions": transitions}
 
 
 def _forward_backward(transitions: Array, densities: Array, is_first: Array) -> _Messages:

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from emserve.em.parameters import flatten, is_complete, overlay, unflatten
+from emserve.em.parameters import flatten, is_complete, overlay, permute, unflatten
 from emserve.em.prior import PriorKind
 from emserve.em.short_runs import ShortRuns, advance_short
 from emserve.em.state import RunBatch
@@ -21,14 +22,17 @@ from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Parameters
 from emserve.search.context import SearchOptions
 from emserve.search.refinement import is_degenerate
-from emserve.search.screening import HOPELESS_STEPS, NEXT_STEPS
+from emserve.search.screening import HOPELESS_STEPS, NEXT_STEPS, SCREENING_TOL, gain_to_come
 
 FEWER_STARTS = 4  # where another structure of its size has been searched
-FINALISTS = 2  # of each group's starts, which go on with acceleration
+MANY_STARTS = 128  # of a further round, where a class may be a chance pattern
+FINALISTS, FINALISTS_SHARE = 2, 1 / 16  # of each group's starts, which go on with acceleration
 PASSES_BETWEEN_CUTS = 4
-MOST_ITERATIONS, TOL = 40, 1e-6
-SAME_OPTIMUM, AGREEING = 0.01, 0.2  # in the objective
+MOST_ITERATIONS = 40
+# In the objective: a run must lead by the first to count, and confirms an optimum within the second.
+LEAST_LEAD, CONFIRMING = 0.01, 0.2
 MOST_ROUNDS = 6  # after the first
+CHANCE_GAIN = 8.0  # about the most that a class gains by chance, beyond 1 for each of its parameters
 WITHIN_REACH = 4.0  # of a group's best criterion. A run that cannot come so near is dropped
 PATIENCE = 2  # sizes in a row that may do no better, under "auto"
 DIAGONAL = ("VVI", "diag")
@@ -56,7 +60,8 @@ class BatchSearch:
         """Under "auto", two structures go from size to size, and the others are tried at each group's best size."""
         for k in sorted({k for sizes in {each.plan.grid.sizes for each in members} for k in sizes}):
             going = [each for each in members if _goes_on(each, k)]
-            self._screen_all([(each, Candidate(k, s)) for each in going for s in _swept(each, k)], True)
+            swept = [(each, Candidate(k, structure)) for each in going for structure in _swept(each, k)]
+            self._screen_all(swept, partial(self._first_starts, is_swept=True))
         sizes = [(each, each.best.candidate.k) for each in members if each.best]
         others = [
             (each, Candidate(k, structure))
@@ -64,7 +69,7 @@ class BatchSearch:
             for structure in each.plan.grid.structures_of(k)
             if structure not in _swept(each, k)
         ]
-        self._screen_all(others, is_swept=False)
+        self._screen_all(others, partial(self._first_starts, is_swept=False))
         self._improve([each for each in members if each.best])
 
     def _improve(self, members: Sequence[Member]) -> None:
@@ -72,21 +77,36 @@ class BatchSearch:
         if self._options.n_starts == 1 or self._options.init:
             return
         rounds_left = {each: _rounds_wanted(each) for each in members}
-        for number in range(1, 1 + MOST_ROUNDS):
+        first = self._options.n_starts or STARTS
+        for _ in range(MOST_ROUNDS):
             before = {each: each.best for each, left in rounds_left.items() if left > 0 and each.best}
-            self._screen_all([(each, best.candidate) for each, best in before.items()], True, number)
+            for count, is_chance in ((STARTS, False), (MANY_STARTS, True)):
+                wanted = [
+                    (each, best.candidate) for each, best in before.items() if best.may_be_chance == is_chance
+                ]
+                self._screen_all(
+                    wanted,
+                    partial(self._moves, numbers=range(first, first + count), seeks_small=is_chance),
+                    reach=0,
+                )
+            first += MANY_STARTS
             for member, best in before.items():
                 assert member.best is not None
-                is_better = member.best.criterion < best.criterion - 2 * AGREEING
+                is_better = member.best.criterion < best.criterion - 2 * CONFIRMING
                 rounds_left[member] = _rounds_wanted(member) if is_better else rounds_left[member] - 1
 
     def _screen_all(
-        self, wanted: list[tuple[Member, Candidate]], is_swept: bool, round_number: int = 0
+        self,
+        wanted: list[tuple[Member, Candidate]],
+        starts_of: Callable[[GroupPasses], Parameters],
+        reach: float = WITHIN_REACH,
     ) -> None:
+        """`starts_of` gives as many starts for each group."""
         penalties = {pair: self._penalty(*pair) for pair in wanted}
         for members, candidates in by_m_step(pair for pair in wanted if penalties[pair] < np.inf):
+            passes = GroupPasses(members, candidates, self._prior)
             own = np.array([penalties[pair] for pair in zip(members, candidates, strict=True)])
-            self._screen(GroupPasses(members, candidates, self._prior), own, is_swept, round_number)
+            self._screen(passes, flatten(passes.specs, starts_of(passes)), own, reach)
 
     def _penalty(self, member: Member, candidate: Candidate) -> float:
         """What the group's criterion adds to −2ℓ. It is infinite if the group is too small."""
@@ -98,10 +118,9 @@ class BatchSearch:
         extra = small_sample_penalty(n_parameters, n_values)
         return penalty(self._options.criterion, n_parameters, criteria_n(member.sizes)) + extra
 
-    def _screen(self, passes: GroupPasses, penalties: Array, is_swept: bool, round_number: int) -> None:
+    def _screen(self, passes: GroupPasses, theta: Array, penalties: Array, reach: float) -> None:
         leading = np.array([each.best.criterion if each.best else np.inf for each in passes.members])
-        targets = (penalties - leading - (0 if round_number else WITHIN_REACH)) / 2
-        theta = flatten(passes.specs, self._starts(passes, is_swept, round_number))
+        targets = (penalties - leading - reach) / 2
         groups = np.arange(len(leading)).repeat(len(theta) // len(leading))
         # Plain EM is too slow to rank the starts of a model that needs its accelerator.
         is_slow = passes.many.family.accelerator.needed_from_start
@@ -111,27 +130,45 @@ class BatchSearch:
             return
         em = self._options.em
         most = MOST_ITERATIONS * (1.5 if is_slow else 1)
-        options = replace(em, max_iter=int(min(em.max_iter, most)), tol=max(em.tol, TOL))
+        options = replace(em, max_iter=int(min(em.max_iter, most)), tol=max(em.tol, SCREENING_TOL))
         runs, _ = passes.run_to_end(options, theta, groups, _rivalry(groups, targets, is_slow))
         objectives = np.where(is_degenerate(passes.model(groups), runs), -np.inf, runs.current.objective)
         if not len(leaders := _leaders(objectives, groups, 1)):
             return
         best = np.full(len(leading), np.inf)
         best[groups[leaders]] = objectives[leaders]
-        n_agreeing = np.bincount(groups, objectives > best[groups] - AGREEING)
+        n_agreeing = np.bincount(groups, objectives > best[groups] - CONFIRMING)
         groups = groups[leaders]
         parameters = unflatten(passes.specs, runs.current.theta[leaders])
         criteria = penalties[groups] - 2 * runs.current.log_likelihood[leaders]
         if self._options.criterion == "icl":
             criteria -= 2 * _log_certainties(passes, parameters, groups)
+        if not len(better := np.flatnonzero(criteria < leading[groups] - 1e-3)):
+            return
+        groups = groups[better]
+        parameters = arrays.take(parameters, better)
+        may_be_chance = _may_be_chance(passes, parameters, groups, objectives[leaders[better]])
         for run, group in enumerate(groups.tolist()):
             member = passes.members[group]
-            if member.best is None or criteria[run] < member.best.criterion - 1e-3:
+            criterion = criteria[better[run]]
+            # A member has several places in a batch if its structures share an M-step.
+            if member.best is None or criterion < member.best.criterion - 1e-3:
                 own = passes.many.own_parameters(arrays.take(parameters, slice(run, run + 1)), group)
-                member.best = Optimum(passes.candidates[group], own, criteria[run], n_agreeing[group] > 1)
+                member.best = Optimum(
+                    passes.candidates[group], own, criterion, n_agreeing[group] > 1, may_be_chance[run]
+                )
 
-    def _starts(self, passes: GroupPasses, is_swept: bool, round_number: int) -> Parameters:
-        """As many for each group. A structure that is not swept starts from the classes of the best one so far."""
+    def _numbered(self, numbers: range) -> Callable[[], list[Start]]:
+        return lambda: [Start(each, np.random.default_rng([self._options.seed, each])) for each in numbers]
+
+    def _moves(self, passes: GroupPasses, numbers: range, seeks_small: bool) -> Parameters:
+        """From each group's best optimum. Fresh starts take their place in a model that has no moves."""
+        optima = [each.best.parameters for each in passes.members if each.best]
+        starts = self._numbered(numbers)
+        return passes.many.moves(optima, starts, seeks_small) or passes.many.starts(starts, {})
+
+    def _first_starts(self, passes: GroupPasses, is_swept: bool) -> Parameters:
+        """A structure that is not swept starts from the classes of the best one so far."""
         options = self._options
         family = passes.many.family
         given = family.parse(options.init)
@@ -142,19 +179,7 @@ class BatchSearch:
         ):
             return like
         count = options.n_starts or (1 if family.unimodal else STARTS if is_swept else FEWER_STARTS)
-        numbers = range(count)
-        if round_number:
-            numbers = range(count + (round_number - 1) * STARTS, count + round_number * STARTS)
-
-        def starts() -> list[Start]:
-            return [Start(number, np.random.default_rng([options.seed, number])) for number in numbers]
-
-        # Of two plain classes, a move is no better than a fresh start.
-        if round_number and (family.has_many_optima or (family.has_classes and family.n_components > 2)):
-            optima = [each.best.parameters for each in passes.members if each.best]
-            if moved := passes.many.moves(optima, starts):
-                return moved
-        started = passes.many.starts(starts, given)
+        started = passes.many.starts(self._numbered(range(count)), given)
         if not given:
             return started
         singles = [arrays.take(started, [run]) for run in range(arrays.batch_size(started))]
@@ -164,10 +189,41 @@ class BatchSearch:
 
 
 def _rounds_wanted(member: Member) -> int:
-    """One for each reason to doubt its optimum."""
+    """How many further rounds must fail to improve its optimum."""
     assert member.best is not None
     family = member.family(member.best.candidate)
-    return 0 if family.unimodal else family.has_many_optima + (not member.best.is_confirmed)
+    if family.unimodal:
+        return 0
+    has_many_optima = family.has_many_optima or (family.has_classes and member.has_heap)
+    return max(has_many_optima + (not member.best.is_confirmed), member.best.may_be_chance)
+
+
+def _may_be_chance(
+    passes: GroupPasses, parameters: Parameters, groups: Array, objectives: Array
+) -> list[bool]:
+    """Whether each optimum gains little over the best with a class fewer.
+
+    Such a class is one of many chance patterns, and few starts find the best of those. EM never parts two classes
+    that begin alike, so a run in which one is a copy of another has a class fewer.
+    """
+    family = passes.many.family
+    k = family.n_components
+    if not family.has_classes or k == 1 or family.classes is not None:
+        return [False] * len(groups)
+    model = passes.model(groups)
+    fewer = np.full(len(groups), -np.inf)
+    for dropped in range(k if k > 2 else 1):
+        order = np.where(np.arange(k) == dropped, dropped - 1, np.arange(k))
+        theta = flatten(passes.specs, permute(passes.specs, parameters, order))
+        # The copies' weights do not add up to 1 until the first M-step.
+        theta = advance_short(model, ShortRuns.starting_at(theta), *passes.rough_sums(theta, groups))[
+            0
+        ].proposal
+        runs = ShortRuns.starting_at(theta)
+        for _ in range(PASSES_BETWEEN_CUTS - 1):
+            runs, _ = advance_short(model, runs, *passes.rough_sums(runs.proposal, groups))
+        fewer = np.fmax(fewer, runs.objective + NEXT_STEPS * runs.gain)
+    return list((objectives - fewer < CHANCE_GAIN + family.n_parameters / k).tolist())
 
 
 def _goes_on(member: Member, k: int) -> bool:
@@ -211,7 +267,8 @@ def _halved(passes: GroupPasses, theta: Array, groups: Array, targets: Array) ->
     """The runs that are left after short runs of plain EM, and their groups."""
     count = len(theta) // len(targets)
     runs = ShortRuns.starting_at(theta)
-    while count > FINALISTS and len(groups):
+    n_finalists = max(int(count * FINALISTS_SHARE), FINALISTS)
+    while count > n_finalists and len(groups):
         model = passes.model(groups)
         for _ in range(PASSES_BETWEEN_CUTS):
             runs, statistics = advance_short(model, runs, *passes.rough_sums(runs.proposal, groups))
@@ -219,7 +276,7 @@ def _halved(passes: GroupPasses, theta: Array, groups: Array, targets: Array) ->
         parameters = unflatten(model.specs, runs.theta)
         is_out = runs.failed | model.degenerate(statistics, parameters)
         is_out |= runs.objective - model.log_prior(parameters) + HOPELESS_STEPS * gains < targets[groups]
-        count = max(count // 2, FINALISTS)
+        count = max(count // 2, n_finalists)
         kept = _leaders(np.where(is_out, -np.inf, runs.objective + NEXT_STEPS * gains), groups, count)
         runs = runs.take(kept)
         groups = groups[kept]
@@ -237,12 +294,9 @@ def _rivalry(groups: Array, targets: Array, spares_leaders: bool) -> Callable[[R
         owners = groups[runs.number]
         objective = runs.current.objective
         np.fmax.at(best, owners, objective)
-        to_lead = np.where(spares_leaders & (objective == best[owners]), -np.inf, best[owners] + SAME_OPTIMUM)
+        to_lead = np.where(spares_leaders & (objective == best[owners]), -np.inf, best[owners] + LEAST_LEAD)
         needed = np.maximum(to_lead, targets[owners] + runs.current.log_prior)
-        gain = runs.em_update.lower_bound - objective
-        steps = np.maximum(HOPELESS_STEPS, 4 * runs.acceleration.slowness)
-        to_come = gain * steps + runs.acceleration.predicted_gain
-        return np.asarray((objective + to_come < needed) & (runs.iteration > 1))
+        return np.asarray((objective + gain_to_come(runs) < needed) & (runs.iteration > 1))
 
     return is_settled
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -33,6 +32,7 @@ from emserve.prediction.predictor import modelled
 from emserve.specs.dummies import with_questions
 from emserve.specs.encoding import Encoder
 
+HEAP_SHARE = 0.04  # of a group's rows
 MOST_ABSENT = 0.1  # of a group's steps. With more, it may have another clock than the pooled model
 
 
@@ -42,6 +42,7 @@ class Optimum:
     parameters: Parameters
     criterion: float
     is_confirmed: bool = False  # by another run
+    may_be_chance: bool = False  # one of its classes adds little
     results: RowResults | None = None  # of its group's rows, once they were needed
 
 
@@ -60,9 +61,7 @@ class Member:
     rows: Rows  # one that the model cannot use has no weight
     plan: Plan  # the pooled model's, or else with a layout and a grid of the group's own
     family: Callable[[Candidate], Family]
-    stored: dict[str, Any] = field(
-        default_factory=dict
-    )  # the fields of its layout that are not the pooled model's
+    stored: dict[str, Any] = field(default_factory=dict)  # where its layout differs from the pooled model's
     ends: dict[str, Any] = field(default_factory=dict)  # as `Source.ends`
     earlier: Earlier | None = None
     start: Optimum | None = None  # in a refit. It fixes the numbers of the group's components
@@ -76,6 +75,29 @@ class Member:
     @cached_property
     def sizes(self) -> Sums:
         return size_sums(self._any_family, self.rows)
+
+    @property
+    def _continuous_cells(self) -> Array:
+        """[columns, n] of those that have a density."""
+        variables = modelled(self.plan.layout)
+        has_density = [
+            each.levels is None and each.domain in ("real", "positive") and not each.point_masses
+            for each in variables
+        ]
+        return self.rows.values[-len(variables) :][has_density]
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a column with a density has only one value, which takes a layout of the group's own."""
+        cells = self._continuous_cells
+        return bool((np.fmin.reduce(cells, axis=1) == np.fmax.reduce(cells, axis=1)).any())
+
+    @cached_property
+    def has_heap(self) -> bool:
+        """Whether many rows share a value in such a column. A narrow class there is an optimum that few starts find."""
+        ordered = np.sort(self._continuous_cells)
+        count = max(int(HEAP_SHARE * len(self.rows)), FEWEST_ROWS)
+        return bool((ordered[:, count:] == ordered[:, :-count]).any())
 
     @cached_property
     def totals(self) -> Sums:
@@ -110,24 +132,13 @@ def _in_pooled_layout(context: GroupsContext, ranks: Sequence[int]) -> Iterator[
             is_served = _with_memory(context, member)
         else:
             _with_own_figures(member)
-            is_served = _has_enough_rows(member) and not _is_stuck(member) and family.suits(member.rows)
+            is_served = _has_enough_rows(member) and not member.is_stuck and family.suits(member.rows)
         if is_served:
             yield member
 
 
 def _has_enough_rows(member: Member) -> bool:
     return bool(member.rows.weights.sum() >= FEWEST_ROWS and member.sizes["n"] > 0)
-
-
-def _is_stuck(member: Member) -> bool:
-    """Whether a column with a density has only one value, which takes a layout of the group's own."""
-    variables = modelled(member.plan.layout)
-    cells = member.rows.values[-len(variables) :]
-    is_constant = np.fmin.reduce(cells, axis=1) == np.fmax.reduce(cells, axis=1)
-    return any(
-        each.levels is None and each.domain in ("real", "positive") and not each.point_masses
-        for each in compress(variables, is_constant)
-    )
 
 
 def _with_own_figures(member: Member) -> None:

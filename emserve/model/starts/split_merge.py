@@ -19,6 +19,14 @@ def posterior(log_joints: Array) -> Array:
     return shares[0] / totals
 
 
+def thinned(responsibilities: Array, rng: np.random.Generator) -> Array:
+    """An optimum's own groups […, K, n], with most rows left out.
+
+    In many dimensions a row stays in whichever component it has helped to shape. One that is left out can leave.
+    """
+    return responsibilities * (rng.random(responsibilities.shape[-1]) < rng.uniform(0.25, 0.6))
+
+
 class SplitAndMerge:
     """Merges away components that the likelihood can spare, and puts new ones where the fit may be poor.
 
@@ -38,7 +46,7 @@ class SplitAndMerge:
         rng = start.rng
         k = self.data.k
         if len(self.log_joints) == k and start.number % THINNED_EVERY == 0:
-            return self.thinned(rng)
+            return thinned(posterior(self.log_joints), rng)
         kept = np.arange(len(self.log_joints))
         while len(kept) > (k - 1 if len(self.log_joints) == k else k):
             is_first = len(kept) == len(self.log_joints)
@@ -59,13 +67,6 @@ class SplitAndMerge:
                 guess[new] = guess[split] * side
                 guess[split] *= ~side
         return guess
-
-    def thinned(self, rng: np.random.Generator) -> Array:
-        """The optimum's own groups, with most rows left out.
-
-        In many dimensions a row stays in whichever component it has helped to shape. One that is left out can leave.
-        """
-        return posterior(self.log_joints) * (rng.random(self.log_joints.shape[1]) < rng.uniform(0.25, 0.6))
 
     @cached_property
     def _by_usefulness(self) -> Array:
