@@ -7,10 +7,10 @@ from math import prod
 import numpy as np
 
 from emserve.em.parameters import flatten, is_complete, overlay, unflatten
-from emserve.model.family import Move, Start
+from emserve.model.family import Family, Move, Start
 from emserve.model.selection import Candidate
 from emserve.numerics import arrays
-from emserve.numerics.arrays import Array
+from emserve.numerics.arrays import Array, Parameters
 from emserve.search.context import ScreeningContext
 from emserve.search.standing import Standing, Starts
 
@@ -129,12 +129,17 @@ def fresh_theta(context: ScreeningContext, standing: Standing, count: int) -> Ar
         return flatten(family.specs, family.project(given))
     initializer = context.initializer(standing.candidate, standing.data_set)
     started = initializer.fresh(_seeded(context, standing.n_fresh, count), given)
-    if given:
-        singles = [arrays.take(started, [index]) for index in range(count)]
-        if family.classes is None:
-            singles = [family.match(one, given) for one in singles]
-        started = family.project(arrays.join([overlay(one, given) for one in singles]))
-    return flatten(family.specs, started)
+    return flatten(family.specs, with_given(family, started, given))
+
+
+def with_given(family: Family, started: Parameters, given: Parameters) -> Parameters:
+    """The starts, with their components numbered like the given parameters', and those in place."""
+    if not given:
+        return started
+    singles = [arrays.take(started, [index]) for index in range(arrays.batch_size(started))]
+    if family.classes is None:
+        singles = [family.match(one, given) for one in singles]
+    return family.project(arrays.join([overlay(one, given) for one in singles]))
 
 
 def _moves(context: ScreeningContext, recipe: Recipe) -> Array | None:

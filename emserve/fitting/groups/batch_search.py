@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from emserve.em.parameters import flatten, is_complete, overlay, permute, unflatten
+from emserve.em.parameters import flatten, is_complete, permute, unflatten
 from emserve.em.prior import PriorKind
 from emserve.em.short_runs import ShortRuns, advance_short
 from emserve.em.state import RunBatch
@@ -15,12 +15,13 @@ from emserve.fitting.groups.members import Member, Optimum
 from emserve.fitting.groups.passes import GroupPasses
 from emserve.fitting.groups.planning import STARTS
 from emserve.model.description.last_pass import criteria_n, summary_sums
-from emserve.model.family import Start
+from emserve.model.family import Family, Start
 from emserve.model.results import RowResults
 from emserve.model.selection import Candidate, penalty, small_sample_penalty
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Parameters
 from emserve.search.context import SearchOptions
+from emserve.search.recipes import with_given
 from emserve.search.refinement import is_degenerate
 from emserve.search.screening import HOPELESS_STEPS, NEXT_STEPS, SCREENING_TOL, gain_to_come
 
@@ -70,12 +71,20 @@ class BatchSearch:
             if structure not in _swept(each, k)
         ]
         self._screen_all(others, partial(self._first_starts, is_swept=False))
-        self._improve([each for each in members if each.best])
+        self._improve(
+            [
+                each
+                for each in members
+                if each.best and not self._has_one_start(each.family(each.best.candidate))
+            ]
+        )
+
+    def _has_one_start(self, family: Family) -> bool:
+        init = self._options.init
+        return family.unimodal or self._options.n_starts == 1 or is_complete(family.specs, family.parse(init))
 
     def _improve(self, members: Sequence[Member]) -> None:
         """Further rounds of each group's best candidate, for as long as its optimum is in doubt."""
-        if self._options.n_starts == 1 or self._options.init:
-            return
         rounds_left = {each: _rounds_wanted(each) for each in members}
         first = self._options.n_starts or STARTS
         for _ in range(MOST_ROUNDS):
@@ -165,7 +174,10 @@ class BatchSearch:
         """From each group's best optimum. Fresh starts take their place in a model that has no moves."""
         optima = [each.best.parameters for each in passes.members if each.best]
         starts = self._numbered(numbers)
-        return passes.many.moves(optima, starts, seeks_small) or passes.many.starts(starts, {})
+        many = passes.many
+        given = many.family.parse(self._options.init)
+        started = many.moves(optima, starts, seeks_small) or many.starts(starts, given)
+        return with_given(many.family, started, given)
 
     def _first_starts(self, passes: GroupPasses, is_swept: bool) -> Parameters:
         """A structure that is not swept starts from the classes of the best one so far."""
@@ -179,21 +191,13 @@ class BatchSearch:
         ):
             return like
         count = options.n_starts or (1 if family.unimodal else STARTS if is_swept else FEWER_STARTS)
-        started = passes.many.starts(self._numbered(range(count)), given)
-        if not given:
-            return started
-        singles = [arrays.take(started, [run]) for run in range(arrays.batch_size(started))]
-        if family.classes is None:
-            singles = [family.match(one, given) for one in singles]
-        return family.project(overlay(arrays.join(singles), given))
+        return with_given(family, passes.many.starts(self._numbered(range(count)), given), given)
 
 
 def _rounds_wanted(member: Member) -> int:
     """How many further rounds must fail to improve its optimum."""
     assert member.best is not None
     family = member.family(member.best.candidate)
-    if family.unimodal:
-        return 0
     has_many_optima = family.has_many_optima or (family.has_classes and member.has_heap)
     return max(has_many_optima + (not member.best.is_confirmed), member.best.may_be_chance)
 
