@@ -14,6 +14,7 @@ SAME_OPTIMUM = 0.05
 LEAST_SHARE = 0.95  # of the groups, with a log-likelihood no lower than the peer's
 FRESH_ROWS = 50
 PEER_STARTS = 5
+SEQUENCES = ("hmm", "state_space")
 
 
 def regimes(rng, n):
@@ -149,6 +150,26 @@ def hmmlearn_loop(tables):
     return [best(table.to_numpy()) for table in tables]
 
 
+def tick(name, fit, tables):
+    """One row for each group, with `p_value` and any state that the tick before it left."""
+    rows_of, model = FLEETS[name]
+    is_ordered = model["family"] in SEQUENCES
+    few = joined([table[:FRESH_ROWS] for table in tables])
+    if is_ordered:
+        single = emserve.fit(few, model | {"sequence_column": "device"}, {"n_starts": 1})
+    else:
+        single = emserve.fit(few.drop(columns="device"), model, {"n_starts": 1})
+    rows = joined(tables_of(rows_of, len(tables), 1, seed=2))
+
+    def seconds(fitted):
+        resume = {"resume": fitted.predict(rows, resume=True).state} if is_ordered else {}
+        return min(timed(lambda: fitted.predict(rows, **resume))[0] for _ in range(3))
+
+    ours, theirs = seconds(fit), seconds(single)
+    figure = f"{ours / theirs:.1f}× ({ours * 1e3:,.0f} / {theirs * 1e3:,.0f} ms)"
+    report(f"{name}: one row for each group, against one model", figure, "≤ 3×", ours <= 3 * theirs)
+
+
 def one_family(name, n_groups=GROUPS, n_peers=PEER_GROUPS):
     rows_of, model = FLEETS[name]
     tables = tables_of(rows_of, n_groups)
@@ -159,9 +180,11 @@ def one_family(name, n_groups=GROUPS, n_peers=PEER_GROUPS):
     if name == "hmm":
         peer = timed(lambda: hmmlearn_loop(tables[:n_peers]))
         against(f"{name}: against a loop of hmmlearn with {PEER_STARTS} starts", ours, peer, n_groups)
+    if name != "dawid_skene":
+        tick(name, fit, tables)
     # Items have no p_value. Noise has one density, so no row of it is rarer than the noise's share.
     if name not in ("dawid_skene", "noise_component"):
-        resume = {"resume": False} if model["family"] in ("hmm", "state_space") else {}
+        resume = {"resume": False} if model["family"] in SEQUENCES else {}
         p_values = fit.predict(joined(tables_of(rows_of, n_groups, FRESH_ROWS, seed=1)), **resume)["p_value"]
         share = np.mean(np.array(p_values, float) < 0.01)
         report(

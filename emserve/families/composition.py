@@ -1,6 +1,7 @@
 """What mixtures and hidden Markov models share: a discrete latent class, and any emission given that class."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +11,7 @@ from emserve.em.composite import Composite
 from emserve.em.data import Rows
 from emserve.model.classes import EmitsByClass
 from emserve.model.family import Family, Initializer, Move, Start
-from emserve.model.results import RowResults
+from emserve.model.results import PredictsCells, RowResults
 from emserve.model.starts.partitions import Partition, WeightedPoints, agree_with_labels
 from emserve.model.starts.split_merge import SplitAndMerge, posterior
 from emserve.numerics import arrays, cancellation
@@ -55,6 +56,21 @@ class Composition(Family, Composite, EmitsByClass):
     def mean_sums(self, parameters: Parameters, rows: Rows, results: RowResults) -> Array:
         weights = np.nan_to_num(results.class_probabilities.T) * rows.weights
         return self.emission.mean_sums(parameters, rows, weights)
+
+    def scores_of_each(self, parameters: Parameters, rows: Rows) -> Array | None:
+        """[n, K] the row factor's log-densities, of row i under run i. None if that takes a call for each."""
+        densities = self.row_factor.many_densities(rows, len(rows))
+        if densities.takes_turns:
+            return None
+        return densities.at(parameters, np.arange(len(rows))).of_span(slice(None))[0][..., 0]
+
+    def with_means_of_each(
+        self, parameters: Parameters, rows: Rows, priors: Array, results: RowResults
+    ) -> RowResults:
+        """With any response's mean, from the classes' probabilities [n, K] before each row."""
+        if not isinstance(self.emission, PredictsCells):
+            return results
+        return replace(results, mean=self.emission.mean_of_each(parameters, rows, priors))
 
     def prepare_rows(self, parameters: Parameters) -> object:
         return self.row_factor.prepare(

@@ -147,6 +147,13 @@ class Mixture(Composition, TakesRunWeights):
         priors = self.class_priors(parameters, rows)
         return self.emission.predict(parameters, block.factors[self.emission], priors, results)
 
+    def infer_each(self, parameters: Parameters, rows: Rows) -> RowResults | None:
+        is_plain = len(self.factors) == 2 and not (self.unit.is_grouped or self.weights.varies_by_row)
+        if not is_plain or (log_joints := self.scores_of_each(parameters, rows)) is None:
+            return None
+        results = RowResults.of_log_joints(log_joints)
+        return self.with_means_of_each(parameters, rows, self.average_weights(parameters), results)
+
     def impute(self, parameters: Parameters, rows: Rows) -> Array:
         probabilities = self.infer(parameters, rows).class_probabilities
         return self.emission.impute(parameters, self.emission.pack(rows), probabilities.T)

@@ -137,6 +137,13 @@ class Family(LatentModel):
         """For runs that each have one of these data sets. Each has a family of this kind, and this is the first."""
         return ManyPasses(families, rows)
 
+    def infer_each(self, parameters: Parameters, rows: Rows) -> RowResults | None:
+        """As `infer`, for complete rows without labels, where row i is a whole unit and has the parameters of run i.
+
+        None if that takes a call for each. A row whose `log_density` is NaN is left to `infer` too.
+        """
+        return None
+
     def suits(self, rows: Rows) -> bool:
         """Whether its floors, which come from all the groups' rows, are low enough for these."""
         return True

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from emserve.numerics.arrays import Array, Fields, Parameters
+from emserve.em.data import Rows
+from emserve.numerics.arrays import Array, Fields, Parameters, normalize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,14 @@ class RowResults:
     departure: Array | None = None  # [n] a second such figure, for changes that are too slow to surprise
     # [sequences, …] the state at each sequence's end, from which later rows carry on.
     carried: Fields = field(default_factory=dict)
+
+    @classmethod
+    def of_log_joints(cls, log_joints: Array) -> "RowResults":
+        """From log p(x, k) [n, K]."""
+        odds = log_joints.T.copy()[None]
+        totals, (log_density,) = normalize(odds, odds[0] != -np.inf)
+        probabilities = (odds[0] / totals).T
+        return cls(label=probabilities.argmax(axis=1), probabilities=probabilities, log_density=log_density)
 
     @property
     def by_row(self) -> Fields:
@@ -72,3 +81,7 @@ class PredictsCells(ABC):
     @abstractmethod
     def predict(self, parameters: Parameters, block: Any, priors: Array, results: RowResults) -> RowResults:
         """The model's results with its own, given the classes' probabilities [K, n or 1] before each row."""
+
+    @abstractmethod
+    def mean_of_each(self, parameters: Parameters, rows: Rows, priors: Array) -> Array:
+        """[n] the `mean` that `predict` gives, of row i under run i. `priors` are [n, K]."""

@@ -118,6 +118,12 @@ class Scoring:
             else self._over_rows(quiet)
         )
 
+    def encoded(self) -> Rows:
+        """All at once, for a table that fits in memory. Units come in order of first appearance."""
+        if self.unit_source:
+            return self.unit_source.rows(0, self.unit_source.n_rows)
+        return self._encoder.encode(self._table.read(self._names or self._table.names[:1]))
+
     def _over_rows(self, function: BlockFunction) -> Iterator[tuple[slice, Fields]]:
         numbers = self._table.numbers(self._names) if isinstance(self._table, FewRows) else None
         if numbers is not None and (rows := self._encoder.encode_numbers(self._names, numbers)):

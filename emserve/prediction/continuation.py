@@ -1,5 +1,7 @@
 """Where sequences ended, for new rows and forecasts to carry on from: in training, or in a caller's `state`."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -115,11 +117,9 @@ class Continuation:
             and all(time is None or abs(time) < 2**63 for time in times)
             and all(
                 states.shape == (len(names), *self._training.states[name].shape[1:])
-                and np.isfinite(states).all()
                 for name, states in given.states.items()
             )
-            and self._family.is_possible(given.states)
-            and all(LiveTail.is_possible(given.states[name]) for name in TAILS if name in given.states)
+            and are_possible(self._family, given.states)
         )
 
     @property
@@ -227,6 +227,21 @@ class Continuation:
             "states": {name: states.tolist() for name, states in final.items()},
             **({} if zones == self._fits_zones else {ZONES: list(zones)}),
         }
+
+
+def fingerprint_of(parameters: dict[str, Any], layout: Layout) -> str:
+    """It tells fits apart in the service and offline alike, where a model has no id."""
+    content = json.dumps([parameters, layout.names], sort_keys=True)
+    return hashlib.sha256(content.encode()).hexdigest()[:20]
+
+
+def are_possible(family: SequenceFamily, states: Fields) -> bool:
+    """Whether rows could have led to these states, which a caller sent."""
+    return (
+        all(np.isfinite(each).all() for each in states.values())
+        and family.is_possible(states)
+        and all(LiveTail.is_possible(states[name]) for name in TAILS if name in states)
+    )
 
 
 def another_fits_state() -> InvalidRequest:

@@ -40,19 +40,20 @@ _WAITING = slice(_RUN_END + 1, None)  # the latest scores, which have yet to ent
 
 
 class LiveTail:
-    def __init__(self, training: Survival | None, n_rows: float, delay: int = 0) -> None:
+    def __init__(self, training: Survival | None, n_rows: float | Array, delay: int = 0) -> None:
         """Without a curve of the training rows' scores, `n_rows` of them are taken to be exponential.
 
+        Sequences that have models of their own may each have another number.
         A score enters `delay` rows late, or one that rises slowly would lift the tail just ahead of itself.
         """
         self._delay = delay
-        self._n_training_rows = max(n_rows if training is None else training.sample_size, M + 1)
-        largest = np.log((self._n_training_rows + 1) / np.arange(M + 1, 0, -1))
+        self._n_training_rows = np.maximum(n_rows if training is None else training.sample_size, M + 1)
+        largest = np.log(np.divide.outer(self._n_training_rows + 1, np.arange(M + 1, 0, -1)))
         if training is not None:
             largest = training.largest(M + 1)
-        self.start = np.full(_WAITING.start + delay, largest[0])
-        self.start[: _COUNTS.stop] = self.start[_RUN_END] = 0
-        self.start[_LARGEST] = self.start[_BEFORE_RUN] = largest
+        self.start = largest[..., :1].repeat(_WAITING.start + delay, axis=-1)
+        self.start[..., : _COUNTS.stop] = self.start[..., _RUN_END] = 0
+        self.start[..., _LARGEST] = self.start[..., _BEFORE_RUN] = largest
 
     @staticmethod
     def is_possible(tails: Array) -> bool:
@@ -78,7 +79,7 @@ class LiveTail:
     def _learn(self, scores: Array, log_p: Array, sequence: Array, tails: Array) -> Array:
         """[n] log p by the rows so far. Brings `tails` up to date."""
         n_live = _count(np.ones(len(scores), dtype=bool), sequence, tails[:, _N_ROWS])
-        n_rows = self._n_training_rows + n_live
+        n_rows = np.broadcast_to(self._n_training_rows, len(tails))[sequence] + n_live
         n_as_rare = np.full(len(scores), M + 1.0)
         for rarity, counts in zip(RARITIES, tails[:, _COUNTS].T, strict=True):
             if (is_rare := log_p <= -rarity).any():

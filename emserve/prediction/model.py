@@ -1,7 +1,5 @@
 """A fitted model, served from its document alone. The service and `emserve.load` both use this class."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +32,7 @@ from emserve.prediction.continuation import (
     FinalStates,
     Resume,
     check_continuation,
+    fingerprint_of,
 )
 from emserve.prediction.forecasts import forecast_sequences
 from emserve.prediction.imputation import Draws, completed, drawn_cells, expected_cells, of_one_type
@@ -112,9 +111,7 @@ class FittedModel:
 
     @cached_property
     def _fingerprint(self) -> str:
-        """It tells fits apart in the service and offline alike, where a model has no id."""
-        content = json.dumps([self.parameters, self.layout.names], sort_keys=True)
-        return hashlib.sha256(content.encode()).hexdigest()[:20]
+        return fingerprint_of(self.parameters, self.layout)
 
     def continuation(self, resume: Resume, training: bool = False) -> Continuation | None:
         """None unless the rows are sequences."""

@@ -3,6 +3,7 @@
 A Gaussian row's surprise is a constant plus a gamma variable of shape d / 2, and −log of a p-value is one of shape 1.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -109,6 +110,32 @@ class Survival:
         log_counts = np.logaddexp(log_counts + np.log(kept / size), of_new)
         log_counts[0] = np.log(n)
         return _with_fewer_knots(values, np.minimum.accumulate(log_counts) - np.log1p(n))
+
+
+@dataclass(frozen=True)
+class Survivals:
+    """Many curves [curves, knots]. A short one repeats its last knot."""
+
+    values: Array
+    shares: Array  # their logarithms
+
+    @classmethod
+    def of_documents(cls, stored: Sequence[dict[str, Any]]) -> "Survivals":
+        width = max(len(each["values"]) for each in stored)
+        found = np.empty((2, len(stored), width))
+        for place, each in enumerate(stored):
+            knots = np.array([each["values"], each["log_shares"]])
+            found[:, place] = knots[:, np.minimum(np.arange(width), knots.shape[1] - 1)]
+        return cls(*found)
+
+    def log_shares(self, curves: Array, values: Array) -> Array:
+        """As `Survival.log_share`, of each value [n] on its own curve."""
+        n_below = (self.values[curves] <= values[:, None]).sum(axis=1)
+        above = np.clip(n_below, 1, self.values.shape[1] - 1)
+        low, high = self.values[curves, above - 1], self.values[curves, above]
+        way = np.clip(np.nan_to_num((values - low) / (high - low)), 0, 1)
+        first, second = self.shares[curves, above - 1], self.shares[curves, above]
+        return np.where(n_below > 0, first + way * (second - first), 0)
 
 
 def _with_fewer_knots(values: Array, log_shares: Array) -> Survival:

@@ -204,6 +204,12 @@ class Regression(Component, PredictsCells):
             results = replace(results, log_density=np.where(block.complete, results.log_density, np.nan))
         return replace(results, mean=self._mixed_mean(parameters, block, priors) + self.response.centre)
 
+    def mean_of_each(self, parameters: Parameters, rows: Rows, priors: Array) -> Array:
+        block = Regression.pack(self, rows)
+        linear = np.einsum("nkp,pn->kn", parameters["coefficients"], block.x)
+        means = self.mean_of(linear if block.offsets is None else linear + block.offsets)
+        return np.asarray((means * priors.T).sum(axis=0) + self.response.centre)
+
     def mean_sums(self, parameters: Parameters, rows: Rows, weights: Array) -> Array:
         """Over the rows that have their predictors, with or without a response. A predictor stands for itself."""
         block = Regression.pack(self, rows)

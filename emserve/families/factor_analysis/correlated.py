@@ -192,6 +192,9 @@ class CorrelatedFactors(FactorModel):
         root = linalg.cholesky(parameters[COVARIANCE])[0]
         return replace(results, scores=self._means(parameters) + results.scores @ root.T)
 
+    def infer_each(self, parameters: Parameters, rows: Rows) -> RowResults | None:
+        return None
+
     def named_arrays(self) -> list[NamedArray]:
         names = self.factor_names
         means = [self.named_array(MEANS, factor=names)] if MEANS in self.specs else []

@@ -319,6 +319,16 @@ class FactorModel(Family, Rotatable, ImpliesCovariance):
             scores=posterior.means[0] @ model.axes[0].T, log_density=posterior.log_densities()[0]
         )
 
+    def infer_each(self, parameters: Parameters, rows: Rows) -> RowResults | None:
+        if self.rotation:  # each model's takes a search
+            return None
+        model = self.prepare(parameters)
+        ones = np.ones((len(rows), 1))
+        block = WeightedBlock(ones, rows.values.T[:, None], np.ones((1, len(rows.values))), ones)
+        posterior = FactorPosterior(model, block)
+        scores = np.matvec(model.axes, posterior.means[:, 0])
+        return RowResults(scores=scores, log_density=posterior.log_densities()[:, 0])
+
     def rotated_scores(self, parameters: Parameters, scores: Array) -> Array:
         return scores @ np.linalg.inv(self._rotation_matrix(parameters)).T if self.rotation else scores
 

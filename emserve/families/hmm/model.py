@@ -216,6 +216,11 @@ class HiddenMarkov(MarkovModel):
     def infer(self, parameters: Parameters, rows: Rows) -> RowResults:
         return predict.infer(self, parameters, rows)
 
+    def infer_each(self, parameters: Parameters, rows: Rows) -> RowResults | None:
+        if self.transitions.covariates or isinstance(self.first_state, LogitFirstState):
+            return None
+        return predict.infer_each(self, parameters, rows)
+
     def one_step_means(self, parameters: Parameters, rows: Rows, results: RowResults) -> Array:
         return predict.one_step_means(self, parameters, rows, results)
 

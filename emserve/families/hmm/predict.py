@@ -97,6 +97,27 @@ def infer(model: MarkovModel, parameters: Parameters, rows: Rows) -> RowResults:
     return of_rows(model, parameters, rows, steps, _states(model, parameters, steps.rows, path=True))
 
 
+def infer_each(model: MarkovModel, parameters: Parameters, rows: Rows) -> RowResults | None:
+    """For a chain without covariates. One step is a mixture, whose weights follow from the state before it."""
+    steps = model.lags.steps(rows).rows
+    lacks_lag = np.isnan(steps.values).any(axis=0)
+    steps = replace(steps, values=np.nan_to_num(steps.values), lengths=None)
+    if (log_densities := model.scores_of_each(parameters, steps)) is None:
+        return None
+    log_densities[lacks_lag] = np.nan
+    before = steps.carried[carried.LOG_FILTERED]
+    before = np.where(before <= carried.ABSENT, -np.inf, before)
+    ahead = np.logaddexp.reduce(before[..., None] + np.log(parameters["transitions"]), axis=1)
+    entering = np.where(np.isnan(before), np.log(parameters["initial"]), ahead)
+    log_joints = entering + log_densities
+    found = RowResults.of_log_joints(log_joints)
+    final = {carried.LOG_FILTERED: np.maximum(log_joints - found.log_density[:, None], carried.ABSENT)}
+    found = replace(
+        found, filtered_probabilities=found.probabilities, carried=final | model.lags.carried_after(rows)
+    )
+    return model.with_means_of_each(parameters, steps, np.exp(entering), found)
+
+
 def of_rows(
     model: MarkovModel, parameters: Parameters, rows: Rows, steps: Steps, results: RowResults
 ) -> RowResults:

@@ -87,9 +87,11 @@ class GroupPredictions:
             faults = {span.start + row: error for row, error in self._checked.errors(span).items()}
         tables, places = [], []
         is_left = np.ones(len(numbers), dtype=bool)
-        if not self._explain:
+        if not (self._explain or (self._training and self._unit.is_ordered)):
             stacked = np.where(np.isin(whole.rows, list(faults)), POOLED, numbers)
-            for rows, found in model.stack.score(whole, self._table, stacked):
+            if self._unit.is_ordered:  # a stack takes one step of a sequence
+                stacked[np.bincount(numbers - POOLED)[numbers - POOLED] > 1] = POOLED
+            for rows, found in model.stack.score(whole, self._table, stacked, self._states):
                 tables.append(self._as_a_model_gives(found, whole.cells, rows))
                 places.append(whole.rows[rows])
                 is_left[rows] = False

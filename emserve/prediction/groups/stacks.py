@@ -1,8 +1,10 @@
-"""The mixtures of a fleet as arrays, so that one call scores complete rows of any of them."""
+"""The models of a fleet as arrays, so that one call scores complete rows of any of them.
+
+Whatever is out of the ordinary, such as a missing cell or a gap in time, is left to the group's own model.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,24 +16,32 @@ from emserve.documents.groups import Group, Stored
 from emserve.documents.model import ModelDocument
 from emserve.em.data import Rows
 from emserve.families.mixture import Mixture
-from emserve.numerics import arrays, linalg
-from emserve.numerics.arrays import LOG_2PI, Array, Fields, Parameters, normalize
-from emserve.prediction.batches import BlockResult
+from emserve.model.family import Family
+from emserve.model.results import RowResults
+from emserve.numerics import arrays, cancellation, linalg
+from emserve.numerics.arrays import LOG_2PI, Array, Fields, Parameters
 from emserve.prediction.calibration import SURPRISE_LOG_SHARES, p_values_of
 from emserve.prediction.columns import column_of
 from emserve.prediction.constants import ConstantChanges
 from emserve.prediction.groups.routing import naming_rows
+from emserve.prediction.groups.stacked_states import StackedStates, Step, is_one_sequence
+from emserve.prediction.groups.states import GroupStates
 from emserve.prediction.model import FittedModel
+from emserve.prediction.survival import Survivals
 from emserve.tables.table import Table
 
 ROWS_AT_ONCE = 2**12
+# The fields of a layout that have no bearing on how a new row is encoded.
+NOT_ENCODING = {"weight_scale", "nested_in", "unit_column", "single_sequence", "eigenvalues"}
+UNCHANGED = {"values": [0, 1e300], "log_shares": [0, -1e300]}  # the curve of scores that are −log p already
 
 
 class _Normals:
     """Gaussian mixtures of any sizes and structures, with all that needs no row worked out once."""
 
-    def __init__(self, pooled: ModelDocument, documents: Sequence[Stored], k: int) -> None:
+    def __init__(self, pooled: ModelDocument, documents: Sequence[Stored]) -> None:
         d = len(pooled.layout.variables)
+        k = max(len(document["parameters"]["weights"]) for document in documents)
         self._means = np.zeros((len(documents), k, d))
         weights = np.zeros((len(documents), k))
         covariances = np.tile(np.eye(d), (len(documents), k, 1, 1))
@@ -45,128 +55,147 @@ class _Normals:
         with np.errstate(divide="ignore"):
             self._offsets = np.log(weights) - (d * LOG_2PI + log_dets) / 2
 
-    def log_joints(self, rows: Rows, places: Array) -> Array:
-        """[n, K] of each row under the model at its place."""
-        deviations = rows.values.T[:, None] - self._means[places]
-        whitened = np.einsum("nkij,nkj->nki", self._whitening[places], deviations)
-        return np.asarray(self._offsets[places] - np.einsum("nki,nki->nk", whitened, whitened) / 2)
+    def infer(self, rows: Rows, ranks: Array) -> RowResults | None:
+        """Of each row under the model of its rank."""
+        deviations = rows.values.T[:, None] - self._means[ranks]
+        whitened = np.einsum("nkij,nkj->nki", self._whitening[ranks], deviations)
+        return RowResults.of_log_joints(
+            self._offsets[ranks] - np.einsum("nki,nki->nk", whitened, whitened) / 2
+        )
 
 
-class _Mixtures:
-    """Other mixtures. The models of one size and structure share a family, and each row is a data set of its own."""
+class _Runs:
+    """Any models of one size and structure, as runs of one family."""
 
-    def __init__(self, pooled: ModelDocument, documents: Sequence[Stored], k: int) -> None:
-        self._k = k
-        members: dict[bytes, list[int]] = {}
-        for place, document in enumerate(documents):
-            members.setdefault(to_json(document["model"]), []).append(place)
-        self._kinds, self._ranks = np.zeros((2, len(documents)), dtype=int)
-        self._models: list[tuple[Mixture, Parameters]] = []
-        for kind, places in enumerate(members.values()):
-            self._kinds[places] = kind
-            self._ranks[places] = np.arange(len(places))
-            spec = replace(pooled, model=pooled.model | documents[places[0]]["model"]).spec
-            family = cast(Mixture, spec.build(pooled.layout))
-            parameters = [family.parse(documents[place]["parameters"]) for place in places]
-            self._models.append((family, arrays.join(parameters)))
+    def __init__(self, pooled: ModelDocument, documents: Sequence[Stored]) -> None:
+        self._family = replace(pooled, model=pooled.model | documents[0]["model"]).spec.build(pooled.layout)
+        self._parameters: Parameters = arrays.join(
+            [self._family.parse(each["parameters"]) for each in documents]
+        )
 
-    def log_joints(self, rows: Rows, places: Array) -> Array:
-        """[n, K]. NaN for a row that lacks a cell or has a new level, and where each row would take a call."""
-        found = np.full((len(rows), self._k), np.nan)
-        kinds = np.where(np.isfinite(rows.values).all(axis=0), self._kinds[places], -1)
-        for kind in np.unique(kinds[kinds >= 0]).tolist():
-            (family, by_rank) = self._models[kind]
-            own = np.flatnonzero(kinds == kind)
-            parameters = arrays.take(by_rank, self._ranks[places[own]])
-            densities = family.row_factor.many_densities(rows.select(own), len(own))
-            if not densities.takes_turns:
-                scores, _ = densities.at(parameters, np.arange(len(own))).of_span(slice(None))
-                found[own, : family.n_components] = scores[..., 0]
-        return found
+    def infer(self, rows: Rows, ranks: Array) -> RowResults | None:
+        return self._family.infer_each(arrays.take(self._parameters, ranks), rows)
 
 
-class Stack:
-    """It holds the groups whose `p_value` is read from one curve, as a batch gives it, if each is a plain mixture."""
+class _Kind:
+    """Groups that one call can score. Each is known by its rank among them."""
 
-    def __init__(self, pooled: FittedModel, groups: Sequence[Group]) -> None:
-        self._pooled = pooled
-        documents, curves, positions = [], [], []
-        for position, group in enumerate(groups if _is_plain(pooled) else ()):
-            if group.document and "held_out_surprises" in group.document:
-                document = from_json(group.document)
-                if curve := (document.get("calibration") or {}).get("held_out_surprises"):
-                    documents.append({name: document[name] for name in ("model", "parameters")})
-                    curves.append(curve)
-                    positions.append(position)
-        self._places = np.full(len(groups) + 1, -1)  # by model. The last is the pooled one
-        self._places[positions] = np.arange(len(positions))
-        self._sizes = np.array([groups[position].n_components for position in positions])
-        self._curves = np.array(curves)
-        if documents:
-            emission = cast(Mixture, pooled.predictor.family).emission
-            kind = _Normals if type(emission) is MultivariateNormal else _Mixtures
-            self._models = kind(pooled.document, documents, int(self._sizes.max()))
+    def __init__(self, pooled: FittedModel, groups: Sequence[Group], documents: Sequence[Stored]) -> None:
+        family = pooled.predictor.family
+        self._classes = pooled.document.classes
+        self._sizes = np.array([group.n_components for group in groups])
+        self._models = (_Normals if _is_normal(family) else _Runs)(pooled.document, documents)
+        first, second = zip(*(each["curves"] for each in documents), strict=True)
+        self._rankings = Survivals.of_documents(first), Survivals.of_documents(second)
+        self.states = StackedStates(pooled, groups, documents) if family.unit.is_ordered else None
 
-    def score(self, part: Part, whole: Table, numbers: Array) -> Iterator[tuple[Array, pa.Table]]:
-        """Those of the part's rows that it can score, by their places there, and their predictions."""
-        places = self._places[numbers]
-        if not len(rows := np.flatnonzero(places >= 0)):
-            return
-        if len(rows) < len(places):
-            part, places = Part(part.cells.take(rows), part.rows[rows]), places[rows]
-        table, pooled, done = part.table(whole), self._pooled, 0
-
-        def of_block(block: Rows) -> BlockResult:
-            nonlocal done
-            own = places[done : (done := done + len(block))]
-            spans = [slice(first, first + ROWS_AT_ONCE) for first in range(0, len(block), ROWS_AT_ONCE)]
-            found = [self._fields(block.select(span), own[span]) for span in spans]
-            return BlockResult(
-                {name: np.concatenate([each[name] for each in found]) for name in found[0]}, {}
-            )
-
-        constants = ConstantChanges(pooled.profile, pooled.layout, table)
-        with naming_rows(part):
-            for span, fields in pooled.scoring(table, None).apply(of_block):
-                is_plain = np.isfinite(fields["log_density"])  # it has every cell, and none overflows
-                if changes := constants.in_rows(span):
-                    is_plain &= ~changes.surprises.any(axis=0)
-                if is_plain.any():
-                    fields = {name: value[is_plain] for name, value in fields.items()}
-                    yield rows[span][is_plain], self._table(fields, places[span][is_plain])
-
-    def _fields(self, rows: Rows, places: Array) -> Fields:
-        scores = self._models.log_joints(rows, places).T.copy()[None]
-        is_own = np.arange(scores.shape[1])[:, None] < self._sizes[places]
-        totals, (log_density,) = normalize(scores, is_own)
+    @np.errstate(all="ignore")
+    def score(self, rows: Rows, ranks: Array, step: Step | None) -> tuple[Array, pa.Table] | None:
+        """Which rows it could score, and their predictions."""
+        cancellation.check()
+        if step:
+            rows = replace(rows, lengths=np.ones(len(rows), dtype=int), carried=step.carried)
+        if (results := self._models.infer(rows, ranks)) is None:
+            return None
+        fields = results.by_row
         if rows.log_jacobian is not None:
-            log_density += rows.log_jacobian
-        return {
-            "probabilities": (scores[0] / totals).T,
-            "log_density": log_density,
-            "p_value": p_values_of(_log_shares(self._curves[places], -log_density)),
-        }
+            fields["log_density"] = results.log_density + rows.log_jacobian
+        first, second = self._rankings
+        log_p = second.log_shares(ranks, -first.log_shares(ranks, -fields["log_density"]))
+        is_scored = np.isfinite(fields["log_density"])
+        if step:
+            log_p = step.finish(results.carried, log_p, is_scored)
+        fields["p_value"] = p_values_of(log_p)
+        return is_scored, self._table(arrays.take(fields, is_scored), ranks[is_scored])
 
-    def _table(self, fields: Fields, places: Array) -> pa.Table:
-        labels = fields["probabilities"].argmax(axis=1)
-        columns = {"label": pa.array(labels)}
-        if classes := self._pooled.document.classes:
-            named = pa.array(labels, mask=self._sizes[places] != len(classes))
-            columns["class"] = pa.array(classes, pa.string()).take(named)
+    def _table(self, fields: Fields, ranks: Array) -> pa.Table:
+        columns = {}
+        if (labels := fields.pop("label", None)) is not None:
+            columns["label"] = pa.array(labels)
+            if classes := self._classes:
+                named = pa.array(labels, mask=self._sizes[ranks] != len(classes))
+                columns["class"] = pa.array(classes, pa.string()).take(named)
         return pa.table(columns | {name: column_of(value) for name, value in fields.items()})
 
 
-def _is_plain(model: FittedModel) -> bool:
-    """Whether a prediction is no more than a row's posterior and density, from its modelled cells alone."""
-    layout = model.layout
-    has_others = layout.is_regression or layout.covariates or layout.label_column
-    return type(model.predictor.family) is Mixture and not has_others
+class Stack:
+    """It holds the groups that encode their rows as the pooled model does, as those of a batch do."""
+
+    def __init__(self, pooled: FittedModel, groups: Sequence[Group]) -> None:
+        self._pooled = pooled
+        members: dict[bytes, dict[int, Stored]] = {}
+        is_normal = _is_normal(pooled.predictor.family)
+        for position, group in enumerate(groups if self._can_stack else ()):
+            if group.document and (document := self._needed(from_json(group.document))):
+                members.setdefault(b"" if is_normal else to_json(document["model"]), {})[position] = document
+        # By model. The last is the pooled one.
+        self._kind_of = np.full(len(groups) + 1, -1)
+        self._rank_of = np.zeros(len(groups) + 1, dtype=int)
+        self._kinds = []
+        for number, documents in enumerate(members.values()):
+            self._kind_of[list(documents)] = number
+            self._rank_of[list(documents)] = np.arange(len(documents))
+            self._kinds.append(_Kind(pooled, [groups[each] for each in documents], list(documents.values())))
+
+    @property
+    def _can_stack(self) -> bool:
+        layout, predictor = self._pooled.layout, self._pooled.predictor
+        # New rows may settle which of several time zones holds, and each group's state says what its own did.
+        if layout.label_column or layout.covariates or len(layout.time_zones) > 1:
+            return False
+        return type(predictor.family).infer_each is not Family.infer_each
+
+    def _needed(self, document: Stored) -> Stored | None:
+        """What scoring takes from a group's document. None if the stack cannot hold the group."""
+        calibration = document.get("calibration") or {}
+        is_ordered = self._pooled.predictor.family.unit.is_ordered
+        if document.get("layout", {}).keys() - NOT_ENCODING or (is_ordered and not is_one_sequence(document)):
+            return None
+        if knots := calibration.get("held_out_surprises"):
+            curves = {"values": knots, "log_shares": SURPRISE_LOG_SHARES}, UNCHANGED
+        elif calibration.get("simulated") and not is_ordered:
+            curves = calibration["simulated"], calibration["held_out"][-1]
+        else:
+            return None
+        profile = document.get("profile")
+        if not profile or profile["constants"].keys() != self._pooled.profile.constants.keys():
+            return None
+        kept = {name: document.get(name) for name in ("model", "parameters", "sequences")}
+        return kept | {"curves": curves, "n": profile["n"]}
+
+    def score(
+        self, part: Part, whole: Table, numbers: Array, states: GroupStates
+    ) -> Iterator[tuple[Array, pa.Table]]:
+        """Those of the part's rows that it can score, by their places there, and their predictions.
+
+        In a sequence family, each of these groups has one row. Its state is then brought up to date.
+        """
+        pooled = self._pooled
+        places = np.flatnonzero(self._kind_of[numbers] >= 0)
+        if not len(places) or not all(map(whole.has, pooled.layout.time_columns)):
+            return
+        if len(places) < len(numbers):
+            part = Part(part.cells.take(places), part.rows[places])
+        table = part.table(whole)
+        with naming_rows(part):
+            scoring = pooled.scoring(table, None)
+            rows = scoring.encoded()
+        kinds = np.where(np.isfinite(rows.values).all(axis=0), self._kind_of[numbers[places]], -1)
+        if changes := ConstantChanges(pooled.profile, pooled.layout, table).in_rows(slice(0, len(rows))):
+            kinds[changes.surprises.any(axis=0)] = -1
+        ranks = self._rank_of[numbers[places]]
+        for number in np.unique(kinds[kinds >= 0]).tolist():
+            kind = self._kinds[number]
+            of_kind = np.flatnonzero(kinds == number)
+            for own in np.split(of_kind, range(ROWS_AT_ONCE, len(of_kind), ROWS_AT_ONCE)):
+                step = None
+                if kind.states and scoring.unit_source:
+                    if not (step := kind.states.step(states, ranks[own], scoring.unit_source, own)):
+                        continue
+                    own = step.units
+                if (found := kind.score(rows.select(own), ranks[own], step)) and found[1].num_rows:
+                    yield places[own[found[0]]], found[1]
 
 
-def _log_shares(curves: Array, surprises: Array) -> Array:
-    """`Survival.log_share` of each row [n] on its own curve [n, knots]."""
-    above = np.clip((curves <= surprises[:, None]).sum(axis=1), 1, curves.shape[1] - 1)
-    rows = np.arange(len(curves))
-    low, high = curves[rows, above - 1], curves[rows, above]
-    way = np.clip(np.nan_to_num((surprises - low) / (high - low)), 0, 1)
-    return SURPRISE_LOG_SHARES[above - 1] + way * np.diff(SURPRISE_LOG_SHARES)[above - 1]
+def _is_normal(family: Family) -> bool:
+    return type(family) is Mixture and type(family.emission) is MultivariateNormal
