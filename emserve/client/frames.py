@@ -204,6 +204,14 @@ def categories_of(column: Any) -> tuple[list[Any], bool] | None:
     return None
 
 
+def time_zone_of(column: Any) -> str | None:
+    """The named zone of a column of pandas or polars. The cells' own offsets leave it in doubt."""
+    dtype: Any = getattr(column, "dtype", None)
+    if _is_of(dtype, "pandas", "DatetimeTZDtype"):
+        return getattr(dtype.tz, "key", None) or getattr(dtype.tz, "zone", None)  # zoneinfo's, or pytz's
+    return dtype.time_zone if _is_of(dtype, "polars", "Datetime") else None
+
+
 def json_cell(value: Any) -> Any:
     """As a JSON value. A duration is in seconds."""
     if type(value) in (str, int, bool):

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from emserve.client.frames import Frame, categories_of, json_cell, values_of
+from emserve.client.frames import Frame, categories_of, json_cell, time_zone_of, values_of
 from emserve.client.table import ListCells
 
 
 def write_frame(frame: Frame, path: Path) -> None:
-    """A line of Table Schema, which names the columns and their categories, and then a list for each row."""
+    """A line of Table Schema, with the columns' names, categories and time zones, and then a list for each row."""
     # What JSON cannot hold goes as an object, which the reader refuses with its column and row.
     encode = json.JSONEncoder(default=lambda _: {}).encode
     fields = [_field(name, column) for name, column in zip(frame.names, frame.columns, strict=True)]
@@ -20,6 +20,8 @@ def write_frame(frame: Frame, path: Path) -> None:
 
 
 def _field(name: str, column: Any) -> dict[str, Any]:
+    if zone := time_zone_of(column):
+        return {"name": name, "tz": zone}
     if (declared := categories_of(column)) is None:
         return {"name": name}
     categories, is_ordered = declared

@@ -43,9 +43,11 @@ def declared_in_table(table: pa.Table) -> dict[str, Declared]:
 
 
 def declared_in_schema(fields: list[dict[str, Any]]) -> dict[str, Declared]:
-    """From the fields of a Table Schema, as pandas writes them: categories are an `enum`, which may be `ordered`."""
+    """From the fields of a Table Schema, as pandas writes them: a `tz`, or an `enum` that may be `ordered`."""
     declared = {}
     for field in fields:
+        if zone := field.get("tz"):
+            declared[field["name"]] = Declared(time_zone=zone)
         if categories := field.get("constraints", {}).get("enum"):
             is_ordered = bool(field.get("ordered"))
             order = _as_order(_as_array(categories)) if is_ordered else None

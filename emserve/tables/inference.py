@@ -194,7 +194,8 @@ class TypeInference:
             dates = pc.coalesce(by_day, by_month)
             self.counts["clock"] += has_clock(dates)
             if matches(distinct, r"\d:\d\d|\d[Tt]\d").true_count:
-                self.time_zones = shared_zones(self.time_zones, zones_of(distinct.filter(dates.is_valid())))
+                zones = zones_of(distinct.filter(dates.is_valid()), self.declared_zone)
+                self.time_zones = shared_zones(self.time_zones, zones)
 
     @property
     def suffixes(self) -> Suffixes:

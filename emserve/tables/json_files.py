@@ -36,6 +36,7 @@ class _Field(BaseModel):
     name: str
     constraints: _Constraints = _Constraints()
     ordered: bool = False
+    tz: str | None = None
 
 
 class _Schema(BaseModel):
