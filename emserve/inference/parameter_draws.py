@@ -1,7 +1,7 @@
 """Draws of a fit's parameters from an approximation to their posterior, for any family.
 
-They come from the normal approximation where the observed information is affordable, and otherwise from the
-Bayesian bootstrap. Both keep the constraints.
+They come from the normal approximation where the observed information is affordable, and otherwise from a
+bootstrap. Both keep the constraints.
 """
 
 from dataclasses import dataclass, replace

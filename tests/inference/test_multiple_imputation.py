@@ -60,13 +60,17 @@ def test_a_model_of_thousands_of_parameters_draws_and_knows_its_training_rows(tm
         model.impute(data | {"x1": cells[1] + 1}, draws=2)
 
 
-def test_the_bootstrap_of_one_sequence_weighs_its_pieces(monkeypatch):
+@pytest.mark.parametrize("n_groups", [1, 2])
+def test_the_bootstrap_of_short_sequences_spreads_as_the_posterior_does(monkeypatch, n_groups):
     monkeypatch.setattr(normal_draws, "MOST_COST", 0)
-    y = np.random.default_rng(0).normal(size=500)
-    fit = emserve.fit({"y": y}, {"family": "hmm", "n_components": 1}, QUICK)
-    means = fit.impute({"y": [None] * 2_000}, draws=40, resume=False)["y"].reshape(40, -1).mean(axis=1)
-    of_pieces = y.reshape(20, -1).mean(axis=1).var() / 21  # under Dirichlet weights
-    assert means.std() == pytest.approx(np.sqrt(of_pieces + 1 / 2_000), rel=0.3)
+    y = np.random.default_rng(0).normal(size=40)
+    model = {"family": "hmm", "n_components": 1, "columns": ["y"]}
+    if n_groups > 1:
+        model |= {"group_column": "site", "constraints": [{"parameter": "means", "equal_across": "group"}]}
+    fit = emserve.fit({"y": y, "site": np.tile(["a", "b"], 20)}, model, QUICK)
+    tables = fit.impute({"y": [None] * 400, "site": ["a"] * 400}, draws=40, resume=False)["y"]
+    means = tables.reshape(40, -1).mean(axis=1)
+    assert means.std() == pytest.approx(y.std() * np.sqrt(1 / 40 + 1 / 400), rel=0.3)
 
 
 def test_fixed_parameters_do_not_vary():

@@ -157,6 +157,13 @@ class JointGroups(Family):
     def impute(self, parameters: Parameters, rows: Rows) -> Array:
         raise unsupported("impute without a group")
 
+    def simulate(self, parameters: Parameters, rows: Rows, rng: np.random.Generator) -> Array:
+        values = np.empty(rows.values.shape)
+        for number, is_own, own in by_group(rows):
+            member = self.members[number]
+            values[:, is_own] = member.family.simulate(member.own(parameters), own, rng)
+        return values
+
     def sample(self, parameters: Parameters, n: int, rng: np.random.Generator) -> Rows:
         raise unsupported("draw rows without a group")
 
