@@ -109,6 +109,7 @@ class MultinomialMixture(Membership):
     family: Literal["multinomial_mixture"]
 
     title = "Multinomial mixture"
+    models_only_numbers = True
     row_totals_are_given = True
 
     @classmethod

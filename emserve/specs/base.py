@@ -65,6 +65,7 @@ class ModelSpec(Body):
     unit: ClassVar[Unit] = Unit.ROW
     row_totals_are_given: ClassVar[bool] = False  # the likelihood is of a row's cells, given their sum
     meaningful_when_empty: ClassVar[tuple[str, ...]] = ()  # fields that a shown request must keep even as {}
+    models_only_numbers: ClassVar[bool] = False  # it has no distribution for categories
     columns_are_items: ClassVar[bool] = False  # each answers one question, and each row is a person
     groups_share_layout: ClassVar[bool] = True  # the pooled model's can serve each group of a fleet
 
@@ -214,7 +215,10 @@ class ModelSpec(Body):
         if "weight_column" in self.model_fields_set or self.unit.is_grouped:
             return self
         declared = next((column for column in selector.columns if column.declared.is_weight), None)
-        column = declared or (None if self.as_is or selector.init else frequency_column(selector))
+        column = declared
+        if not (declared or self.as_is or selector.init):
+            needs_numbers = self.models_only_numbers and not self.listed_columns
+            column = frequency_column(selector, self.group_column, needs_numbers)
         if column is None or column.name in self.named_columns().union(self.listed_columns or ()):
             return self
         changes = {"weight_column": column.name}

@@ -3,6 +3,7 @@
 from math import comb, prod
 
 from emserve.specs.column_selection import ColumnSelector
+from emserve.specs.kinds import require_numeric
 from emserve.tables.columns import Column
 from emserve.tables.table import SAMPLE_ROWS
 
@@ -10,8 +11,13 @@ NAMES = ("freq", "frequency", "n", "count", "counts")
 FEWEST_EXPECTED_REPEATS = 4  # pairs of equal rows, if the rows were single observations
 
 
-def frequency_column(selector: ColumnSelector) -> Column | None:
-    """The name is not enough. The other columns must never repeat a row, where observations would."""
+def frequency_column(
+    selector: ColumnSelector, group_column: str | None, needs_numbers: bool
+) -> Column | None:
+    """The name is not enough. The other columns must never repeat a row, where observations would.
+
+    They must also leave the model something to describe. Otherwise the counts are its data, like sales by day.
+    """
     n_rows = selector.table.n_rows
     named = [
         column for column in selector.columns if column.name.casefold() in NAMES and _holds_counts(column)
@@ -19,7 +25,10 @@ def frequency_column(selector: ColumnSelector) -> Column | None:
     if len(named) != 1 or n_rows > SAMPLE_ROWS:
         return None
     others = [column for column in selector.columns if column is not named[0] and not column.is_row_number]
-    if len(others) < 2 or any(column.stray or not column.n_distinct for column in others):
+    described = [column for column in others if column.name != group_column]
+    if len(described) < 2 or any(column.stray or not column.n_distinct for column in others):
+        return None
+    if needs_numbers and all(map(require_numeric, described)):
         return None
     n_combinations = prod(column.n_distinct or 1 for column in others)
     are_categories = all(column.kind in ("nominal", "ordinal") for column in others)

@@ -241,6 +241,14 @@ def test_a_row_censored_at_0_says_nothing_and_an_event_at_0_is_refused():
         weibull("left", np.append(SEEN, True), durations=with_zero)
 
 
+@pytest.mark.parametrize("model", [{"family": "gaussian_mixture"}, {"group_column": "store"}])
+def test_counts_are_data_where_nothing_else_is_left_to_model(model):
+    sales = {"store": np.repeat(list("abcde"), 12), "line": np.tile(list("mnopqrstuvwx"), 5)}
+    sales["count"] = np.random.default_rng(0).poisson(50, 60)
+    layout = engine.plan(sales, model | {"n_components": 1}).layout
+    assert layout.weight_column is None and "count" in layout.names
+
+
 def test_a_frequency_table_is_fitted_as_the_rows_that_it_counts():
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(rng.choice(["yes", "no"], (400, 4), p=[0.3, 0.7]), columns=list("abcd"))

@@ -42,6 +42,7 @@ class FactorAnalysis(Components):
     """Column → log or log1p, applied again in prediction. Parameters are on that scale."""
 
     title = "Factor analysis"
+    models_only_numbers = True
     component_noun = "factor"
     columns_are_items: ClassVar[bool] = True
 

@@ -21,6 +21,7 @@ class GaussianMixture(Covariances, Noise, Membership):
     family: Literal["gaussian_mixture"]
 
     title = "Gaussian mixture"
+    models_only_numbers = True
 
     @classmethod
     def example_request(cls) -> dict[str, Any]:

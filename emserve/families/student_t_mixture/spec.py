@@ -23,6 +23,7 @@ class StudentTMixture(Covariances, Noise, Membership):
     family: Literal["student_t_mixture"]
 
     title = "Student-t mixture"
+    models_only_numbers = True
 
     @classmethod
     def example_request(cls) -> dict[str, Any]:
