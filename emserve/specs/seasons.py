@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from math import isclose
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field
@@ -75,6 +75,13 @@ class Seasons(Terms):
         if layout.time_column is None:
             zones.decide(followed)
         return zones.applied(layout, followed)
+
+    def resolved(self, selector: ColumnSelector, layout: Layout, **fields: Any) -> tuple[Self, Layout]:
+        """Refits and groups inherit the zone, which their own rows may not show. Sequences settle it themselves."""
+        if layout.time_column is None and (name := layout.zoned_column):
+            zones = Zones(selector, selector.column(name, "model.time_column"), self.time_zone)
+            fields["time_zone"] = zones.settled(layout.time_zones)
+        return super().resolved(selector, layout, **fields)
 
     def _time_of_seasons(self, selector: ColumnSelector, layout: Layout) -> Column:
         if name := layout.time_column or self.time_column:

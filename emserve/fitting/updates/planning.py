@@ -20,6 +20,7 @@ from emserve.fitting.groups.planning import refuse_unstorable
 from emserve.fitting.plan import Plan
 from emserve.fitting.refit import EarlierFit, Refit
 from emserve.fitting.unused_rows import BLOCK_ROWS, require_usable_rows, unused_rows_notices
+from emserve.fitting.updates.constants import with_moved_constants
 from emserve.fitting.updates.layout import grown_layout
 from emserve.fitting.updates.memory import converted_memory, discounted_memory
 from emserve.fitting.updates.profile import joined_profile
@@ -79,6 +80,9 @@ def plan_from(
     spec, layout, selector = _resolved(document, spec, table, limits)
     table = selector.table
     fixed = frozenset(options.fixed)
+    start = document.parameters
+    if not fixed:
+        layout, start = with_moved_constants(spec, layout, selector, start)
     source = open_source(table, layout, spec.unit, training=True, limits=limits)
     _refuse_bad_cells(source)
     family = spec.build_constrained(layout, fixed)
@@ -100,7 +104,7 @@ def plan_from(
         grid=Grid(tuple(spec.sizes(layout) or ()), structures, structures, False, False, costly=False),
         profile=joined_profile(before, document.layout, own, layout, profiled_rows(source)),
         dependence=dependence,
-        init=document.parameters,
+        init=start,
         class_names=document.class_names,
         retained=Retained(
             weight=weight,
