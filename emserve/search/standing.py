@@ -13,7 +13,8 @@ from emserve.numerics.arrays import Array, Batch
 SAME_OPTIMUM = 0.02  # objectives closer than this are taken for one optimum
 AGREEING = 0.05  # starts that end this close to an optimum count as having reached it
 CREDITED_STEPS = 15  # of EM, each as good as the next one
-KEPT_OPTIMA, KEPT_COLLAPSES = 3, 8
+KEPT_OPTIMA = 3
+KEPT_COLLAPSES = 8
 
 
 @dataclass(frozen=True)

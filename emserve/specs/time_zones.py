@@ -87,7 +87,9 @@ class Zones:
         for zone in ["UTC"] if rivals and self._is_local else rivals:
             other, n_other = _steps_on((zone,), pairs)
             if n_other > n_even and other and (other.step > HOUR or other.has_closed_slots):
-                best, frequency, n_even = (zone,), other, n_other
+                best = (zone,)
+                frequency = other
+                n_even = n_other
         return best, frequency
 
     def of_values(self, columns: Sequence[Column]) -> tuple[str, ...]:

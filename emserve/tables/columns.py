@@ -89,9 +89,8 @@ class Column(BaseModel):
     time_zones: list[str] = Field(
         [], description="The zones that its times' offsets allow, if they have any."
     )
-    declared: Declared = Field(
-        default_factory=lambda: UNDECLARED
-    )  # a plain default is copied for each column
+    # A plain default would be copied for each column.
+    declared: Declared = Field(default_factory=lambda: UNDECLARED)
 
     @property
     def holds_categories(self) -> bool:

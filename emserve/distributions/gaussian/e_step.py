@@ -20,9 +20,8 @@ Prepared = list[tuple[Array | slice, Normals]]  # which runs, and their componen
 
 @dataclass(frozen=True)
 class NormalBlock:
-    filled: (
-        Array  # [d, n] with 0 for missing cells; in the order of `missing` where there are any. Or [S, d, n]
-    )
+    # [d, n] with 0 for missing cells, in the order of `missing` if there are any. [S, d, n] if each run has its own.
+    filled: Array
     observed: Array | None  # [d, n], None if all are
     missing: MissingPatterns | None
 
