@@ -11,6 +11,7 @@ from emserve.numerics.arrays import Array, normalize
 PROBE_ROWS = 200
 # So many starts hold one that thins the optimum's rows, and one that puts its new component on a dense spot.
 THINNED_EVERY, DENSE_EVERY = 3, 4
+FEW_ROWS = 30  # for each component and feature. With more, no row can hold itself in a component
 
 
 def posterior(log_joints: Array) -> Array:
@@ -45,7 +46,9 @@ class SplitAndMerge:
     def partition(self, start: Start) -> Array:
         rng = start.rng
         k = self.data.k
-        if len(self.log_joints) == k and start.number % THINNED_EVERY == 0:
+        n_features, n_rows = self.data.plain.points.shape
+        has_few_rows = n_rows < FEW_ROWS * k * n_features
+        if len(self.log_joints) == k and has_few_rows and start.number % THINNED_EVERY == 0:
             return thinned(posterior(self.log_joints), rng)
         kept = np.arange(len(self.log_joints))
         while len(kept) > (k - 1 if len(self.log_joints) == k else k):
