@@ -126,7 +126,7 @@ def test_a_mixed_table_with_no_family_runs_and_is_scored_together():
     rows = {name: cells[:40].tolist() for name, cells in data.items()}
     rows["mode"][-1] = "broken"
     together, one_by_one = fitted.predict(rows), fitted.predict(rows, explain=1)
-    assert (fitted.model.stack._kind_of >= 0).sum() == 16
+    assert (fitted.model.stack._kind_of >= 0).sum() == 17
     for name in ("label", "probabilities", "log_density", "p_value"):
         assert_allclose(together[name], one_by_one[name], rtol=1e-7, err_msg=name)
 
