@@ -14,11 +14,12 @@ from scipy.special import digamma, stdtr, zeta
 from emserve.distributions.gaussian import e_step
 from emserve.distributions.gaussian.covariance_structures import Structure
 from emserve.distributions.gaussian.distribution import MultivariateNormal
+from emserve.distributions.gaussian.linear_forms import DiagonalNormals, FullNormals, normals_of
 from emserve.em.acceleration.squarem import Squarem
 from emserve.em.axes import NamedArray
 from emserve.em.component import Accumulate
 from emserve.em.data import Rows, Variable
-from emserve.em.many_densities import ManyDensities
+from emserve.em.many_densities import Densities, InTurn, LinearForm, ManyDensities, by_set
 from emserve.em.means import is_transformed, mixed_means
 from emserve.em.parameters import (
     ParameterSpec,
@@ -31,7 +32,7 @@ from emserve.em.parameters import (
 from emserve.em.state import Acceleration, Phase, RunBatch
 from emserve.errors import Notice
 from emserve.numerics import linalg, special
-from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, choose
+from emserve.numerics.arrays import Array, Parameters, Statistics, Sums, choose, take
 
 DF = "degrees_of_freedom"
 MIN_DF, MAX_DF = 1.0, 200.0
@@ -46,14 +47,50 @@ class StudentBlock:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Tails:
     """What depends on a row only through p is tabulated, [S, K, d + 1]."""
 
-    normals: e_step.Prepared
     a: Array  # [S, K, 1] ν / 2
     constants: Array  # log Γ(a + p/2) − log Γ(a) − (p/2) log a
     peak_log_scales: Array  # E log u where δ = 0
     least_variances: Array  # of u − log u, where E u = 1
+
+
+class Scales:
+    """The rows' u, from their normal log-densities [S, K, n] and what those would be where δ = 0."""
+
+    def __init__(self, tails: Tails, n_observed: Array, normalizers: Array, log_normals: Array) -> None:
+        """`n_observed` is [n] or [1], or [S, 1, n] where each run has rows of its own."""
+        self._tails = tails
+        self._p = n_observed
+        self._normalizers = normalizers
+        self._shapes = tails.a + n_observed / 2
+        self._scaled_distances = np.maximum(normalizers - log_normals, 0) / tails.a  # δ / ν
+        self._log1p_distances = np.log1p(self._scaled_distances)
+
+    def _by_row(self, table: Array) -> Array:
+        if self._p.ndim == 1:
+            return table.take(self._p, axis=-1)
+        return table.take(self._p + np.arange(0, table.size, table.shape[-1]).reshape(self._tails.a.shape))
+
+    def log_densities(self) -> Array:
+        return self._normalizers + self._by_row(self._tails.constants) - self._shapes * self._log1p_distances
+
+    def expected(self, responsibilities: Array, diagonal: bool) -> tuple[Array, Sums]:
+        """E u, and the sums that depend on the rows only through u."""
+        tails = self._tails
+        scales = (self._shapes / tails.a) / (1 + self._scaled_distances)
+        log_scales = self._by_row(tails.peak_log_scales) - self._log1p_distances  # E log u
+        # Q has ½ log u for each cell, less the prior's log u. With correlations the missing cells count too.
+        n_cells = self._p if diagonal else tails.constants.shape[-1] - 1
+        excess = scales - 1
+        variances = excess**2 / self._shapes + self._by_row(tails.least_variances)
+        return scales, {
+            "sizes": responsibilities.sum(axis=-1),
+            "constants": np.vecdot(responsibilities, log_scales * (n_cells / 2 - 1)),
+            "dispersions": np.vecdot(responsibilities, excess - log_scales),  # of u − 1 − log u
+            "dispersion_variances": np.vecdot(responsibilities, variances),
+        }
 
 
 class MultivariateT(MultivariateNormal):
@@ -92,11 +129,13 @@ class MultivariateT(MultivariateNormal):
         }
 
     def prepare(self, parameters: Parameters, offsets: Array) -> Any:
+        return super().prepare(parameters, offsets), self.tails(parameters)
+
+    def tails(self, parameters: Parameters) -> Tails:
         a = parameters[DF][..., None] / 2
         half_p = np.arange(len(self.variables) + 1) / 2
         shapes = a + half_p
-        return Prepared(
-            super().prepare(parameters, offsets),
+        return Tails(
             a,
             special.log_constant(a) - special.log_constant(shapes) + shapes * np.log1p(half_p / a) - half_p,
             digamma(shapes) - np.log(a),
@@ -104,38 +143,31 @@ class MultivariateT(MultivariateNormal):
         )
 
     def log_density(self, prepared: Any, block: Any) -> tuple[Array, Accumulate]:
-        evaluation = e_step.Evaluation(prepared.normals, block.normal)
-        a = prepared.a
-        p = block.n_observed
-        normalizers = evaluation.log_normalizers()
-        shapes = a + p / 2
-        scaled_distances = np.maximum(normalizers - evaluation.log_densities(), 0) / a  # δ / ν
-        log1p_distances = np.log1p(scaled_distances)
+        normals, tails = prepared
+        evaluation = e_step.Evaluation(normals, block.normal)
+        scales = Scales(tails, block.n_observed, evaluation.log_normalizers(), evaluation.log_densities())
+        observed = block.normal.observed
 
         def accumulate(responsibilities: Array) -> Sums:
-            scales = (shapes / a) / (1 + scaled_distances)  # E u
-            log_scales = prepared.peak_log_scales.take(p, axis=-1) - log1p_distances  # E log u
-            sizes = responsibilities.sum(axis=-1)
-            observed = block.normal.observed
-            sums = evaluation.moments(responsibilities * scales, responsibilities)
-            # Q has ½ log u for each cell, less the prior's log u. With correlations the missing cells count too.
-            sums["effective_counts"], n_cells = sizes, len(self.variables)
+            expected, sums = scales.expected(responsibilities, self.structure.diagonal)
+            counts = sums["sizes"]
             if self.structure.diagonal and observed is None:
-                sums["effective_counts"] = sizes[..., None].repeat(n_cells, axis=-1)
+                counts = counts[..., None].repeat(len(self.variables), axis=-1)
             elif self.structure.diagonal:
-                sums["effective_counts"], n_cells = responsibilities @ observed.T.astype(float), p
-            scales -= 1
-            variances = scales**2 / shapes + prepared.least_variances.take(p, axis=-1)
-            return sums | {
-                "sizes": sizes,
-                "constants": np.vecdot(responsibilities, log_scales * (n_cells / 2 - 1)),
-                "dispersions": np.vecdot(responsibilities, scales - log_scales),  # of u − 1 − log u
-                "dispersion_variances": np.vecdot(responsibilities, variances),
-            }
+                counts = responsibilities @ observed.T.astype(float)
+            return (
+                evaluation.moments(responsibilities * expected, responsibilities)
+                | sums
+                | {"effective_counts": counts}
+            )
 
-        return normalizers + prepared.constants.take(p, axis=-1) - shapes * log1p_distances, accumulate
+        return scales.log_densities(), accumulate
 
     def many_densities(self, rows: Rows, n_sets: int) -> ManyDensities:
+        if np.isnan(rows.values).any() and (
+            normals := normals_of(rows.values, n_sets, self.structure.diagonal)
+        ):
+            return ManyWithGaps(self, normals, rows, n_sets)
         n_observed = np.array([len(self.variables)])
         return self._on_own_rows(rows, n_sets, lambda normal: StudentBlock(normal, n_observed))
 
@@ -237,7 +269,7 @@ class MultivariateT(MultivariateNormal):
         """Given p cells at the squared distance δ, the scale u is χ²(ν + p) / (ν + δ)."""
         block = self.pack(rows)
         df = parameters[DF][0, components]
-        normals = self.prepare(parameters, np.zeros((1, self.n_components))).normals
+        normals, _ = self.prepare(parameters, np.zeros((1, self.n_components)))
         evaluation = e_step.Evaluation(normals, block.normal)
         distances = 2 * np.maximum(evaluation.log_normalizers() - evaluation.log_densities(), 0)
         scales = rng.chisquare(df + block.n_observed) / (df + distances[0, components, np.arange(len(rows))])
@@ -251,6 +283,50 @@ class MultivariateT(MultivariateNormal):
         rows = [[k, df] for k, df in enumerate(parameters[DF][0].tolist())]
         title = f"Tails ({MIN_DF:g} is the heaviest; {MAX_DF:g} is as good as Gaussian)"
         return [{"title": title, "columns": ["component", "degrees of freedom"], "rows": rows}]
+
+
+class ManyWithGaps(InTurn):
+    """Data sets with missing cells. The normal kernel is linear in the features of each pattern of them."""
+
+    component: MultivariateT
+    takes_turns = False
+
+    def __init__(
+        self, component: MultivariateT, normals: DiagonalNormals | FullNormals, rows: Rows, n_sets: int
+    ) -> None:
+        super().__init__(component, rows, n_sets)
+        self._normals = normals
+        self._indicators = normals.features[:, normals.indicators].astype(float)
+        self._n_observed = by_set((~np.isnan(rows.values)).sum(axis=0), n_sets)
+
+    def at(self, parameters: Parameters, sets: Array) -> Densities:
+        diagonal = self.component.structure.diagonal
+        covariances = parameters[self.component.covariance_name]
+        coefficients, moments = self._normals.terms(parameters["means"], covariances, sets)
+        linear = LinearForm(self._normals.features, lambda *_: (coefficients, moments)).at(parameters, sets)
+        normalizers = self._normals.log_normalizers(covariances)
+        tails = vars(self.component.tails(parameters))
+
+        def of_span(span: slice) -> tuple[Array, Accumulate]:
+            log_normals, totals_of = linear.of_span(span)
+            indicators = self._indicators[sets[span]]
+            own = Tails(**take(tails, span))
+            scales = Scales(own, self._n_observed[sets[span]], normalizers[span] @ indicators, log_normals)
+
+            def accumulate(responsibilities: Array) -> Sums:
+                expected, sums = scales.expected(responsibilities, diagonal)
+                return (
+                    sums | totals_of(responsibilities * expected) | {"seen": responsibilities @ indicators.mT}
+                )
+
+            return scales.log_densities(), accumulate
+
+        def finish(sums: Sums) -> Sums:
+            seen = sums.pop("seen")
+            found = moments(sums.pop("totals"), seen)
+            return found | sums | {"effective_counts": seen if diagonal else sums["sizes"]}
+
+        return Densities(of_span, finish)
 
 
 class DegreesOfFreedomSquarem(Squarem):

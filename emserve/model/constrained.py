@@ -44,7 +44,8 @@ class Constrained(Family):
     def impose(self, unconstrained: Family, constraints: ConstraintSet) -> None:
         self.unconstrained = unconstrained
         self.constraints = constraints
-        self.takes_prior_by_run = False  # the M-step tries each run at several points in one batch
+        if constraints.takes_newton_step:  # which tries each run at several points in one batch
+            self.takes_prior_by_run = False
         self.named_components = _named_components(constraints)
         self._constrain_accelerator()
         self.generalized -= self.fixed

@@ -59,6 +59,7 @@ MODELS = {
     | {"dependent_columns": [["rating", "flag"]]},
     "tails": latent_class(x="student_t", wait="weibull", spend="zero_inflated_lognormal"),
     "rounded": latent_class(x="gaussian", wait="weibull") | {"steps": {"x": 0.01, "wait": 0.01}},
+    "student_t_diag": {"family": "student_t_mixture", "columns": ["x", "y", "z"], "covariance": "diag"},
     "student_t": {"family": "student_t_mixture", "columns": ["x", "y"], "covariance": "full"},
 }
 
@@ -69,6 +70,7 @@ NAMES = (
     *("items_graded_missing", "dawid_skene_gold", "state_space_sensors_missing", "multinomial_missing"),
     *("gaussian_noise_missing", "latent_class_membership_missing", "latent_censored", "poisson_trajectories"),
     *("regression_gaussian_missing", "regression_negative_binomial", "student_full", "student_diag_log"),
+    "hmm_lags_and_transition_covariates",
 )
 CASES = {case.name: case for case in all_cases() if case.name in NAMES}
 GROUPS = np.array([0, 0, 1, 2, 2])  # of the runs

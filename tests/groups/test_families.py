@@ -57,10 +57,12 @@ SAME_VARIANCES = {"parameter": "variances", "equal_across": ["component"]}
         ({}, {"init": {"parameters": {"weights": [0.4, 0.6]}}, "fixed": ["weights"]}),
         ({"noise_component": True}, {}),
         ({"prior": "conjugate"}, {}),
+        ({"prior": "weak"}, {"init": {"parameters": {"weights": [0.4, 0.6]}}, "fixed": ["weights"]}),
+        ({"prior": "weak", "constraints": [{"parameter": "covariances", "equal_across": ["component"]}]}, {}),
         ({"weight_column": "w", "weight_type": "sampling"}, {}),
         ({}, {"standard_errors": "information"}),
     ],
-    ids=["constraints", "fixed", "noise", "conjugate", "sampling", "errors"],
+    ids=["constraints", "fixed", "noise", "conjugate", "fixed prior", "equal prior", "sampling", "errors"],
 )
 def test_options_hold_in_a_batch(searched_alone, model, options):
     data, model = weighted(), MIXTURE | {"columns": ["x", "y"], "covariance": "full"} | model

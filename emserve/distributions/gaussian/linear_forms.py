@@ -3,27 +3,39 @@
 They are the expanded forms of kernels.py, with each data set's features about its own centre. Cells are [G, d, n].
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from emserve.distributions.gaussian import kernels
-from emserve.em.many_densities import MOST_FEATURES, LinearForm, Terms, by_set
+from emserve.em.many_densities import MOST_FEATURES, LinearForm, by_set
 from emserve.numerics import linalg
 from emserve.numerics.arrays import LOG_2PI, Array, Sums
 
 MOST_CORRELATED = 16  # columns
 
+NormalTerms = tuple[Array, Callable[..., Sums]]
+
 
 def normal_form(cells: Array, n_sets: int, diagonal: bool, names: tuple[str, str]) -> LinearForm | None:
-    """From cells [d, G × n]. `names` are those of the means and the covariances. None if it needs many features."""
+    """`names` are those of the means and the covariances."""
+    if (normals := normals_of(cells, n_sets, diagonal)) is None:
+        return None
+    means, covariances = names
+    return LinearForm(normals.features, lambda at, sets: normals.terms(at[means], at[covariances], sets))
+
+
+def normals_of(cells: Array, n_sets: int, diagonal: bool) -> "DiagonalNormals | FullNormals | None":
+    """From cells [d, G × n]. None if they need many features."""
     cells = by_set(cells, n_sets)
-    if not diagonal and (
+    if diagonal:
+        return DiagonalNormals(cells)
+    if (
         cells.shape[1] > MOST_CORRELATED
         or np.sum(n_features(patterns_of(cells)[0].sum(axis=1))) > MOST_FEATURES
     ):
         return None
-    normals = DiagonalNormals(cells) if diagonal else FullNormals(cells)
-    means, covariances = names
-    return LinearForm(normals.features, lambda at, sets: normals.terms(at[means], at[covariances], sets))
+    return FullNormals(cells)
 
 
 def _centred(cells: Array) -> tuple[Array, Array]:
@@ -40,12 +52,17 @@ class DiagonalNormals:
     def __init__(self, cells: Array) -> None:
         self._centres, x = _centred(cells)
         self.features = np.concatenate([~np.isnan(cells), x, x**2], axis=1)
+        self.indicators = np.arange(cells.shape[1])  # the features that are 0 or 1
 
-    def terms(self, means: Array, variances: Array, data_sets: Array) -> Terms:
+    def log_normalizers(self, variances: Array) -> Array:
+        """[S, K, indicators] their coefficients in a row's log-density at a distance of 0."""
+        return -(LOG_2PI + np.log(variances)) / 2
+
+    def terms(self, means: Array, variances: Array, data_sets: Array) -> NormalTerms:
         shifts = means - self._centres[data_sets, None]
         constants = -(LOG_2PI + np.log(variances) + shifts**2 / variances) / 2
 
-        def moments(totals: Array) -> Sums:
+        def moments(totals: Array, sizes: Array | None = None) -> Sums:
             counts, linear, squares = np.split(totals, 3, axis=-1)
             first = linear - counts * shifts
             second = squares - shifts * (linear + first)
@@ -78,6 +95,7 @@ class FullNormals:
         self._observed = [np.flatnonzero(pattern) for pattern in patterns]
         edges = np.cumsum([n_features(len(observed)) for observed in self._observed])
         self.features = np.empty((len(cells), edges[-1], cells.shape[-1]))
+        self.indicators = np.append(0, edges[:-1])
         for place, own in enumerate(np.split(self.features, edges[:-1], axis=1)):
             m = len(self._observed[place])
             own[:, 0] = places == place
@@ -85,16 +103,27 @@ class FullNormals:
             for feature, (row, column) in enumerate(zip(*kernels.pairs(m)[:2], strict=True), 1 + m):
                 np.multiply(x[:, row], x[:, column], out=own[:, feature])
 
-    def terms(self, means: Array, covariances: Array, data_sets: Array) -> Terms:
+    def log_normalizers(self, covariances: Array) -> Array:
+        found = np.zeros((*covariances.shape[:2], len(self._observed)))
+        for place, observed in enumerate(self._observed):
+            if len(observed):
+                log_dets = linalg.log_determinant(covariances[..., observed[:, None], observed])
+                found[..., place] = -(len(observed) * LOG_2PI + log_dets) / 2
+        return found
+
+    def terms(self, means: Array, covariances: Array, data_sets: Array) -> NormalTerms:
         shifts = means - self._centres[data_sets, None]
         marginals = [_Marginal(shifts, covariances, observed) for observed in self._observed]
         edges = np.cumsum([n_features(len(observed)) for observed in self._observed])[:-1]
 
-        def moments(totals: Array) -> Sums:
-            by_pattern = zip(marginals, np.split(totals, edges, axis=-1), strict=True)
-            counts, first, second = map(
-                sum, zip(*(each.moments(own) for each, own in by_pattern), strict=True)
+        def moments(totals: Array, sizes: Array | None = None) -> Sums:
+            """Missing cells' own variance goes by the patterns' `sizes`, where the totals have other weights."""
+            sizes = totals[..., self.indicators] if sizes is None else sizes
+            by_pattern = zip(
+                marginals, np.split(totals, edges, axis=-1), np.moveaxis(sizes, -1, 0), strict=True
             )
+            found = [each.moments(own, size) for each, own, size in by_pattern]
+            counts, first, second = map(sum, zip(*found, strict=True))
             return {"counts": counts, "first": first, "second": second, "centred": np.ones(len(totals))}
 
         return np.concatenate([each.coefficients for each in marginals], axis=-1), moments
@@ -116,7 +145,7 @@ class _Marginal:
             self.coefficients = normals.coefficients
             self._precisions = normals.precisions
 
-    def moments(self, totals: Array) -> kernels.Moments:
+    def moments(self, totals: Array, sizes: Array) -> kernels.Moments:
         """About the means, and of all d cells: a missing one counts by its regression on the observed ones."""
         m = len(self._observed)
         means = self._means
@@ -129,5 +158,5 @@ class _Marginal:
         shared = self._covariances[..., self._observed]
         slopes = shared @ self._precisions
         unexplained = self._covariances - slopes @ shared.mT
-        second = slopes @ second @ slopes.mT + counts[..., None, None] * unexplained
+        second = slopes @ second @ slopes.mT + sizes[..., None, None] * unexplained
         return counts, np.matvec(slopes, first), second

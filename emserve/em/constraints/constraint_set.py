@@ -192,7 +192,8 @@ class ConstraintSet:
         self.is_stepped = stepped  # [P]
         self._stepped = solve([*ties, *self._stated], stepped, numbers.sizes)
         self._newton = None
-        if len(self._stepped.free):
+        self.takes_newton_step = len(self._stepped.free) > 0
+        if self.takes_newton_step:
             self._newton = NewtonStep(
                 numbers, self._stepped, self._parts_with(stepped), own_terms, self._bounds
             )

@@ -13,10 +13,11 @@ from scipy.ndimage import uniform_filter1d
 
 from emserve.em.data import Rows
 from emserve.em.many_densities import Accumulate, Densities
-from emserve.families.hmm import carried, predict
+from emserve.families.hmm import predict
 from emserve.families.hmm.base import MarkovModel
 from emserve.families.hmm.initialization import WINDOWS, guessed_chain
 from emserve.families.hmm.semirings import ScaledSumProduct
+from emserve.families.hmm.transitions import SumsOfMessages
 from emserve.families.many_compositions import ManyCompositions
 from emserve.model.family import Start
 from emserve.model.many_passes import spans
@@ -43,7 +44,7 @@ class _Messages(NamedTuple):
 
 
 class ManyChains(ManyCompositions):
-    """For a first state and transitions without covariates."""
+    """For a first state without covariates."""
 
     family: MarkovModel
 
@@ -54,6 +55,8 @@ class ManyChains(ManyCompositions):
         for is_first, steps in zip(self._is_first, self._steps, strict=True):
             is_first[: len(steps.rows)] = False
             is_first[steps.rows.first_rows] = True
+        leaving = self.weights * ~np.roll(self._is_first, -1, axis=1)
+        self._leaving = self.family.transitions.pack_many(self.padded, leaving)
         self.rows_of_steps = [each.row_of for each in self._steps]
         self._points_of = cache(self._make_points)
 
@@ -62,7 +65,9 @@ class ManyChains(ManyCompositions):
 
         Those are exact where a transition is as good as impossible, and quicker for a few long sequences.
         """
-        is_exact = parameters["transitions"].min(axis=(1, 2)) >= ScaledSumProduct.LEAST_TRANSITION
+        transitions = self.family.transitions
+        least = transitions.least_of_runs(transitions.own(parameters), self._leaving, sets)
+        is_exact = least >= ScaledSumProduct.LEAST_TRANSITION
         n = self.weights.shape[1]
         in_turn = len(np.unique(sets[is_exact])) * CALLS_COST + is_exact.sum() * n * ROW_COST
         return np.asarray(is_exact & (n * STEP_COST < in_turn))
@@ -84,11 +89,10 @@ class ManyChains(ManyCompositions):
 
     def _sums(self, parameters: Parameters, sets: Array) -> Sums:
         densities = self.densities.at(parameters, sets)
-        found, accumulators = self._messages(parameters, sets, densities)
+        found, accumulators, of_transitions = self._messages(parameters, sets, densities)
         weights = np.ascontiguousarray(self.weights[sets].T)[:, None]
         posterior = np.multiply(found.smoothed, weights, out=found.smoothed)
         onward = np.multiply(found.onward, weights, out=found.onward)
-        pairs = np.einsum("tis,tjs->sij", found.filtered[:-1], onward[1:])
         firsts = np.einsum("tks,st->sk", posterior, self._is_first[sets].astype(float))
         of_spans = [
             accumulate(np.ascontiguousarray(posterior[..., span].T)) for span, accumulate in accumulators
@@ -97,12 +101,12 @@ class ManyChains(ManyCompositions):
             "log_likelihood": np.einsum("ts,ts->s", found.log_density, weights[:, 0]),
             "sizes": posterior.sum(axis=0).T,
             "initial_counts": firsts * (parameters["initial"] > 0),
-            "transition_counts": pairs * parameters["transitions"],
+            **self.family.transitions.named(of_transitions(found.filtered, onward)),
         }
 
     def _messages(
         self, parameters: Parameters, sets: Array, densities: Densities
-    ) -> tuple[_Messages, list[tuple[slice, Accumulate]]]:
+    ) -> tuple[_Messages, list[tuple[slice, Accumulate]], SumsOfMessages]:
         n = self.weights.shape[1]
         relative = np.empty((n, self.family.n_components, len(sets)))
         log_maxima = np.empty((n, len(sets)))
@@ -118,9 +122,12 @@ class ManyChains(ManyCompositions):
             relative[..., span] = np.exp(scores, out=scores).T
             log_maxima[:, span] = peaks.T
             accumulators.append((span, accumulate))
-        transitions = np.ascontiguousarray(np.moveaxis(parameters["transitions"], 0, -1))
-        found = _forward_backward(transitions, relative, np.ascontiguousarray(is_first.T))
-        return found._replace(log_density=found.log_density + log_maxima), accumulators
+        transitions = self.family.transitions
+        matrices, of_transitions = transitions.along_runs(transitions.own(parameters), self._leaving, sets)
+        found = _forward_backward(
+            np.broadcast_to(matrices, (n, *matrices.shape[1:])), relative, np.ascontiguousarray(is_first.T)
+        )
+        return found._replace(log_density=found.log_density + log_maxima), accumulators, of_transitions
 
     def infer(self, parameters: Parameters, sets: Array) -> list[RowResults]:
         if not self._are_together(parameters, sets).all():
@@ -130,12 +137,13 @@ class ManyChains(ManyCompositions):
         for run, number in enumerate(sets.tolist()):
             steps = self._steps[number]
             n = len(steps.rows)
-            last = found.filtered[np.append(steps.rows.first_rows[1:], n) - 1, :, run]
+            last_rows = np.append(steps.rows.first_rows[1:], n) - 1
+            log_filtered = np.log(found.filtered[last_rows, :, run])
             of_steps = RowResults(
                 probabilities=found.smoothed[:n, :, run],
                 filtered_probabilities=found.filtered[:n, :, run],
                 log_density=found.log_density[:n, run],
-                carried={carried.LOG_FILTERED: np.maximum(np.log(last), carried.ABSENT)},
+                carried=predict.final_states(self.family, log_filtered, steps.rows, last_rows),
             )
             own = arrays.take(parameters, slice(run, run + 1))
             results.append(predict.of_rows(self.family, own, self.rows[number], steps, of_steps))
@@ -161,18 +169,22 @@ class ManyChains(ManyCompositions):
 
     def latent_start(self, guesses: Array, sets: Array) -> Parameters:
         initial, transitions = guessed_chain(guesses, self.weights[sets, None], self._is_first[sets, None])
-        return {"initial": initial, "transitions": transitions}
+        factor = self.family.transitions
+        return {"initial": initial} | factor.named(factor.constant(transitions))
 
 
 def _forward_backward(transitions: Array, densities: Array, is_first: Array) -> _Messages:
-    """From A [K, K, S], and densities that it overwrites, which at first steps include the initial distribution."""
+    """From A [n, K, K, S] of the step from each row. It overwrites the densities.
+
+    At first steps, those include the initial distribution.
+    """
     has_first = np.asarray(is_first.any(axis=1))
     filtered = np.empty_like(densities)
     scales = np.empty(is_first.shape)
     for t, message in enumerate(filtered):
         cancellation.check()
         if t:
-            np.einsum("ijs,is->js", transitions, filtered[t - 1], out=message)
+            np.einsum("ijs,is->js", transitions[t - 1], filtered[t - 1], out=message)
         if has_first[t]:
             np.copyto(message, 1.0, where=is_first[t])
         message *= densities[t]
@@ -182,7 +194,7 @@ def _forward_backward(transitions: Array, densities: Array, is_first: Array) -> 
     backward = np.ones_like(densities)
     for t in range(len(densities) - 1, 0, -1):
         onward[t] *= backward[t]
-        np.einsum("ijs,js->is", transitions, onward[t], out=backward[t - 1])
+        np.einsum("ijs,js->is", transitions[t - 1], onward[t], out=backward[t - 1])
         if has_first[t]:
             backward[t - 1] += is_first[t]
     return _Messages(filtered, np.multiply(backward, filtered, out=backward), onward, np.log(scales))

@@ -126,8 +126,7 @@ class HiddenMarkov(MarkovModel):
         return cache.finish(sums), inexact
 
     def many_passes(self, families: Sequence[Any], rows: Sequence[Rows]) -> ManyPasses:
-        has_covariates = self.transitions.covariates or isinstance(self.first_state, LogitFirstState)
-        return (ManyPasses if has_covariates else ManyChains)(families, rows)
+        return (ManyPasses if isinstance(self.first_state, LogitFirstState) else ManyChains)(families, rows)
 
     # Label switching
 

@@ -74,14 +74,10 @@ def _states(model: MarkovModel, parameters: Parameters, steps: Rows, path: bool)
     found = infer_states(LogSumProduct(logs), log_densities, sequences)
     del log_densities
     found.smoothed[:, broken] = np.nan
-    last = np.maximum(found.log_filtered[:, sequences.last_index].T, carried.ABSENT)
+    last = found.log_filtered[:, sequences.last_index].T
     if broken.any():
         last[np.logical_or.reduceat(sequences.in_row_order(broken), steps.first_rows)] = np.nan
-    final = {carried.LOG_FILTERED: last}
-    if count := len(model.transitions.covariates):
-        assert steps.covariates is not None
-        last_rows = sequences.rows[sequences.last_index]
-        final[carried.COVARIATES] = carried.store(steps.covariates[:count, last_rows].T)
+    final = final_states(model, last, steps, sequences.rows[sequences.last_index])
     filtered = np.exp(found.log_filtered, out=found.log_filtered)
     return RowResults(
         label=labels,
@@ -90,6 +86,15 @@ def _states(model: MarkovModel, parameters: Parameters, steps: Rows, path: bool)
         log_density=sequences.in_row_order(found.log_density + log_maxima[0]),
         carried=final,
     )
+
+
+def final_states(model: MarkovModel, log_filtered: Array, steps: Rows, last_rows: Array) -> Fields:
+    """What the chain hands on from each sequence's last step."""
+    final = {carried.LOG_FILTERED: np.maximum(log_filtered, carried.ABSENT)}
+    if count := len(model.transitions.covariates):
+        assert steps.covariates is not None
+        final[carried.COVARIATES] = carried.store(steps.covariates[:count, last_rows].T)
+    return final
 
 
 def infer(model: MarkovModel, parameters: Parameters, rows: Rows) -> RowResults:
