@@ -34,13 +34,13 @@ MOST_ITERATIONS = 40
 LEAST_LEAD, CONFIRMING = 0.01, 0.2
 MOST_ROUNDS = 6  # after the first
 CHANCE_GAIN = 8.0  # about the most that a class gains by chance, beyond 1 for each of its parameters
-WITHIN_REACH = 4.0  # of a group's best criterion. A run that cannot come so near is dropped
+WITHIN_REACH = 4.0  # of a group's best criterion. A run that cannot come so near it is dropped
 PATIENCE = 2  # sizes in a row that may do no better, under "auto"
 DIAGONAL = ("VVI", "diag")
 
 
 def by_m_step(wanted: Iterable[tuple[Member, Candidate]]) -> list[tuple[list[Member], list[Candidate]]]:
-    """Those that can be runs of one batch. The simplest are quickest, and set a mark for the others, so come first."""
+    """Sorts them into batches that share an M-step. The simplest come first, as their optima prune the others' runs."""
     found: dict[Hashable, tuple[list[Member], list[Candidate]]] = defaultdict(lambda: ([], []))
     for member, candidate in wanted:
         members, candidates = found[candidate.k, member.family(candidate).m_step_kind or candidate.structure]
@@ -50,10 +50,10 @@ def by_m_step(wanted: Iterable[tuple[Member, Candidate]]) -> list[tuple[list[Mem
 
 
 class BatchSearch:
-    """It leaves each member's best optimum with that member."""
+    """It stores each member's best optimum in `Member.best`."""
 
     def __init__(self, options: SearchOptions, prior: PriorKind | None) -> None:
-        """The members have their own grids."""
+        """The grid in `options` is not read, since each member has its own."""
         self._options = options
         self._prior = prior
 

@@ -13,8 +13,9 @@ from emserve.model.selection import Candidate
 from emserve.search.budget import pass_cost
 
 BATCH_PASSES = 150  # of one run, for each size
-USUAL_SIZES, USUAL_VALUES = 4, 30  # that are tried, and of a column of counts
-# Of a batch. Its passes share their calls, and a worker can neither save nor share it until it ends.
+USUAL_SIZES = 4  # that a group tries
+USUAL_VALUES = 30  # distinct ones in a column of counts
+# The limits of one batch. A larger one makes fewer calls, but a worker can neither save nor share it until it ends.
 MOST_GROUPS, MOST_NUMBERS, MOST_PASS_COST = 512, 3 * 2**20, 5e7
 MOST_OWN_FITS = 24  # that follow one batch, since one worker takes them in turn
 DESCRIBING_SECONDS, OWN_FIT_SECONDS = 0.002, 0.1

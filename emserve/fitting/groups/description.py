@@ -83,7 +83,7 @@ def described(
             figures["effective_rows"] = float(sums["n_rows"])
             figures["retained_log_likelihood"] = earlier_log_likelihood(model, own)
         if "log_certainty" in sums:
-            figures["icl"] = -2 * float(sums["log_certainty"])  # only its distance from the BIC is read
+            figures["icl"] = -2 * float(sums["log_certainty"])  # the totals read only ICL − BIC
         memory = memory_of(model, own_statistics, entropies[group], sums)
         if memory and stored_family:
             memory = converted_memory(memory, stored_family, family)

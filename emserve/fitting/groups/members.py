@@ -66,7 +66,7 @@ class Member:
     earlier: Earlier | None = None
     start: Optimum | None = None  # in a refit. It fixes the numbers of the group's components
     best: Optimum | None = None  # a degenerate optimum is never kept
-    priors: dict[Any, Any] = field(default_factory=dict)  # kept for passes.py
+    priors: dict[Any, Any] = field(default_factory=dict)  # a cache of its priors and their constants
 
     @property
     def _any_family(self) -> Family:

@@ -80,7 +80,7 @@ class GroupPasses:
             self._model.earlier_entropy = self._earlier_entropies[groups]
         return self._model
 
-    # With these two, `e_step_function` takes this for a model, and the runs' groups for a block.
+    # `e_step_function` calls these two as it would a model's, with the runs' groups in place of a block.
 
     def prepare(self, parameters: Parameters) -> Parameters:
         return parameters
