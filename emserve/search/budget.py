@@ -6,6 +6,7 @@ from emserve.model.family import Family
 
 MIN_SAMPLE_ROWS, MAX_SAMPLE_ROWS = 5_000, 20_000
 FEWEST_STARTS, MOST_STARTS = 12, 200
+FEWEST_MOVES, MOST_MOVES = 6, 100
 FEWEST_PASSES, MOST_PASSES = 40, 300  # of the longest run of a screening
 PASSES_PER_START = 30  # on average, as most starts are dropped early
 EARLY_CUT, LATE_CUT = 4, 10  # passes before the first starts are dropped
@@ -51,7 +52,7 @@ def search_budget(family: Family, n_rows: int, n_starts: int | None, shared: boo
     is_whole = screened == n_rows
     return Budget(
         n_starts,
-        n_moves=min(max(n_starts // 2, 6), 100),
+        n_moves=min(max(n_starts // 2, FEWEST_MOVES), MOST_MOVES),
         screenings=6 + family.n_components // 2,
         first_cut=EARLY_CUT if shared or n_passes < FEWEST_STARTS * PASSES_PER_START else LATE_CUT,
         passes=int(min(max(n_passes / 3, FEWEST_PASSES), MOST_PASSES if is_whole else 2 * FEWEST_PASSES)),

@@ -11,6 +11,7 @@ from emserve.model.family import Family, Move, Start
 from emserve.model.selection import Candidate
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Parameters
+from emserve.search.budget import MOST_MOVES
 from emserve.search.context import ScreeningContext
 from emserve.search.standing import Standing, Starts
 
@@ -62,8 +63,8 @@ def full_recipe(
     is_first = not standing.screenings
     is_sharing_leader = context.options.shares_starts and bool(ranked) and standing is ranked[0]
     n_wanted = budget.n_starts * (LEADER_STARTS if is_sharing_leader else 1)
-    # A screening costs about as much with more moves, so each one that finds nothing makes the next larger.
-    donors = own_optima(standing, budget.n_moves * (1 + standing.idle_screenings))
+    # A small screening costs about as much with more moves, so each one that finds nothing makes the next larger.
+    donors = own_optima(standing, min(budget.n_moves * (1 + standing.idle_screenings), MOST_MOVES))
     if not context.options.init:
         donors = neighbours_optima(standing.candidate, ranked, with_peers=is_first) + donors
     return Recipe(standing, max(n_wanted - standing.n_fresh, 0), tuple(donors), target)

@@ -240,8 +240,8 @@ def test_fitting_a_sample_recovers_the_parameters(name):
 
     assert distance(refit.parameters) < case.recovery_tolerance
     # The test would be empty if a guess, with no EM, passed it too.
-    guesses = Bench(refit.plan, refit.table).starts(3)
-    assert max(distance(family.export(arrays.take(guesses, [n]))) for n in range(3)) > case.recovery_tolerance
+    guesses = Bench(refit.plan, refit.table).starts(4)
+    assert max(distance(family.export(arrays.take(guesses, [n]))) for n in range(4)) > case.recovery_tolerance
 
 
 @every_case

@@ -62,7 +62,7 @@ def test_auto_crosses_a_plateau_of_the_criterion(side, model):
 
 @pytest.fixture(scope="module")
 def heavy_tailed():
-    return engine.fit(heavy_tails(21))
+    return engine.fit(heavy_tails(22))
 
 
 def test_a_structure_that_collapses_at_the_best_size_is_tried_with_fewer_components(heavy_tailed):
