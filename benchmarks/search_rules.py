@@ -32,7 +32,7 @@ from tests import engine, reference
 from tests.search.simulated import dense_spot, grid, heavy_tails, rare_groups, spread, stripes
 
 WORSE = 0.1  # in BIC
-SEEDS = {"hard": 3, "wine": 4, "overlap": 2}  # times as many, where the result varies most
+SEEDS = {"hard": 3, "wine": 4, "few rows": 2, "overlap": 2}  # times as many, where the result varies most
 GAUSSIAN = {"family": "gaussian_mixture"}
 
 
@@ -63,7 +63,7 @@ RULES = {
     "survivors": (patch.object(screening, "survivors", lambda runs, *_: ~runs.degenerate), ("hard",)),
     "LATE_CUT": (patch.object(budget, "LATE_CUT", budget.EARLY_CUT), STARTS),
     "own_optima": (giving(recipes, "own_optima", []), ("hard", "wine")),
-    "thinned": (patch.object(split_merge, "THINNED_EVERY", np.nan), ("wine",)),
+    "thinned": (patch.object(split_merge, "FEW_ROWS", 0), ("wine", "few rows")),
     "dense_spot": (patch.object(split_merge, "DENSE_EVERY", 1), ("partitions",)),
     "patience": (giving(sweep, "patience", 1), ("hard", "wine")),
     "neighbours_optima": (giving(recipes, "neighbours_optima", []), SWEEPS),
@@ -104,6 +104,7 @@ SIMULATED = {
         (spread(1.4, 600, d=48, k=12, seed=seed), {"n_components": 12, "covariance": "VVV"})
         for seed in range(3)
     ],
+    "few rows": lambda: [(load_wine().data, {"n_components": k, "covariance": "VVV"}) for k in (2, 3)],
     "overlap": lambda: [(spread(1.5, 60_000, d=4, k=4), {})],
     "rare": lambda: [
         (rare_groups(200_000, 10), {"n_components": 3, "covariance": each}) for each in ("full", "tied")

@@ -159,10 +159,21 @@ def written_times(times: Array, layout: Layout) -> list[Any]:
 def in_zones_of(table: Table, layout: Layout) -> Layout:
     """Training rows of one offset leave the zone open. New rows of another offset show which it is."""
     name = layout.zoned_column
-    if len(layout.time_zones) < 2 or name is None or not table.has(name):
+    if not (layout.writes_offsets or len(layout.time_zones) > 1) or name is None or not table.has(name):
         return layout
-    column = table.converted([name]).get(name)
-    allowed = column.time_zones if column else zones_of(one_array(table.read([name])[0]))
+    if column := table.converted([name]).get(name):
+        allowed = column.time_zones
+        are_dates = column.type == "datetime" and column.n_missing < table.n_rows
+    else:
+        cells = one_array(table.read([name])[0])
+        allowed = zones_of(cells, getattr(cells.type, "tz", None))
+        are_dates = cells.null_count < len(cells) and not holds_numbers(cells)
+    if layout.writes_offsets and are_dates and not allowed:
+        detail = (
+            f"The times in {quoted(name)} have no offset, and the fit's had one, so they may be local or in UTC. "
+            "Write them as 2025-04-03T14:00+02:00, or with a Z."
+        )
+        raise InvalidRequest("bad_cell", detail)
     return layout.in_zones(tuple(zone for zone in layout.time_zones if zone in allowed) or layout.time_zones)
 
 

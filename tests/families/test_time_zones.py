@@ -143,3 +143,16 @@ def test_a_repeated_local_hour_keeps_its_order_however_short_the_table():
 def test_a_zone_that_is_unknown_or_in_doubt_is_refused(zone, spelling):
     with pytest.raises(InvalidRequest, match="time_zone"):
         emserve.fit(table(times_from("2024-03-04", 72), spelling), DAILY | {"time_zone": zone})
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_new_times_without_an_offset_are_refused_where_the_fits_were_local(as_text):
+    fit, later, times = fitted_before_change("offsets", "2024-03-27", "30min")
+
+    def predict(spelled):
+        rows = later.assign(time=spelled.astype(str) if as_text else spelled)
+        return fit.predict(rows[:4], resume=True)
+
+    assert predict(times.tz_convert("UTC"))["log_density"].min() > -8
+    with pytest.raises(InvalidRequest, match="have no offset, and the fit's had one"):
+        predict(times.tz_localize(None))

@@ -9,7 +9,7 @@ from emserve.model.starts.partitions import WeightedPoints, pick
 from emserve.numerics.arrays import Array, normalize
 
 PROBE_ROWS = 200
-# So many starts hold one that thins the optimum's rows, and one that puts its new component on a dense spot.
+# Every third move thins the optimum's rows, and every fourth new component goes to a dense spot.
 THINNED_EVERY, DENSE_EVERY = 3, 4
 FEW_ROWS = 30  # for each component and feature. With more, no row can hold itself in a component
 
