@@ -24,9 +24,10 @@ from emserve.fitting.result import CandidateResult
 from emserve.fitting.state import FitState, Piece
 from emserve.model.description.last_pass import Cutoffs
 from emserve.model.description.rare_groups import WorstRows
+from emserve.model.passes import Pass
 from emserve.model.selection import Candidate, Score
 from emserve.numerics.reduction import Subtree
-from emserve.search.context import Attempt, Pass
+from emserve.search.context import Attempt
 from emserve.search.recipes import Donor, Recipe
 from emserve.search.refinement import Refinement
 from emserve.search.screening import Screening

@@ -14,6 +14,7 @@ from emserve.fitting.e_step import Passes, Reweighting, used_rows
 from emserve.fitting.plan import Plan
 from emserve.inference.design import Design
 from emserve.model.family import Family
+from emserve.model.passes import Pass
 from emserve.model.priors import prior_for
 from emserve.model.retaining import retaining
 from emserve.model.selection import Candidate
@@ -22,7 +23,7 @@ from emserve.numerics.threads import Threads
 from emserve.prediction.predictor import Predictor
 from emserve.prediction.simulated_ranks import simulated_rows
 from emserve.search.budget import MAX_SAMPLE_ROWS, sample_rows
-from emserve.search.context import Attempt, Pass, SearchContext
+from emserve.search.context import Attempt, SearchContext
 
 SAMPLED_FOR_SIZE = 8  # the sample is sized for this many components, where "auto" leaves them open
 SIMULATED_FOR_PRIOR = 2**12  # rows

@@ -16,11 +16,11 @@ from emserve.em.generalized import e_step_function
 from emserve.em.parameters import unflatten
 from emserve.model.description.last_pass import describe
 from emserve.model.family import Family
+from emserve.model.passes import Pass
 from emserve.numerics import arrays, cancellation, reduction
 from emserve.numerics.arrays import Sums
 from emserve.numerics.reduction import Subtree
 from emserve.numerics.threads import Threads
-from emserve.search.context import Pass
 
 KEPT_BYTES = 128 * 2**20
 WORTH_A_THREAD = 2e5  # nanoseconds; below this, threads only contend for the interpreter

@@ -26,13 +26,14 @@ from emserve.fitting.result import CandidateResult, build_result
 from emserve.fitting.schedule import record_result, schedule_next
 from emserve.fitting.snapshots import snapshot_header
 from emserve.fitting.state import FitState, Piece
+from emserve.model.passes import Pass
 from emserve.model.selection import Candidate
 from emserve.numerics import reduction
 from emserve.numerics.cancellation import Check, cancellable_by
 from emserve.numerics.reduction import Subtree
 from emserve.numerics.threads import Threads, single_threaded_blas
 from emserve.search import refinement
-from emserve.search.context import Attempt, Pass
+from emserve.search.context import Attempt
 from emserve.search.refinement import Refinement
 from emserve.search.sweep import Work
 from emserve.search.work import step, whole_pass

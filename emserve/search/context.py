@@ -12,8 +12,8 @@ from emserve.em.convergence import EMOptions
 from emserve.em.data import Rows
 from emserve.em.parameters import is_complete
 from emserve.errors import Notice
-from emserve.model.description.last_pass import Cutoffs
 from emserve.model.family import Family, Initializer
+from emserve.model.passes import Pass
 from emserve.model.selection import Candidate, Grid, penalty
 from emserve.numerics.arrays import Array, Sums
 from emserve.search.budget import Budget, search_budget
@@ -66,13 +66,6 @@ class Attempt:
     number: int = 0
     rare_rows: Rows | None = None  # added to the sample
     cause_for_prior: Notice | None = None  # with one, "auto" means the weak prior
-
-
-@dataclass(frozen=True)
-class Pass:
-    theta: Array  # [S, P]
-    posterior_theta: Array | None = None  # for models that defer Q
-    cutoffs: Cutoffs | None = None  # with these, the pass describes the one run
 
 
 class ScreeningContext(ABC):

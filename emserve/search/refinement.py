@@ -17,10 +17,11 @@ from emserve.em.parameters import flatten, permute, unflatten
 from emserve.em.state import RunBatch, Stop, TraceRows
 from emserve.errors import InvalidRequest
 from emserve.model.description.last_pass import find_cutoffs
+from emserve.model.passes import Pass
 from emserve.model.selection import Candidate
 from emserve.numerics.arrays import Array, Sums, choose
 from emserve.search import warm_up
-from emserve.search.context import Pass, SearchContext
+from emserve.search.context import SearchContext
 from emserve.search.recipes import fresh_theta
 from emserve.search.standing import SAME_OPTIMUM, Optima, Standing, ranking
 from emserve.search.warm_up import WarmUp

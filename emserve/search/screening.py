@@ -17,9 +17,10 @@ from emserve.em.parameters import unflatten
 from emserve.em.short_runs import ShortRuns, advance_short
 from emserve.em.state import RunBatch, Stop
 from emserve.model.family import Family
+from emserve.model.passes import Pass
 from emserve.numerics.arrays import Array, Statistics, Sums, take
 from emserve.search.budget import EARLY_CUT
-from emserve.search.context import Pass, ScreeningContext
+from emserve.search.context import ScreeningContext
 from emserve.search.recipes import Recipe, make_starts
 from emserve.search.stack import stacked
 from emserve.search.standing import AGREEING, SAME_OPTIMUM, Optima, Starts, ranking

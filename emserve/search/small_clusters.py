@@ -4,8 +4,9 @@ import numpy as np
 
 from emserve.em.parameters import unflatten
 from emserve.em.prior import NeedsPrior
+from emserve.model.passes import Pass
 from emserve.numerics.arrays import take
-from emserve.search.context import Pass, SearchContext
+from emserve.search.context import SearchContext
 from emserve.search.standing import Standing
 
 

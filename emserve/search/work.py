@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from emserve.em.state import TraceRows
+from emserve.model.passes import Pass
 from emserve.search import attempts, refinement, screening, sweep
-from emserve.search.context import Pass, SearchContext
+from emserve.search.context import SearchContext
 from emserve.search.refinement import Refinement
 from emserve.search.screening import Screening
 from emserve.search.state import SearchState

@@ -11,6 +11,9 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
 import emserve
 from emserve.families.registry import FAMILIES
 from emserve.specs.examples import example_data
@@ -62,6 +65,10 @@ FURTHER = {
     ),
     "factors": ({"family": "factor_analysis", "factors": {"size": MEASURES}}, {}),
     "unrestricted": ({"family": "state_space", "columns": ["body_mass_g"], "n_components": 1}, {}),
+    "fixed": (
+        {"family": "gaussian_mixture", **SIZES, "covariance": "diag"},
+        {"init": {"parameters": {"weights": [0.6, 0.4]}}, "fixed": ["weights"]},
+    ),
     "groups": (BY_SEX, {}),
     "shared": (
         BY_SEX | {"prior": "weak", "constraints": [{"parameter": "means", "equal_across": "group"}]},
@@ -75,7 +82,28 @@ def requests():
     further = {
         name: {"data": data, "model": model, "options": options} for name, (model, options) in FURTHER.items()
     }
-    return {family: spec.example_request() for family, spec in FAMILIES.items()} | further
+    examples = {family: spec.example_request() for family, spec in FAMILIES.items()}
+    return examples | further | {"zoned": zoned_request(), "dependent_raters": raters_request()}
+
+
+def zoned_request():
+    """Local times across a change of clocks, with one column that is constant."""
+    times = pd.date_range("2024-03-29", periods=96, freq="h", tz="Europe/Berlin")
+    loads = np.sin(np.pi * times.hour / 12) + np.random.default_rng(0).normal(0, 0.1, len(times))
+    rows = [[time.isoformat(), round(load, 3), 0] for time, load in zip(times, loads, strict=True)]
+    model = {"family": "state_space", "columns": ["load", "errors"], "seasons": ["1d"], "harmonics": 1}
+    return {"data": {"columns": ["time", "load", "errors"], "rows": rows}, "model": model}
+
+
+def raters_request():
+    rng = np.random.default_rng(0)
+    votes = rng.integers(2, size=(60, 1)) ^ (rng.random((60, 5)) < 0.2)
+    rows = [[item, "abcde"[rater], int(vote)] for (item, rater), vote in np.ndenumerate(votes)]
+    model = {"family": "dawid_skene", "item_column": "item", "rater_column": "rater", "columns": ["vote"]}
+    return {
+        "data": {"columns": ["item", "rater", "vote"], "rows": rows},
+        "model": model | {"dependent_raters": [["a", "b", "c"]]},
+    }
 
 
 def replies(stack, fit_id):

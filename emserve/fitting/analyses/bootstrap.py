@@ -23,8 +23,8 @@ from emserve.inference.coordinates import find_axes
 from emserve.inference.design import Design
 from emserve.inference.information import NO_LOSS, Objective
 from emserve.model.family import Family
+from emserve.model.passes import Pass
 from emserve.numerics.arrays import Array
-from emserve.search.refinement import Pass
 
 PASSES_PER_REPLICATE = 20
 N_PROBES = len(replicates.DISPLACEMENTS)

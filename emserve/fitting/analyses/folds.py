@@ -16,11 +16,11 @@ from emserve.fitting.context import FitContext
 from emserve.fitting.e_step import Passes, used_rows
 from emserve.model.classes import TakesRunWeights
 from emserve.model.family import Family
+from emserve.model.passes import Pass
 from emserve.model.selection import Candidate
 from emserve.numerics import arrays, cancellation
 from emserve.numerics.arrays import Array, Sums
 from emserve.prediction.predictor import steps_within
-from emserve.search.refinement import Pass
 
 # Of a held-out row's weight, this much stays. A component whose rows are all held out then fades, where it would
 # otherwise turn singular and end the refit at its start.

@@ -16,12 +16,13 @@ from emserve.fitting.context import FitContext
 from emserve.fitting.e_step import Passes, used_rows
 from emserve.inference.simulation import simulated
 from emserve.model.family import Family
+from emserve.model.passes import Pass
 from emserve.model.selection import Candidate
 from emserve.model.starts.partitions import K_MEANS_STARTS
 from emserve.numerics.arrays import Array, Sums
 from emserve.search import screening
 from emserve.search.budget import MOST_PASSES, Budget
-from emserve.search.context import Pass, ScreeningContext
+from emserve.search.context import ScreeningContext
 from emserve.search.recipes import Donor, Recipe
 from emserve.search.screening import Screening
 from emserve.search.standing import Standing

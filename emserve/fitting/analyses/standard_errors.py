@@ -24,8 +24,8 @@ from emserve.inference.delta_method import DeltaMethod
 from emserve.inference.information import Objective, Steps
 from emserve.inference.shown import Uncertainty
 from emserve.model.family import Family
+from emserve.model.passes import Pass
 from emserve.search.budget import pass_cost
-from emserve.search.context import Pass
 
 PIECE_COST, MOST_PIECES = 3e8, 16  # nanoseconds; pieces of one task
 Q_COST, LEAST_PASS = 70, 6e5  # nanoseconds: for each number in θ; however few the rows

@@ -20,12 +20,12 @@ from emserve.fitting.forms.sample import Choice, FormSample
 from emserve.fitting.forms.within_classes import MOST_CORRELATED, WithinClasses
 from emserve.fitting.plan import Plan
 from emserve.model.family import Family, Initializer, Move, Start
+from emserve.model.passes import Pass
 from emserve.model.priors import prior_for
 from emserve.model.selection import Candidate, penalty
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Parameters, spread_over
 from emserve.numerics.threads import Threads
-from emserve.search.context import Pass
 from emserve.specs.covariance import Covariances
 from emserve.specs.forms import Form
 from emserve.specs.noise import smallest_box

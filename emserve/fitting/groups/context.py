@@ -21,10 +21,10 @@ from emserve.fitting.records import Record
 from emserve.fitting.result import CandidateResult
 from emserve.fitting.updates.groups import EarlierGroups
 from emserve.model.description.last_pass import Cutoffs, e_step_sums
+from emserve.model.passes import Pass
 from emserve.model.selection import Candidate
 from emserve.numerics.arrays import Array
 from emserve.numerics.threads import Threads
-from emserve.search.context import Pass
 from emserve.tables.table import Table
 
 STILL_POOLED = Notice("group_pooled", "This group has no new rows. The pooled model still serves it.")

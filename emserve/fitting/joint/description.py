@@ -21,8 +21,8 @@ from emserve.fitting.summary import summarize
 from emserve.inference.shown import Uncertainty, numbers_in, tabulated
 from emserve.model.description.last_pass import Cutoffs, e_step_sums, final_states
 from emserve.model.joint.family import PARAMETERS
+from emserve.model.passes import Pass
 from emserve.numerics.arrays import Array
-from emserve.search.context import Pass
 
 
 @dataclass(frozen=True)
