@@ -99,7 +99,7 @@ def raters_request():
     rng = np.random.default_rng(0)
     votes = rng.integers(2, size=(60, 1)) ^ (rng.random((60, 5)) < 0.2)
     rows = [[item, "abcde"[rater], int(vote)] for (item, rater), vote in np.ndenumerate(votes)]
-    model = {"family": "dawid_skene", "item_column": "item", "rater_column": "rater", "columns": ["vote"]}
+    model = {"family": "dawid_skene", "item_column": "item", "rater_column": "rater", "vote_column": "vote"}
     return {
         "data": {"columns": ["item", "rater", "vote"], "rows": rows},
         "model": model | {"dependent_raters": [["a", "b", "c"]]},
