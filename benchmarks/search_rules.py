@@ -29,10 +29,24 @@ from emserve.search import (
 )
 from emserve.search.budget import pass_cost
 from tests import engine, reference
-from tests.search.simulated import dense_spot, grid, heavy_tails, rare_groups, spread, stripes
+from tests.search.simulated import (
+    dense_spot,
+    grid,
+    heavy_tails,
+    off_the_line,
+    rare_groups,
+    spot_among_clusters,
+    spread,
+    stripes,
+)
 
 WORSE = 0.1  # in BIC
-SEEDS = {"hard": 3, "wine": 4, "few rows": 2, "overlap": 2}  # times as many, where the result varies most
+SEEDS = {
+    "hard": 3,
+    "wine": 4,
+    "few rows": 2,
+    "overlap": 2,
+}  # times as many, where the result varies most
 GAUSSIAN = {"family": "gaussian_mixture"}
 
 
@@ -54,17 +68,19 @@ SWEEPS = "shapes", "wine"
 # to bare seeds.
 RULES = {
     "k_means": (patch.object(WeightedPoints, "k_means", WeightedPoints.bare_seeds), ("partitions", "shapes")),
-    "bare_seeds": (patch.object(WeightedPoints, "bare_seeds", WeightedPoints.k_means), ("few starts",)),
+    "bare_seeds": (
+        patch.object(WeightedPoints, "bare_seeds", WeightedPoints.k_means),
+        ("one cluster", "few rows"),
+    ),
     "neighbourhoods": (
         patch.object(WeightedPoints, "neighbourhoods", WeightedPoints.k_means),
-        ("few starts",),
+        ("stripes", "hard"),
     ),
-    "ward": (patch.object(WeightedPoints, "ward", lambda self, metric, rng, _: self.k_means(rng)), ("wide",)),
     "survivors": (patch.object(screening, "survivors", lambda runs, *_: ~runs.degenerate), ("hard",)),
     "LATE_CUT": (patch.object(budget, "LATE_CUT", budget.EARLY_CUT), STARTS),
     "own_optima": (giving(recipes, "own_optima", []), ("hard", "wine")),
     "thinned": (patch.object(split_merge, "FEW_ROWS", 0), ("wine", "few rows")),
-    "dense_spot": (patch.object(split_merge, "DENSE_EVERY", 1), ("partitions",)),
+    "dense_spot": (patch.object(split_merge, "DENSE_EVERY", 1), ("spots",)),
     "patience": (giving(sweep, "patience", 1), ("hard", "wine")),
     "neighbours_optima": (giving(recipes, "neighbours_optima", []), SWEEPS),
     "far_sizes": (without(frontier.far_sizes), ("shapes",)),
@@ -100,15 +116,22 @@ SIMULATED = {
         (rare_groups(100_000, 20, (45, -45, 90, -90)), {}),
     ],
     "wine": lambda: [(load_wine().data, {})],
-    "wide": lambda: [
-        (spread(1.4, 600, d=48, k=12, seed=seed), {"n_components": 12, "covariance": "VVV"})
-        for seed in range(3)
-    ],
     "few rows": lambda: [(load_wine().data, {"n_components": k, "covariance": "VVV"}) for k in (2, 3)],
-    "overlap": lambda: [(spread(1.5, 60_000, d=4, k=4), {})],
-    "rare": lambda: [
-        (rare_groups(200_000, 10), {"n_components": 3, "covariance": each}) for each in ("full", "tied")
+    "one cluster": lambda: [
+        (spread(0, 150, d=3, k=1, seed=seed), {"n_components": 2, "covariance": "VVV"}) for seed in range(12)
     ],
+    "stripes": lambda: [
+        (stripes(), {"n_components": 4}),
+        (stripes(1), {"n_components": 4, "covariance": "EEE"}),
+        (stripes(2), {}),
+    ],
+    "spots": lambda: [
+        (spot_among_clusters(), model) for model in ({"n_components": 10, "covariance": "VVV"}, {})
+    ],
+    "rare": lambda: [
+        (off_the_line(100_000, 15), {"n_components": 3, "covariance": each}) for each in ("VVV", "EEE")
+    ],
+    "overlap": lambda: [(spread(1.5, 60_000, d=4, k=4), {})],
 }
 
 
@@ -119,12 +142,6 @@ def cases(suite):
         found = [(x, GAUSSIAN | model, {}) for x, model in SIMULATED[suite]()]
     elif suite == "sweeps":
         found = [(reference.FOLDER / name, GAUSSIAN, {}) for name in SMALL if name != "wine.csv"]
-    elif suite == "few starts":
-        found = [
-            (data, model, options | {"n_starts": 8})
-            for data, model, options in cases("reference") + cases("hard")
-            if "init" not in options
-        ]
     else:
         chosen = [case for case in reference.all_cases() if case["hard"] == (suite == "hard")]
         found = [

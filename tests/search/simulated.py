@@ -44,3 +44,18 @@ def dense_spot(n=1000):
     x = rng.normal(size=(n, 2)) * 10
     x[: n // 50] = [4, -6] + rng.normal(size=(n // 50, 2)) * 0.1
     return x
+
+
+def spot_among_clusters():
+    x = grid(3, 300, apart=8)
+    x[::70] = [8.8, 7.4] + 0.03 * np.random.default_rng(0).normal(size=x[::70].shape)
+    return x
+
+
+def off_the_line(n, n_rare):
+    """Two groups along a diagonal, and a rare one beside it that is extreme in neither column."""
+    rng = np.random.default_rng(0)
+    along = rng.normal(size=n) + 8 * rng.integers(2, size=n)
+    along[:n_rare] = 4 + rng.normal(size=n_rare)
+    across = 0.1 * rng.normal(size=n) + 2 * (np.arange(n) < n_rare)
+    return rng.permutation(np.column_stack([along + across, along - across]))

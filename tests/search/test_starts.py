@@ -7,6 +7,7 @@ import pytest
 from sklearn.metrics import adjusted_rand_score
 
 from emserve.em.parameters import flatten
+from emserve.model.family import Start
 from emserve.model.selection import Candidate
 from emserve.model.starts import split_merge
 from emserve.model.starts.partitions import WeightedPoints
@@ -36,6 +37,14 @@ def test_k_means_and_wards_tree_find_round_clusters():
     points, labels = points_of(simulated.grid(3, 20), 9), np.arange(9).repeat(20)
     assert best_agreement(points.k_means, labels) == 1
     assert best_agreement(lambda rng: points.ward(points.plain, rng, 100), labels) == 1
+
+
+def test_wards_tree_gives_wide_data_the_clusters_that_k_means_misses():
+    rng = np.random.default_rng(0)
+    labels = rng.choice(12, 400, p=rng.dirichlet(np.full(12, 3.0)))
+    points = points_of(0.9 * rng.normal(size=(12, 48))[labels] + rng.normal(size=(400, 48)), 12)
+    assert best_agreement(points.k_means, labels) < 0.98
+    assert adjusted_rand_score(labels, points.tightest_partition(Start(0, rng)).argmax(axis=0)) > 0.98
 
 
 def test_bare_seeds_vary_where_k_means_repeats_itself():
