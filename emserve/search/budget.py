@@ -22,6 +22,7 @@ class Budget:
     screenings: int = 0  # at most
     first_cut: int = EARLY_CUT
     passes: int = 0  # of each screening, at most
+    is_cheap: bool = False  # even the most starts cost little, so a doubtful optimum is worth more search
 
 
 def sample_rows(family: Family, n_rows: int) -> int:
@@ -56,4 +57,5 @@ def search_budget(family: Family, n_rows: int, n_starts: int | None, shared: boo
         screenings=6 + family.n_components // 2,
         first_cut=EARLY_CUT if shared or n_passes < FEWEST_STARTS * PASSES_PER_START else LATE_CUT,
         passes=int(min(max(n_passes / 3, FEWEST_PASSES), MOST_PASSES if is_whole else 2 * FEWEST_PASSES)),
+        is_cheap=is_whole and n_passes >= MOST_STARTS * PASSES_PER_START,
     )

@@ -82,7 +82,7 @@ def adjacent_sizes(context: SearchContext, state: SearchState) -> list[Candidate
 
 
 def equally_complex(context: SearchContext, state: SearchState) -> list[Candidate]:
-    """Other structures at the least size that gives them as many parameters as the leader has.
+    """Other structures at the least size that gives them as many parameters as the leader has, or twice its size.
 
     A richer structure may win with fewer components, and a simpler one with more. So this is for the runner-up at
     the leader's size, and for richer structures that collapsed there, or gained more than chance would give them.
@@ -95,9 +95,11 @@ def equally_complex(context: SearchContext, state: SearchState) -> list[Candidat
         extra = peer.score.n_parameters - n_parameters
         has_gained = peer.score.degenerate or -inf < leader.objective < peer.objective - extra
         if peer is peers[0] or (extra > 0 and has_gained):
-            ladder = [replace(peer.candidate, k=k) for k in context.options.grid.sizes]
+            ladder = [
+                replace(peer.candidate, k=k) for k in context.options.grid.sizes if k <= 2 * peer.candidate.k
+            ]
             place = bisect_left(ladder, n_parameters, key=lambda each: context.family(each).n_parameters)
-            found += ladder[place : place + 1]
+            found.append(ladder[min(place, len(ladder) - 1)])
     return found
 
 

@@ -12,7 +12,7 @@ from emserve.model.selection import Candidate
 from emserve.numerics import arrays
 from emserve.numerics.arrays import Array, Parameters
 from emserve.search.budget import MOST_MOVES
-from emserve.search.context import ScreeningContext, SearchContext
+from emserve.search.context import ScreeningContext
 from emserve.search.standing import Standing, Starts
 
 LIGHT_FRESH = 3  # starts of a light screening, if no other structure of its size has an optimum to give
@@ -57,16 +57,17 @@ def light_recipe(
 
 
 def full_recipe(
-    context: SearchContext, standing: Standing, ranked: Sequence[Standing], target: float
+    context: ScreeningContext, standing: Standing, ranked: Sequence[Standing], target: float
 ) -> Recipe:
     budget = context.budget(standing.candidate)
     is_first = not standing.screenings
-    is_sharing_leader = context.options.shares_starts and bool(ranked) and standing is ranked[0]
-    n_wanted = budget.n_starts * (LEADER_STARTS if is_sharing_leader else 1)
+    n_wanted = budget.n_starts
     n_moves = budget.n_moves
-    if context.sample_is_whole:
-        # On few rows a screening costs about as much with more moves, so each idle one makes the next larger.
+    if budget.is_cheap:
+        # Such a screening costs about as much with more runs, so each idle one makes the next larger.
         n_moves = min(n_moves * (1 + standing.idle_screenings), MOST_MOVES)
+        if context.options.shares_starts and ranked and standing is ranked[0]:
+            n_wanted *= LEADER_STARTS
     donors = own_optima(standing, n_moves)
     if not context.options.init:
         donors = neighbours_optima(standing.candidate, ranked, with_peers=is_first) + donors

@@ -143,12 +143,12 @@ def outsiders(context: SearchContext, state: SearchState) -> list[Standing]:
     """Those further behind that get one full screening, as a light one can miss an optimum by far.
 
     The leader's optimum now gives good starts for its structure at the next sizes, and for the runner-up at its size.
-    If that optimum was hard to find, the next best candidates join them.
+    If that optimum was hard to find and screenings are cheap, the next best candidates join them.
     """
     leader = state.leader
     found = [state.standing(replace(leader.candidate, k=leader.candidate.k + change)) for change in (-1, 1)]
     found += [each for each in state.ranked[1:] if each.candidate.k == leader.candidate.k][:1]
-    if leader.screenings > 2 and context.sample_is_whole:
+    if leader.screenings > 2 and context.budget(leader.candidate).is_cheap:
         found += _within(context, state, 3 * NEAR)[: 2 * MOST_NEAR]
     return [
         each
@@ -169,10 +169,10 @@ def needs_screening(context: SearchContext, state: SearchState, standing: Standi
 def patience(context: SearchContext, state: SearchState, standing: Standing) -> int:
     """How many screenings in a row may find nothing: the fewer, the more starts have reached the best optimum.
 
-    The leader's optimum is the one that users get, and few rows leave many optima that only a rare start finds.
+    The leader's optimum is the one that users get, so it gets more where that is cheap.
     """
     is_leader = standing is state.leader if state.ranked else True
-    most = 4 if is_leader and context.sample_is_whole else 2
+    most = 4 if is_leader and context.budget(standing.candidate).is_cheap else 2
     return max(most + 1 - standing.n_at_best, 1)
 
 
