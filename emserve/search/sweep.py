@@ -142,14 +142,18 @@ def near_the_lead(context: SearchContext, state: SearchState) -> list[Standing]:
 def outsiders(context: SearchContext, state: SearchState) -> list[Standing]:
     """Those further behind that get one full screening, as a light one can miss an optimum by far.
 
-    The leader's optimum now gives good starts for its structure at the next sizes, and for the runner-up at its size.
-    If that optimum was hard to find and screenings are cheap, the next best candidates join them.
+    A spare component often helps a run to find the clusters, so the leader's structure with one fewer is among them.
+    Where screenings are cheap, so are the one with one more and the runner-up at the leader's size. If the leader's
+    optimum was hard to find, the next best candidates then join them.
     """
     leader = state.leader
-    found = [state.standing(replace(leader.candidate, k=leader.candidate.k + change)) for change in (-1, 1)]
-    found += [each for each in state.ranked[1:] if each.candidate.k == leader.candidate.k][:1]
-    if leader.screenings > 2 and context.budget(leader.candidate).is_cheap:
-        found += _within(context, state, 3 * NEAR)[: 2 * MOST_NEAR]
+    k = leader.candidate.k
+    found = [state.standing(replace(leader.candidate, k=k - 1))]
+    if context.budget(leader.candidate).is_cheap:
+        found.append(state.standing(replace(leader.candidate, k=k + 1)))
+        found += [each for each in state.ranked[1:] if each.candidate.k == k][:1]
+        if leader.screenings > 2:
+            found += _within(context, state, 3 * NEAR)[: 2 * MOST_NEAR]
     return [
         each
         for each in found
